@@ -1,0 +1,1 @@
+"""The Flask app: the JSON API and the pages for operators."""

@@ -1,0 +1,1 @@
+"""What `periodiq` runs: the planner that turns due slots into runs."""

@@ -1,0 +1,1 @@
+"""What every process shares: settings, data, the queue and the schedule."""

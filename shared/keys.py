@@ -1,0 +1,57 @@
+"""Subkeys of APP_KEY, and the encryption of what runs carry."""
+
+import base64
+import hmac
+import secrets
+from functools import cache
+
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+
+from shared.errors import Refused
+from shared.settings import settings
+
+
+class Undecryptable(Refused):
+    def __init__(self) -> None:
+        super().__init__(
+            "Neither APP_KEY nor APP_PREVIOUS_KEYS holds the key that encrypted this run. "
+            "Add that key to APP_PREVIOUS_KEYS, then retry the run."
+        )
+
+
+def generate_key() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def subkey(purpose: str) -> bytes:
+    """The current key for one purpose. What it signs stops working when APP_KEY changes."""
+    return subkeys(purpose)[0]
+
+
+def subkeys(purpose: str) -> list[bytes]:
+    """The current key for one purpose and then the previous ones, for what must outlive a rotation."""
+    return [_derive(key, purpose) for key in (settings().app_key, *settings().app_previous_keys)]
+
+
+def seal(text: str) -> str:
+    return _cipher().encrypt(text.encode(errors="backslashreplace")).decode()
+
+
+def unseal(sealed: str) -> str:
+    try:
+        return _cipher().decrypt(sealed).decode()
+    except InvalidToken:
+        raise Undecryptable from None
+
+
+def _derive(key: str, purpose: str) -> bytes:
+    return hmac.digest(key.encode(), purpose.encode(), "sha256")
+
+
+def _cipher() -> MultiFernet:
+    return _cipher_of(settings().app_key, *settings().app_previous_keys)
+
+
+@cache
+def _cipher_of(*keys: str) -> MultiFernet:
+    return MultiFernet(Fernet(base64.urlsafe_b64encode(_derive(key, "encryption"))) for key in keys)

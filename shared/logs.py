@@ -1,0 +1,76 @@
+"""Logs: text for a person, JSON when deployed, each line with the ids of its request and run."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from types import MappingProxyType
+
+from shared.settings import settings
+
+_context: ContextVar[Mapping[str, object]] = ContextVar("log_context", default=MappingProxyType({}))
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
+
+
+@contextmanager
+def log_context(**fields: object) -> Iterator[None]:
+    """Add fields to every line logged inside the block. Runs dispatched there keep its `request_id`."""
+    token = _context.set({**_context.get(), **{name: each for name, each in fields.items() if each}})
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def current_request_id() -> str | None:
+    request_id = _context.get().get("request_id")
+    return None if request_id is None else str(request_id)
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self.as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+        message = _without_passwords(record.getMessage())
+        trace = _without_passwords(self.formatException(record.exc_info)) if record.exc_info else ""
+        fields = {**_context.get(), **getattr(record, "fields", {})}
+        if self.as_json:
+            line = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
+            return json.dumps(line | fields | ({"traceback": trace} if trace else {}), default=str)
+        tags = "".join(f" {name}={value}" for name, value in fields.items())
+        # Escaped, so that text from a user can neither forge a line nor drive the terminal.
+        text = f"{at} {record.levelname:<7} {printable(message + tags)}"
+        return f"{text}\n{trace}" if trace else text
+
+
+def printable(text: str) -> str:
+    """The text on one line, with its control characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def configure_logging() -> None:
+    """Send this process's logs to standard error, in place of whatever its launcher set up."""
+    chosen = settings().log_format
+    as_json = chosen == "json" or (chosen == "auto" and settings().deployed and not _on_terminal())
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Formatter(as_json=as_json))
+    logging.basicConfig(level=settings().log_level.upper(), handlers=[handler], force=True)
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+
+
+def _on_terminal() -> bool:
+    # Dramatiq replaces sys.stderr with a pipe to its parent, so ask the original.
+    return sys.__stderr__ is not None and sys.__stderr__.isatty()
+
+
+def _without_passwords(text: str) -> str:
+    return _URL_PASSWORD.sub(r"\1***@", text) if "://" in text else text

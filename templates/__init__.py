@@ -1,0 +1,1 @@
+"""Jinja templates, in a package so that they ship in the wheel."""

@@ -1,0 +1,1 @@
+"""What `dramatiq` runs: the consumer, the sweeper and the built-in jobs."""
