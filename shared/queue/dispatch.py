@@ -1,0 +1,49 @@
+"""Dispatching: from a call's arguments to a run in the caller's transaction."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Generic, ParamSpec
+
+from sqlalchemy.orm import Session
+
+from shared.database import open_transaction, transaction
+from shared.logs import current_request_id
+from shared.queue.arguments import Signature
+from shared.queue.attempt import running_attempt
+from shared.queue.requests import Request, record
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Dispatcher(Generic[P]):
+    """What `Job.using` returns."""
+
+    signature: Signature
+    request: Callable[[Mapping[str, Any]], Request]
+    db: Session | None
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.db is not None and not isinstance(self.db, Session):
+            raise TypeError("db must be a SQLAlchemy Session, such as `transaction()` gives.")
+
+    def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
+        return self.dispatch_many([self.signature.bind(args, kwargs)])[0]
+
+    def dispatch_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[int]:
+        """Queue a run for each mapping of arguments: all of them, or none if one is wrong."""
+        options = {**_origin(), **self.options}
+        requests = [replace(self.request(each), **options) for each in arguments]
+        if db := self.db or open_transaction():
+            return record(db, requests)
+        with transaction() as db:
+            return record(db, requests)
+
+
+def _origin() -> dict[str, Any]:
+    origin: dict[str, Any] = {"request_id": current_request_id()}
+    if parent := running_attempt():
+        # Work that goes on in maintenance mode would be no use if what it dispatches had to wait.
+        origin |= {"parent_id": parent.id, "in_maintenance": parent.claim.in_maintenance}
+    return origin

@@ -1,0 +1,215 @@
+"""The transitions of a run that has been recorded: each is one guarded statement."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Text,
+    Update,
+    bindparam,
+    cast,
+    insert,
+    literal,
+    literal_column,
+    select,
+    update,
+)
+from sqlalchemy.orm import Session
+
+from shared.keys import seal
+from shared.logs import printable
+from shared.queue.requests import Hook, Request, record
+from shared.queue.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, attempts, runs
+from shared.schema import db_now
+
+MAX_REASON = 1000
+
+
+class Claim(NamedTuple):
+    """One attempt at a run. Every later write names `attempt`, and so fails once another has begun."""
+
+    run_id: int
+    attempt: int
+    job: str
+    queue: str
+    arguments: str
+    tries: int
+    failures: int
+    backoff: list[float]
+    timeout: float
+    hooks: list[Hook] | None
+    gate: str | None
+    lost: bool
+    needs_entry: bool
+    in_maintenance: bool
+    request_id: str | None
+    parent_id: int | None
+    schedule: str | None
+    slot: datetime | None
+
+    @property
+    def last_try(self) -> bool:
+        return self.failures + 1 >= self.tries
+
+
+CLAIM_COLUMNS = (runs.c.id, *(runs.c[name] for name in Claim._fields[1:]))
+
+
+class Ending(StrEnum):
+    DONE = "done"
+    FAILED = "failed"
+    PERMANENT = "failed for good"
+    LOST = "lost"
+    HANDED_BACK = "handed back"
+    SKIPPED = "skipped"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What an attempt has shown so far."""
+
+    output: str = ""
+    progress: int | None = None
+    progress_of: int | None = None
+
+    def columns(self) -> dict[str, Any]:
+        return vars(self) | {"output": seal(self.output) if self.output else None}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended. The reason is stored in clear; the error and the traceback are encrypted."""
+
+    ending: Ending
+    reason: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    delay: float = 0
+    #: None keeps what the attempt last saved.
+    report: Report | None = None
+
+
+def still(state: str) -> ColumnElement[bool]:
+    """The state as a guard on rows that are found by id.
+
+    The concatenation hides it from the planner. After a quiet spell the statistics say that the partial
+    indexes are empty, and it would scan a whole backlog through one in place of using the primary key.
+    """
+    return runs.c.state.concat(literal_column("''")) == literal_column(f"'{state}'")
+
+
+def claiming(candidates: Select[int], worker: str) -> Update:
+    """The statement that starts an attempt at each of these runs. A worker builds it once."""
+    unlocked = candidates.with_for_update(skip_locked=True, of=runs).cte("chosen").prefix_with("MATERIALIZED")
+    return (
+        update(runs)
+        .where(runs.c.id.in_(select(unlocked.c.id)))
+        .values(state=RUNNING, attempt=runs.c.attempt + 1, worker=worker, started_at=db_now(), held=False)
+        .values(reason=None, error=None, output=None, progress=None, progress_of=None)
+        .returning(*CLAIM_COLUMNS)
+    )
+
+
+def claim(db: Session, run_id: int, worker: str) -> Claim | None:
+    """Start one queued run, whatever it waits for. None means that someone else has."""
+    row = db.execute(claiming(select(runs.c.id).where(runs.c.id == run_id, still(QUEUED)), worker)).first()
+    return Claim._make(row) if row else None
+
+
+def end_attempt(db: Session, claim: Claim, outcome: Outcome) -> str | None:
+    """Store an outcome and return the run's new state. None means that the attempt was over already."""
+    state = _state_after(claim, outcome.ending)
+    values: dict[str, Any] = {
+        "state": state,
+        "reason": outcome.reason and printable(outcome.reason)[:MAX_REASON],
+        "error": outcome.error and seal(outcome.error[:MAX_REASON]),
+        "failures": claim.failures + (outcome.ending in (Ending.FAILED, Ending.PERMANENT, Ending.LOST)),
+        **(outcome.report.columns() if outcome.report else {}),
+        **(_waiting_again(claim, outcome) if state == QUEUED else {"finished_at": db_now()}),
+    }
+    if db.scalar(update(runs).where(_fence(claim)).values(values).returning(runs.c.id)) is None:
+        return None
+    if state != DONE:
+        _keep_attempt(db, claim, outcome)
+    record_hooks(db, claim, state)
+    return state
+
+
+def finish_all(db: Session, claims: Sequence[Claim]) -> set[tuple[int, int]]:
+    """Mark runs done that have nothing else to store, in one statement. Returns each id and attempt that was."""
+    fences = [f"{claim.run_id}/{claim.attempt}" for claim in claims]
+    ids = [claim.run_id for claim in claims]
+    return {tuple(row) for row in db.connection().execute(_FINISH_ALL, {"ids": ids, "fences": fences})}
+
+
+def lock_run(db: Session, run_id: int) -> None:
+    """Operators lock a run and then what it works on. Locking in the same order rules out a deadlock."""
+    db.execute(select(runs.c.id).where(runs.c.id == run_id).with_for_update())
+
+
+def save_report(db: Session, claim: Claim, report: Report, *, interim: bool = False) -> None:
+    """A job may go on printing after it has committed its finish, or until a cancel reaches it.
+
+    An interim report neither waits for a locked row, nor overwrites the final one.
+    """
+    states = [RUNNING] if interim else [DONE, CANCELLED]
+    mine = select(runs.c.id).where(runs.c.id == claim.run_id, runs.c.attempt == claim.attempt)
+    row = mine.where(runs.c.state.in_(states)).with_for_update(skip_locked=interim)
+    db.execute(update(runs).where(runs.c.id == row.correlate(None).scalar_subquery()).values(report.columns()))
+
+
+def record_hooks(db: Session, claim: Claim, state: str) -> None:
+    origin = {"parent_id": claim.run_id, "request_id": claim.request_id, "in_maintenance": claim.in_maintenance}
+    inherited: dict[str, Any] = {"queue": claim.queue, "arguments": claim.arguments, "is_hook": True, **origin}
+    due = [hook for hook in claim.hooks or () if state in hook["on"]]
+    own = [{name: value for name, value in hook.items() if name != "on" and value is not None} for hook in due]
+    record(db, [Request(**inherited | fields) for fields in own])
+
+
+def _fence(claim: Claim) -> ColumnElement[bool]:
+    return (runs.c.id == claim.run_id) & (runs.c.attempt == claim.attempt) & still(RUNNING)
+
+
+_FINISH_ALL = (
+    update(runs)
+    .where(runs.c.id.in_(bindparam("ids", expanding=True)), still(RUNNING))
+    .where((cast(runs.c.id, Text) + "/" + cast(runs.c.attempt, Text)).in_(bindparam("fences", expanding=True)))
+    .values(state=DONE, finished_at=db_now())
+    .returning(runs.c.id, runs.c.attempt)
+)
+
+
+def _state_after(claim: Claim, ending: Ending) -> str:
+    if ending in (Ending.FAILED, Ending.LOST):
+        return FAILED if claim.last_try else QUEUED
+    return {
+        Ending.DONE: DONE,
+        Ending.PERMANENT: FAILED,
+        Ending.HANDED_BACK: QUEUED,
+        Ending.SKIPPED: SKIPPED,
+        Ending.CANCELLED: CANCELLED,
+    }[ending]
+
+
+def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
+    values: dict[str, Any] = {"held": claim.gate is not None, "lost": claim.lost or outcome.ending is Ending.LOST}
+    if outcome.ending is Ending.FAILED:
+        values["run_at"] = db_now(claim.backoff[min(claim.failures, len(claim.backoff) - 1)])
+    elif outcome.delay:
+        values["run_at"] = db_now(outcome.delay)
+    # Otherwise the run did nothing wrong, and keeps its place in the queue.
+    return values
+
+
+def _keep_attempt(db: Session, claim: Claim, outcome: Outcome) -> None:
+    copied = [runs.c[name] for name in ("attempt", "worker", "reason", "error", "output", "started_at")]
+    traceback = literal(outcome.traceback and seal(outcome.traceback), Text)
+    row = select(runs.c.id, literal(outcome.ending.value), traceback, db_now(), *copied)
+    names = ["run_id", "ending", "traceback", "finished_at", *(column.name for column in copied)]
+    db.execute(insert(attempts).from_select(names, row.where(runs.c.id == claim.run_id)))

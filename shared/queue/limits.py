@@ -1,0 +1,93 @@
+"""Concurrency, rate and turn-taking.
+
+A run that has a limit is held at a gate, where it costs no message, thread or attempt. It is admitted
+only when it could start without breaking the limit, so claiming it needs no further check.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from sqlalchemy import ColumnElement, delete, exists, func, insert, select, update
+from sqlalchemy.orm import Session
+
+from shared.database import lock
+from shared.queue.jobs import Job, known_jobs
+from shared.queue.ledger import Claim, still
+from shared.queue.redis_queue import Message
+from shared.queue.requests import TURN_GATE
+from shared.queue.switches import NOT_SWITCHED_OFF
+from shared.queue.tables import LIVE, QUEUED, runs, starts
+from shared.schema import db_now
+
+BATCH = 200
+
+_GATED = runs.c.gate.is_not(None) & LIVE
+_WAITING = runs.c.held & (runs.c.run_at <= db_now())
+_other = runs.alias("other")
+_ITS_TURN = ~runs.c.in_turn | ~exists().where(
+    _other.c.schedule == runs.c.schedule,
+    _other.c.finished_at.is_(None),
+    _other.c.id != runs.c.id,
+    ~_other.c.lifted,
+    (_other.c.slot < runs.c.slot) | ~_other.c.held,
+)
+_GATES = (
+    select(runs.c.job, runs.c.gate, func.count().filter(~runs.c.held))
+    .where(_GATED)
+    .group_by(runs.c.job, runs.c.gate)
+    .having(func.count().filter(_WAITING & NOT_SWITCHED_OFF) > 0)
+    .order_by(func.min(runs.c.run_at))
+)
+
+
+def open_gates(db: Session) -> dict[str, list[str]]:
+    """For each job known here, the gates at which runs wait although there is room."""
+    jobs = known_jobs()
+    found: dict[str, list[str]] = {}
+    for name, gate, admitted in db.execute(_GATES):
+        if name in jobs and admitted < _width(jobs[name], gate) and len(found.get(name, ())) < BATCH:
+            found.setdefault(name, []).append(gate)
+    return found
+
+
+def admit(db: Session, job: Job[...], gates: Iterable[str]) -> list[Message]:
+    """Let in as many runs as the job's limits allow, oldest first."""
+    lock(db, f"gate {job.name}")
+    allowance = _rate_allowance(db, job)
+    admitted: list[Message] = []
+    for gate in gates:
+        if len(admitted) >= allowance:
+            break
+        here = _GATED & (runs.c.job == job.name) & (runs.c.gate == gate)
+        room = min(_width(job, gate) - _count(db, here & ~runs.c.held), allowance - len(admitted))
+        if room > 0:
+            first = select(runs.c.id).where(here, _WAITING, _ITS_TURN, NOT_SWITCHED_OFF)
+            ids = db.scalars(first.order_by(runs.c.run_at, runs.c.id).limit(room)).all()
+            let_in = update(runs).where(runs.c.id.in_(ids), still(QUEUED)).values(held=False)
+            admitted += map(Message._make, db.execute(let_in.returning(runs.c.id, runs.c.queue, runs.c.run_at)))
+    return admitted
+
+
+def note_starts(db: Session, claims: Sequence[Claim]) -> None:
+    """Count new attempts against their jobs' rates, in the transaction that claims them."""
+    for claim in claims:
+        if claim.gate and (rate := known_jobs()[claim.job].rate):
+            db.execute(insert(starts).values(job=claim.job, counts_until=db_now(rate.seconds)))
+
+
+def _width(job: Job[...], gate: str) -> int:
+    return 1 if gate.startswith(TURN_GATE) else job.concurrency or 1_000_000
+
+
+def _rate_allowance(db: Session, job: Job[...]) -> int:
+    if job.rate is None:
+        return BATCH
+    # An admitted run may start at any moment, so it counts already. Those are read first: one that is
+    # claimed between the two reads then counts twice, where the other order would miss it.
+    pending = _count(db, _GATED & (runs.c.job == job.name) & ~runs.c.held & still(QUEUED))
+    db.execute(delete(starts).where(starts.c.job == job.name, starts.c.counts_until <= db_now()))
+    recent = db.execute(select(func.count()).where(starts.c.job == job.name)).scalar_one()
+    return min(BATCH, job.rate.starts - pending - recent)
+
+
+def _count(db: Session, condition: ColumnElement[bool]) -> int:
+    return db.execute(select(func.count()).select_from(runs).where(condition)).scalar_one()

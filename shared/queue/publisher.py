@@ -1,0 +1,70 @@
+"""Publishing from a thread of its own, so that a slow or absent Redis never holds up a caller."""
+
+import atexit
+import logging
+import os
+import threading
+from functools import cache
+
+import redis
+
+from shared.queue.redis_queue import HELD, MAX_MESSAGES, Message, redis_queues
+
+log = logging.getLogger(__name__)
+EXIT_WAIT_SECONDS = 0.5
+
+
+class Publisher:
+    """Whatever this fails to publish, a worker's sweep finds in the ledger."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._messages: list[Message] = []
+        self._ring: set[str] = set()
+        self._sending = False
+        self._failing = False
+        threading.Thread(target=self._run, name="publisher", daemon=True).start()
+
+    def submit(self, messages: list[Message], *, held: bool) -> None:
+        with self._changed:
+            self._messages += messages[: MAX_MESSAGES - len(self._messages)]
+            self._ring |= {message.queue for message in messages} | ({HELD} if held else set())
+            self._changed.notify_all()
+
+    def flush(self, timeout: float = EXIT_WAIT_SECONDS) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._ring and not self._sending, timeout)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._sending = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._ring)
+                messages, ring = self._messages, self._ring
+                self._messages, self._ring, self._sending = [], set(), True
+            self._send(messages, ring)
+
+    def _send(self, messages: list[Message], ring: set[str]) -> None:
+        try:
+            redis_queues().publish(messages, ring=ring)
+            self._failing = False
+        except redis.RedisError as error:
+            if not self._failing:
+                log.warning("Redis is unreachable, so workers will find new runs in the ledger: %s", error)
+            self._failing = True
+
+
+@cache
+def publisher() -> Publisher:
+    return Publisher()
+
+
+@atexit.register
+def flush_publisher() -> None:
+    """Give the last messages a moment to leave. A forked child must call this itself before it exits."""
+    if publisher.cache_info().currsize:
+        publisher().flush()
+
+
+os.register_at_fork(after_in_child=publisher.cache_clear)

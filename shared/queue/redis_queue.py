@@ -1,0 +1,97 @@
+"""The queues in Redis: for each, a sorted set of the ids of runs that may start, oldest first.
+
+The ledger is the truth, so a message needs no acknowledgement. A set holds an id once, so publishing
+it again is harmless, which is all that recovering from a loss takes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from functools import cache
+from typing import NamedTuple
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from shared.settings import settings
+
+PREFIX = "taskflow:queue:"
+#: Rung in place of a queue's name when runs wait at a gate.
+HELD = "!held"
+TIMEOUT_SECONDS = 1
+# These bound a queue that no worker reads. What they drop is published again when its turn comes.
+MAX_MESSAGES = 1_000_000
+IDLE_SECONDS = 86400
+
+_TAKE = """
+for i, key in ipairs(KEYS) do
+    local popped = redis.call("ZPOPMIN", key, ARGV[i])
+    if #popped > 0 then
+        local taken = {i}
+        for j = 1, #popped, 2 do taken[#taken + 1] = tonumber(popped[j]) end
+        return taken
+    end
+end
+"""
+
+
+class Message(NamedTuple):
+    run_id: int
+    queue: str
+    run_at: datetime
+
+
+class RedisQueues:
+    def __init__(self, client: redis.Redis) -> None:
+        self.client = client
+        self._take = client.register_script(_TAKE)
+        # Channels are shared by all the databases of a server.
+        self._bell = f"taskflow:bell:{client.get_connection_kwargs().get('db', 0)}"
+
+    def publish(self, messages: Iterable[Message], *, ring: Iterable[str] = ()) -> int:
+        """Add the messages and wake the workers of the queues in `ring`. Returns how many were new."""
+        by_queue: dict[str, dict[str, float]] = defaultdict(dict)
+        for message in messages:
+            # Padded, because Redis orders equal scores as text.
+            by_queue[PREFIX + message.queue][f"{message.run_id:015}"] = message.run_at.timestamp()
+        pipeline = self.client.pipeline(transaction=False)
+        for key, members in by_queue.items():
+            pipeline.zadd(key, members)
+        for name in ring:
+            pipeline.publish(self._bell, name)
+        for key in by_queue:
+            pipeline.zremrangebyrank(key, MAX_MESSAGES, -1)
+            pipeline.expire(key, IDLE_SECONDS)
+        return sum(pipeline.execute()[: len(by_queue)])
+
+    def take(self, wanted: Mapping[str, int]) -> tuple[str, list[int]] | None:
+        """Remove up to the wanted number of ids from the first of these queues that has any."""
+        names = list(wanted)
+        taken = self._take(keys=[PREFIX + name for name in names], args=list(wanted.values()))
+        return (names[taken[0] - 1], taken[1:]) if taken else None
+
+    def listen(self) -> Iterator[str]:
+        """Yield each name that is rung, until the connection fails."""
+        with self.client.pubsub(ignore_subscribe_messages=True) as subscription:
+            subscription.subscribe(self._bell)
+            while True:
+                message = subscription.get_message(timeout=10)
+                if message is None:
+                    subscription.ping()  # the only way to notice a server that vanished without a word
+                elif message["type"] == "message":
+                    yield message["data"].decode()
+
+    def size(self, queue: str) -> int:
+        return self.client.zcard(PREFIX + queue)
+
+
+@cache
+def redis_queues() -> RedisQueues:
+    client = redis.Redis.from_url(
+        str(settings().redis_url),
+        socket_timeout=TIMEOUT_SECONDS,
+        socket_connect_timeout=TIMEOUT_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+    )
+    return RedisQueues(client)
