@@ -1,0 +1,45 @@
+"""The record of deliveries."""
+
+from contextlib import suppress
+from email import message_from_bytes, policy
+from email.message import EmailMessage
+from typing import Any
+
+from sqlalchemy import Row, delete, select
+from sqlalchemy.orm import Session
+
+from shared.database import reading, transaction
+from shared.errors import NotFound
+from shared.mail.tables import deliveries
+from shared.schema import db_now
+from shared.storage import Missing, storage
+
+BATCH = 2000
+Delivery = Row[*tuple[Any, ...]]
+
+
+def list_deliveries(db: Session, *, limit: int, before: int | None = None) -> list[Delivery]:
+    query = select(deliveries).order_by(deliveries.c.id.desc()).limit(limit)
+    return list(db.execute(query.where(deliveries.c.id < before) if before else query))
+
+
+def caught_mail(db: Session, delivery_id: int) -> EmailMessage:
+    if file := db.scalar(select(deliveries.c.file).where(deliveries.c.id == delivery_id)):
+        with suppress(Missing):
+            return message_from_bytes(storage().read(file), policy=policy.default)
+    raise NotFound("That mail was not kept.")
+
+
+def prune_deliveries(*, days: int) -> int:
+    old = select(deliveries.c.id, deliveries.c.file).where(deliveries.c.created_at < db_now(-days * 86400))
+    deleted = 0
+    while True:
+        with reading() as db:
+            rows = db.execute(old.order_by(deliveries.c.created_at).limit(BATCH)).all()
+        if not rows:
+            return deleted
+        for file in filter(None, (row.file for row in rows)):
+            storage().delete(file)
+        with transaction() as db:
+            db.execute(delete(deliveries).where(deliveries.c.id.in_([row.id for row in rows])))
+        deleted += len(rows)

@@ -1,0 +1,164 @@
+"""SMTP, with connections that are kept for the next mail."""
+
+import os
+import smtplib
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+from shared.mail.errors import BadMailCredentials, MailDeferred, MailRefused, MailServerUnreachable
+from shared.queue.attempt import running_attempt
+from shared.settings import settings
+
+TIMEOUT_SECONDS = 30
+#: A server may take this long over a mail that it has been given. Giving up sooner would send it twice.
+DATA_TIMEOUT_SECONDS = 120
+IDLE_SECONDS = 20
+_PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
+_AUTH_CODES = (530, 534, 535, 538)
+
+
+class Server:
+    def __init__(self, url: str) -> None:
+        self._url = urlsplit(url)
+        self._idle: list[tuple[smtplib.SMTP, float]] = []
+        self._lock = threading.Lock()
+
+    def deliver(self, sender: str, recipient: str, data: bytes) -> str:
+        """Returns the server's answer, or raises a `MailError`."""
+        with _explained(), self._started(sender, international=not (sender + recipient).isascii()) as connection:
+            _expect(connection.rcpt(recipient), "The recipient was")
+            assert connection.sock is not None
+            connection.sock.settimeout(DATA_TIMEOUT_SECONDS)
+            try:
+                answer = connection.data(data)
+            except smtplib.SMTPDataError as error:
+                answer = (error.smtp_code, error.smtp_error)  # type: ignore[assignment]
+            _expect(answer, "The mail was")
+            connection.sock.settimeout(TIMEOUT_SECONDS)
+            return _spell(*answer)
+
+    def check(self) -> None:
+        """Connect and log in, or raise a `MailError`."""
+        with _explained(), self._connect():
+            pass
+
+    @contextmanager
+    def _started(self, sender: str, *, international: bool) -> Iterator[smtplib.SMTP]:
+        """A connection that has accepted the sender. It is kept only if the mail goes through."""
+        connection = self._reused(sender, international)
+        fresh = connection is None
+        connection = connection or self._connect()
+        try:
+            if fresh:
+                _begin(connection, sender, international)
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        with self._lock:
+            self._idle.append((connection, time.monotonic()))
+
+    def _reused(self, sender: str, international: bool) -> smtplib.SMTP | None:
+        """Servers drop idle connections and limit the mails of each. Finding that out costs no attempt."""
+        while True:
+            with self._lock:
+                if not self._idle:
+                    return None
+                connection, since = self._idle.pop()
+            with suppress(OSError, MailDeferred, MailRefused, BadMailCredentials):
+                if time.monotonic() - since < IDLE_SECONDS:
+                    _begin(connection, sender, international)
+                    return connection
+            connection.close()
+
+    def _connect(self) -> smtplib.SMTP:
+        url = self._url
+        address = (str(url.hostname), url.port or _PORTS[url.scheme], _own_name())
+        if url.scheme == "smtps":
+            connection: smtplib.SMTP = smtplib.SMTP_SSL(*address, timeout=TIMEOUT_SECONDS, context=_tls())
+        else:
+            connection = smtplib.SMTP(*address, timeout=TIMEOUT_SECONDS)
+        try:
+            if url.scheme == "smtp+starttls":
+                connection.starttls(context=_tls())
+            connection.ehlo_or_helo_if_needed()
+            if url.username:
+                connection.login(unquote(url.username), unquote(url.password or ""))
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+
+@cache
+def server(url: str) -> Server:
+    return Server(url)
+
+
+def check_mail_server() -> None:
+    """Raise a `MailError` unless the server in MAIL_URL, if there is one, lets us in."""
+    if (url := settings().mail_url) and url != "memory://":
+        server(url).check()
+
+
+os.register_at_fork(after_in_child=server.cache_clear)
+
+
+def _begin(connection: smtplib.SMTP, sender: str, international: bool) -> None:
+    if international and not connection.has_extn("smtputf8"):
+        raise MailRefused("The address is not ASCII, and the mail server does not offer SMTPUTF8.")
+    options = ["SMTPUTF8", *(["BODY=8BITMIME"] if connection.has_extn("8bitmime") else [])] if international else []
+    # A refused sender is the installation's fault and not this mail's, so it is tried again.
+    _expect(connection.mail(sender, options), "The sender was", final=False)
+
+
+def _expect(answer: tuple[int, bytes], subject: str, *, final: bool = True) -> None:
+    code = answer[0]
+    if code in _AUTH_CODES:
+        raise _bad_credentials(*answer)
+    if code >= 500 and final:
+        raise MailRefused(f"{subject} refused: {_spell(*answer)}")
+    if not 200 <= code < 300:
+        raise MailDeferred(f"{subject} not accepted for now: {_spell(*answer)}")
+
+
+def _bad_credentials(code: int, text: bytes | str) -> BadMailCredentials:
+    attempt = running_attempt()
+    wait = min(2 ** min(attempt.attempt, 10), 600) if attempt else 0
+    return BadMailCredentials(
+        f"The mail server refused the credentials in MAIL_URL: {_spell(code, text)}", seconds=wait
+    )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except smtplib.SMTPAuthenticationError as error:
+        if error.smtp_code < 500:
+            raise MailDeferred(f"The login was not accepted for now: {_spell(*error.args)}") from error
+        raise _bad_credentials(*error.args) from error
+    except smtplib.SMTPResponseException as error:
+        raise MailServerUnreachable(f"The mail server answered {_spell(error.smtp_code, error.smtp_error)}") from error
+    except OSError as error:
+        raise MailServerUnreachable(f"The mail server cannot be reached: {error}") from error
+
+
+def _spell(code: int, text: bytes | str) -> str:
+    return f"{code} {text.decode(errors='replace') if isinstance(text, bytes) else text}"[:500]
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+@cache
+def _own_name() -> str:
+    # smtplib would ask the resolver for this on every connection.
+    return smtplib.SMTP().local_hostname or "localhost"

@@ -1,0 +1,51 @@
+"""What a place for files can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+CHUNK = 256 * 1024
+
+
+class StorageError(Exception):
+    """Its text is fit for an end user: it names the cause, and no path, host or bucket."""
+
+
+class Missing(StorageError):
+    def __init__(self) -> None:
+        super().__init__("The file is not in the storage.")
+
+
+class Storage(ABC):
+    @abstractmethod
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        """Durable once it returns. If it raises, a part may be left, so give each try a name of its own."""
+
+    @abstractmethod
+    def replace(self, name: str, data: bytes) -> None:
+        """Readers see the old content or the new, never a part."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> None:
+        """Write a small file, unless it exists."""
+
+    @abstractmethod
+    def append(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def stream(self, name: str, start: int, stop: int) -> Iterator[bytes]:
+        """Opens the file before it returns, so a failure comes before the first byte is promised."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """A file that is missing counts as deleted."""
+
+    @abstractmethod
+    def names(self, folder: str) -> Iterator[str]:
+        """The full names of the files in a folder, in no order."""
+
+    def read(self, name: str) -> bytes:
+        size = self.size(name)
+        return b"".join(self.stream(name, 0, size)) if size else b""

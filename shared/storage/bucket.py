@@ -1,0 +1,101 @@
+"""Storage on S3, or on any server that speaks its protocol."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.store import S3Store
+
+from shared.database import lock, transaction
+from shared.storage.base import CHUNK, Missing, Storage, StorageError
+
+#: S3 takes 10,000 parts, so this allows 50 GB. Two at a time keep the memory small.
+PART = 5 * 1024 * 1024
+
+
+class Bucket(Storage):
+    def __init__(self, url: str) -> None:
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
+        with _explained("opened"):
+            self._store = S3Store.from_url(
+                url,
+                client_options={
+                    "allow_http": endpoint.startswith("http://"),
+                    "connect_timeout": "3s",
+                    # A download lasts as long as its client takes, so only silence is a fault.
+                    "timeout": "24h",
+                    "read_timeout": "60s",
+                },
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
+            )
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        failures: list[BaseException] = []
+
+        def source() -> Iterator[bytes]:
+            try:
+                yield from chunks
+            except BaseException as error:
+                failures.append(error)
+                raise
+
+        try:
+            with _explained("written"):
+                self._store.put(name, source(), chunk_size=PART, max_concurrency=2)
+        except Exception:
+            # obstore would report the failure of whatever makes the chunks as one of its own.
+            if failures:
+                raise failures.pop() from None
+            raise
+
+    def replace(self, name: str, data: bytes) -> None:
+        with _explained("written"):
+            self._store.put(name, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        with _explained("written"), suppress(AlreadyExistsError):
+            self._store.put(name, data, mode="create")
+
+    def append(self, name: str, data: bytes) -> None:
+        # S3 cannot append, so writers take turns to rewrite the whole object.
+        with transaction() as db:
+            lock(db, f"append {name}")
+            earlier = b""
+            with suppress(Missing):
+                earlier = self.read(name)
+            self.replace(name, earlier + data)
+
+    def size(self, name: str) -> int:
+        with _explained("read"):
+            return self._store.head(name)["size"]
+
+    def stream(self, name: str, start: int, stop: int) -> Iterator[bytes]:
+        if start == stop:
+            return iter(())
+        with _explained("read"):
+            return map(bytes, self._store.get(name, options={"range": (start, stop)}).stream(CHUNK))
+
+    def delete(self, name: str) -> None:
+        with suppress(Missing), _explained("changed"):
+            self._store.delete(name)
+
+    def names(self, folder: str) -> Iterator[str]:
+        with _explained("listed"):
+            for batch in self._store.list(folder, chunk_size=1000):
+                yield from (each["path"] for each in batch)
+
+
+@contextmanager
+def _explained(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionDeniedError, UnauthenticatedError) as error:
+        raise StorageError(f"The storage cannot be {verb}: it refused the credentials.") from error
+    except FileNotFoundError as error:
+        if verb in ("read", "changed"):
+            raise Missing from error
+        raise StorageError(f"The storage cannot be {verb}: its bucket does not exist.") from error
+    except BaseError as error:
+        raise StorageError(f"The storage cannot be {verb}: it is unreachable, or answered with an error.") from error
