@@ -1,0 +1,1 @@
+"""Files of tasks that users ask for."""

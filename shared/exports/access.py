@@ -1,0 +1,76 @@
+"""Asking for, reading and deleting exports, as their owner."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from sqlalchemy import delete, func, select
+from sqlalchemy.orm import Session
+
+from shared.database import lock, reading, transaction
+from shared.errors import Invalid, NotFound, TooMany
+from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
+from shared.fields import Word
+from shared.queue.backlog import any_run
+from shared.queue.control import cancel
+from shared.queue.ledger import lock_run
+from shared.queue.tables import LIVE, RUNNING, runs
+from shared.storage import storage
+from shared.tasks.access import TaskFilter
+from shared.users.tables import User
+
+MAX_PENDING = 20
+
+
+class NewExport(TaskFilter):
+    format: Annotated[Literal["csv", "xlsx", "jsonl"], Word] = "csv"
+
+
+def accept_export(db: Session, user: User, given: NewExport, key: str | None) -> Export:
+    """A new export, which has no run yet; or the one that this idempotency key made before."""
+    lock(db, f"exports of {user.id}")
+    filters = given.model_dump(mode="json", exclude={"format"}, exclude_none=True)
+    if key and (earlier := db.scalar(select(Export).where(Export.user_id == user.id, Export.idempotency_key == key))):
+        if (earlier.format, earlier.filters) != (given.format, filters):
+            raise Invalid("Idempotency-Key", "It was used before, for a different export.")
+        return earlier
+    if db.execute(select(func.count()).where(Export.user_id == user.id, IS_PENDING)).scalar_one() >= MAX_PENDING:
+        raise TooMany(f"You have {MAX_PENDING} exports pending. Wait for one, or delete one.", retry_after=10)
+    export = Export(user_id=user.id, format=given.format, filters=filters, idempotency_key=key)
+    db.add(export)
+    db.flush()
+    return export
+
+
+def get_export(db: Session, user: User, export_id: int) -> Export:
+    if export := db.scalar(select(Export).where(Export.id == export_id, Export.user_id == user.id)):
+        return export
+    raise NotFound("There is no such export.")
+
+
+def list_exports(db: Session, user: User, *, before: int | None, limit: int) -> list[Export]:
+    query = select(Export).where(Export.user_id == user.id).order_by(Export.id.desc()).limit(limit)
+    return list(db.scalars(query.where(Export.id < before) if before else query))
+
+
+def percent_done(db: Session, exports: Sequence[Export]) -> dict[int, int]:
+    """By export id. Only a finished export is at 100."""
+    pending = [export.run_id for export in exports if export.status == PENDING]
+    reports = select(runs.c.id, runs.c.progress * 100 // runs.c.progress_of).where(runs.c.id.in_(pending))
+    running = reports.where(runs.c.state == RUNNING, runs.c.progress_of > 0)
+    of_run = {run_id: min(percent, 99) for run_id, percent in db.execute(running)} if pending else {}
+    return {export.id: 100 if export.status == DONE else of_run.get(export.run_id, 0) for export in exports}
+
+
+def delete_export(user: User, export_id: int) -> None:
+    """Stop its run, so that no file can appear; then delete the file, and only then the row."""
+    with transaction() as db:
+        if run_id := get_export(db, user, export_id).run_id:
+            lock_run(db, run_id)
+            if any_run(db, runs.c.id == run_id, LIVE):
+                cancel(db, run_id, "Its owner deleted the export.")
+    with reading() as db:
+        file = db.scalar(select(Export.file).where(Export.id == export_id))
+    if file:
+        storage().delete(file)
+    with transaction() as db:
+        db.execute(delete(Export).where(Export.id == export_id))

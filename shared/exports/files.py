@@ -1,0 +1,41 @@
+"""Export files in storage."""
+
+import re
+import secrets
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from shared.exports.formats import FORMATS
+from shared.exports.rows import snapshot
+from shared.exports.tables import Export
+from shared.storage import StorageError, storage
+from shared.tasks.access import TaskFilter
+from shared.users.tables import User
+
+FOLDER = "exports"
+_OURS = re.compile(rf"{FOLDER}/tasks-([1-9]\d{{0,17}})-[0-9a-f]{{16}}\.(?:{'|'.join(FORMATS)})")
+
+
+def export_id_of(file: str) -> int | None:
+    """None for a file that TaskFlow did not write."""
+    match = _OURS.fullmatch(file)
+    return int(match[1]) if match else None
+
+
+def write_file(export: Export, owner: User, on_progress: Callable[[int, int], None]) -> tuple[str, int]:
+    """Write a new file, and return its name and number of rows. Nobody sees it until a row names it."""
+    file = f"{FOLDER}/tasks-{export.id}-{secrets.token_hex(8)}.{export.format}"
+    try:
+        with snapshot(owner, TaskFilter(**export.filters), lambda done: on_progress(done, rows.total)) as rows:
+            on_progress(0, rows.total)
+            with closing(FORMATS[export.format].write(rows)) as chunks:
+                storage().write(file, chunks)
+    except BaseException:
+        discard(file)
+        raise
+    return file, rows.total
+
+
+def discard(file: str) -> None:
+    with suppress(StorageError):  # the prune will find it
+        storage().delete(file)

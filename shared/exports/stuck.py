@@ -1,0 +1,43 @@
+"""Exports that will never finish, or that have waited too long."""
+
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy.orm import Session
+
+from shared import clock
+from shared.exports.tables import IS_PENDING, IS_STUCK, Export
+from shared.exports.transitions import HAS_LIVE_RUN
+from shared.queue.tables import LIVE, QUEUED, runs
+
+STUCK_AFTER = timedelta(hours=1)
+BATCH = 500
+
+#: A live failure hook is about to give the real cause.
+ORPHANED = IS_PENDING & ~HAS_LIVE_RUN & ~exists().where(runs.c.parent_id == Export.run_id, runs.c.is_hook, LIVE)
+
+
+def waiting_too_long() -> ColumnElement[bool]:
+    waits = (runs.c.id == Export.run_id) & (runs.c.state == QUEUED) & (runs.c.run_at < clock.now() - STUCK_AFTER)
+    return IS_PENDING & exists().where(waits)
+
+
+def find_orphans(db: Session, after: int) -> list[tuple[int, str]]:
+    """A batch of the pending exports that no run will finish, each with the cause."""
+    query = select(Export.id, select(runs.c.state).where(runs.c.id == Export.run_id).scalar_subquery())
+    found = db.execute(query.where(ORPHANED, Export.id > after).order_by(Export.id).limit(BATCH))
+    return [(export_id, _cause(state)) for export_id, state in found]
+
+
+def list_for_operators(db: Session, *, before: int | None, limit: int) -> tuple[list[Export], list[Export]]:
+    """The exports that are stuck, and a page of the others. Both are newest first."""
+    stuck: list[Export] = []
+    for condition in (IS_STUCK, ORPHANED | waiting_too_long()):
+        stuck += db.scalars(select(Export).where(condition).order_by(Export.id.desc()).limit(limit))
+    others = select(Export).where(Export.id.not_in([each.id for each in stuck])).order_by(Export.id.desc())
+    return stuck, list(db.scalars((others.where(Export.id < before) if before else others).limit(limit)))
+
+
+def _cause(run_state: str | None) -> str:
+    what = f"its run ended as {run_state}" if run_state else "it has no run"
+    return f"The export was stuck: {what}, so nothing would have finished it."

@@ -1,0 +1,33 @@
+"""The changes of an export's status. Each returns whether it applied."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, exists, update
+from sqlalchemy.orm import Session
+
+from shared import clock
+from shared.exports.tables import DONE, FAILED, IS_PENDING, PENDING, Export
+from shared.queue.tables import LIVE, runs
+
+HAS_LIVE_RUN = exists().where(runs.c.id == Export.run_id, LIVE)
+
+
+def mark_done(db: Session, export_id: int, file: str, rows: int) -> bool:
+    done = {"status": DONE, "file": file, "rows": rows, "error": None, "stuck": False, "finished_at": clock.now()}
+    return _change(db, export_id, Export.status != DONE, done)
+
+
+def mark_failed(db: Session, export_id: int, cause: str, *, stuck: bool = False) -> bool:
+    """Not if its run has been retried meanwhile."""
+    failed = {"status": FAILED, "error": cause, "stuck": stuck, "finished_at": clock.now()}
+    return _change(db, export_id, IS_PENDING & ~HAS_LIVE_RUN, failed)
+
+
+def mark_pending(db: Session, export_id: int) -> bool:
+    pending = {"status": PENDING, "error": None, "stuck": False, "finished_at": None}
+    return _change(db, export_id, Export.status != DONE, pending)
+
+
+def _change(db: Session, export_id: int, guard: ColumnElement[bool], values: dict[str, Any]) -> bool:
+    statement = update(Export).where(Export.id == export_id, guard).values(values).returning(Export.id)
+    return db.connection().scalar(statement) is not None

@@ -1,0 +1,40 @@
+"""Logging in and resetting a password, in ways that do not reveal which addresses exist."""
+
+from sqlalchemy import select
+
+from shared.database import reading, transaction
+from shared.errors import Invalid, Unauthenticated
+from shared.users.accounts import OwnChanges, password_matches, update_user
+from shared.users.tables import User
+from shared.users.throttle import Limit, refund, spend
+from shared.users.tokens import user_to_reset
+
+
+def log_in(email: str, password: str, client: str) -> User:
+    """`email` is normalised, and `client` is the caller's network address."""
+    limits = [
+        Limit(f"login {email} from {client}", tries=5, seconds=60),
+        # Looser, so that one stranger cannot lock a user out, nor one user an office behind one address.
+        Limit(f"login {email}", tries=100, seconds=900),
+        Limit(f"login from {client}", tries=50, seconds=60),
+    ]
+    spend(limits)
+    with reading() as db:
+        user = db.scalar(select(User).where(User.email == email, User.active))
+    if not password_matches(user, password) or user is None:
+        raise Unauthenticated("The address or the password is wrong.")
+    refund(limits)
+    return user
+
+
+def allow_reset_request(email: str, client: str) -> None:
+    spend([Limit(f"reset {email}", tries=5, seconds=900), Limit(f"reset from {client}", tries=30, seconds=900)])
+
+
+def reset_password(token: str, password: str) -> User:
+    with transaction() as db:
+        try:
+            user = user_to_reset(db, token)
+        except Unauthenticated as error:
+            raise Invalid("token", f"{error} Ask for a new one.") from None
+        return update_user(db, user.id, OwnChanges(password=password))

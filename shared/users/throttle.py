@@ -1,0 +1,64 @@
+"""Counting tries in the database, so that a limit holds across all web processes."""
+
+import hmac
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import case, delete, select, update
+
+from shared.database import transaction, upsert
+from shared.errors import TooMany
+from shared.keys import subkey
+from shared.schema import db_now
+from shared.users.tables import throttles
+
+BATCH = 2000
+
+
+@dataclass(frozen=True)
+class Limit:
+    subject: str
+    tries: int
+    seconds: int
+
+    @property
+    def key(self) -> str:
+        # People type passwords into the address field, so what they typed is not stored.
+        return hmac.new(subkey("throttle"), self.subject.encode(), "sha256").hexdigest()[:32]
+
+
+def spend(limits: Sequence[Limit]) -> None:
+    """Count a try against each limit before it is made, so that parallel tries count too.
+
+    A try that one limit refuses counts against none.
+    """
+    over = throttles.c.ends_at <= db_now()
+    with transaction() as db:
+        for limit in limits:
+            ends_at = db_now(limit.seconds)
+            counted = {
+                "hits": case((over, 1), else_=throttles.c.hits + 1),
+                "ends_at": case((over, ends_at), else_=throttles.c.ends_at),
+            }
+            first = upsert(throttles).values(key=limit.key, hits=1, ends_at=ends_at)
+            statement = first.on_conflict_do_update(index_elements=[throttles.c.key], set_=counted)
+            hits, ends, now = db.execute(statement.returning(throttles.c.hits, throttles.c.ends_at, db_now())).one()
+            if hits > limit.tries:
+                wait = max(math.ceil((ends - now).total_seconds()), 1)
+                raise TooMany(f"There have been too many tries. Try again in {wait} seconds.", retry_after=wait)
+
+
+def refund(limits: Sequence[Limit]) -> None:
+    with transaction() as db:
+        for limit in limits:
+            spent = (throttles.c.key == limit.key) & (throttles.c.hits > 0)
+            db.execute(update(throttles).where(spent).values(hits=throttles.c.hits - 1))
+
+
+def prune_throttles() -> None:
+    over = select(throttles.c.key).where(throttles.c.ends_at <= db_now()).limit(BATCH).with_for_update(skip_locked=True)
+    while True:
+        with transaction() as db:
+            if not db.execute(delete(throttles).where(throttles.c.key.in_(over)).returning(throttles.c.key)).all():
+                return
