@@ -1,0 +1,97 @@
+"""What becomes of an entry's due slots. Pure: the planner brings the facts and stores the answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from shared.queue.switches import MAINTENANCE
+from shared.schedule.entry import Entry
+from shared.settings import settings
+
+SCHEDULE_PAUSE = "schedule"
+#: A beat that is later than this has had an outage, and the catch-up policy applies.
+HICCUP = timedelta(seconds=5)
+#: The latest slot is not late for this long, since `schedule:run` may start at any point of its minute.
+MINUTE = timedelta(seconds=60)
+MISSED = "No beat was alive, or it could not reach the database."
+
+
+def entry_pause(name: str) -> str:
+    """The name of the switch that pauses this entry."""
+    return f"entry:{name}"
+
+
+class LiveRun(NamedTuple):
+    id: int
+    created_at: datetime
+    in_turn: bool
+
+
+@dataclass(frozen=True)
+class Start:
+    in_turn: bool
+
+
+@dataclass(frozen=True)
+class Pass:
+    reason: str
+    blocker: int | None = None
+
+
+def obstacle(entry: Entry, switches: Mapping[str, datetime]) -> tuple[str, datetime | None] | None:
+    """Why the entry may not run at all now, and since when."""
+    if entry.broken:
+        return f"Its job cannot be queued. {entry.broken}", None
+    if not entry.runs_here:
+        return f"The environment is {settings().app_env}, not {' or '.join(entry.environments)}.", None
+    for switch, applies, reason in (
+        (entry_pause(entry.name), True, "The entry was paused."),
+        (SCHEDULE_PAUSE, not entry.when_paused, "The schedule was paused."),
+        (MAINTENANCE, not entry.in_maintenance, "TaskFlow was in maintenance mode."),
+    ):
+        if applies and switch in switches:
+            return reason, switches[switch]
+    return None
+
+
+def decide(
+    entry: Entry,
+    slots: Sequence[datetime],
+    now: datetime,
+    *,
+    switches: Mapping[str, datetime],
+    live: Sequence[LiveRun],
+    more_due: bool = False,
+) -> list[Start | Pass]:
+    """One decision for each slot. `more_due` says that later slots are due too, so none here is the latest."""
+    if blocked := obstacle(entry, switches):
+        reason, since = blocked
+        return [Pass(MISSED if since and slot < since - HICCUP else reason) for slot in slots]
+    outage = now - slots[0] > HICCUP
+    wanted = [not outage or _catches_up(entry, now - slot, slot == slots[-1] and not more_due) for slot in slots]
+    starting = [slot for slot, runs in zip(slots, wanted, strict=True) if runs]
+    caught_up = outage and bool(starting) and (len(starting) > 1 or now - starting[0] > MINUTE)
+    if caught_up or entry.overlap != "skip":
+        verdict: Start | Pass = Start(in_turn=True)
+    else:
+        verdict = _unless_overlapping(entry, now, live, several=len(starting) > 1)
+    return [verdict if runs else Pass(MISSED) for runs in wanted]
+
+
+def _catches_up(entry: Entry, lateness: timedelta, is_latest: bool) -> bool:
+    if lateness <= HICCUP and is_latest:
+        return True
+    if entry.catch_up_seconds is not None and lateness.total_seconds() > entry.catch_up_seconds:
+        return False
+    return entry.catch_up == "all" or (is_latest and (entry.catch_up == "latest" or lateness <= MINUTE))
+
+
+def _unless_overlapping(entry: Entry, now: datetime, live: Sequence[LiveRun], *, several: bool) -> Start | Pass:
+    limit = entry.block_seconds
+    blockers = [run for run in live if limit is None or (now - run.created_at).total_seconds() < limit]
+    if not blockers:
+        return Start(in_turn=several and not live)
+    if entry.catch_up == "all" and all(run.in_turn for run in blockers):
+        return Start(in_turn=True)  # no slot is dropped in order to catch up on older ones
+    return Pass(f"Run {blockers[0].id} was still live.", blockers[0].id)

@@ -1,0 +1,170 @@
+"""The planner: every due slot gets a run, or a row that says why not, as the entry's cursor passes it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, bindparam, delete, func, select, update
+from sqlalchemy.orm import Session
+
+from shared.database import reading, transaction
+from shared.queue.requests import Request, record
+from shared.queue.switches import switched_on
+from shared.queue.tables import LIVE, TAKES_SLOT, runs
+from shared.schedule.catalogue import added_entry
+from shared.schedule.decisions import LiveRun, Pass, Start, decide, obstacle
+from shared.schedule.entry import Entry
+from shared.schedule.skips import Skips, record_skips
+from shared.schedule.tables import entries
+from shared.schedule.timing import stored_timing
+
+log = logging.getLogger(__name__)
+MAX_ENTRIES = 2000
+MAX_SLOTS = 20_000
+#: An entry that is this overdue although a beat is planning has been removed from the code.
+FORGET_AFTER = timedelta(hours=1)
+
+EntryRow = Row[*tuple[Any, ...]]
+
+
+@dataclass
+class Plan:
+    """What one pass recorded."""
+
+    requests: list[Request] = field(default_factory=list)
+    skips: list[Skips] = field(default_factory=list)
+    run_ids: list[int] = field(default_factory=list)
+    unfinished: bool = False
+
+
+def plan_due(defined: Mapping[str, Entry], now: datetime, *, only_skips: bool = False) -> Plan:
+    """Plan the due entries whose stored times match these definitions. Any number of beats may at once.
+
+    With `only_skips`, it plans just the entries that may not run now.
+    """
+    due = entries.c.next_slot <= now
+    with reading() as db:
+        found = db.execute(select(entries).where(due).order_by(entries.c.next_slot)).all()
+        switches = switched_on(db) if only_skips else {}
+
+    def definition(row: EntryRow) -> Entry | None:
+        entry = added_entry(row) if row.command else defined.get(row.name)
+        if entry is None or entry.timing.stored != row.timing:
+            return None
+        return None if only_skips and not obstacle(entry, switches) else entry
+
+    names = [row.name for row in found if definition(row)]
+    total = Plan()
+    for start in range(0, len(names), MAX_ENTRIES):
+        these = due & entries.c.name.in_(names[start : start + MAX_ENTRIES])
+        while True:
+            with transaction() as db:
+                plan = plan_rows(db, lock_entries(db, these, wait=only_skips), definition, now)
+            total.requests += plan.requests
+            total.skips += plan.skips
+            total.run_ids += plan.run_ids
+            if not plan.unfinished:
+                break
+    if not only_skips:
+        _forget([row.name for row in found if not row.command and row.name not in defined], now)
+    return total
+
+
+def lock_entries(db: Session, which: ColumnElement[bool], *, wait: bool) -> Sequence[EntryRow]:
+    return db.execute(select(entries).where(which).order_by(entries.c.name).with_for_update(skip_locked=not wait)).all()
+
+
+def plan_rows(
+    db: Session, rows: Sequence[EntryRow], definition: Callable[[EntryRow], Entry | None], now: datetime
+) -> Plan:
+    """Plan locked entries by their stored times, and move their cursors, all in the caller's transaction."""
+    plan = Plan()
+    if not rows:
+        return plan
+    names = [row.name for row in rows]
+    switches, live, taken = switched_on(db), _live_runs(db, names), _backfilled(db, names)
+    cursors: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        if (entry := definition(row)) is None:
+            continue
+        upcoming = stored_timing(row.timing).slots(row.planned_until)
+        slots, following = _split(upcoming, now)
+        more_due = following is not None and following <= now
+        plan.unfinished |= more_due
+        verdicts = decide(entry, slots, now, switches=switches, live=live[row.name], more_due=more_due) if slots else []
+        last_skip = _add(plan, entry, row, slots, verdicts, taken[row.name])
+        until = slots[-1] if more_due else max(now, row.planned_until)
+        cursors[row.name] = {"entry": row.name, "planned_until": until, "next_slot": following, "last_skip": last_skip}
+    for name, run_id in record_skips(db, plan.skips).items():
+        cursors[name]["last_skip"] = run_id
+    plan.run_ids = record(db, plan.requests)
+    if cursors:
+        db.connection().execute(update(entries).where(entries.c.name == bindparam("entry")), list(cursors.values()))
+    return plan
+
+
+def _split(upcoming: Iterator[datetime], now: datetime) -> tuple[list[datetime], datetime | None]:
+    """The slots that are due, up to a bound, and the one after them."""
+    due: list[datetime] = []
+    for slot in upcoming:
+        if slot > now or len(due) == MAX_SLOTS:
+            return due, slot
+        due.append(slot)
+    return due, None
+
+
+def _add(
+    plan: Plan, entry: Entry, row: EntryRow, slots: list[datetime], verdicts: list[Start | Pass], taken: set[datetime]
+) -> int | None:
+    """Add the entry's runs and skips to the plan. Returns the row of skips that is still open, if any is."""
+    extends: int | None = row.last_skip
+    pairs = [(slot, None if slot in taken else verdict) for slot, verdict in zip(slots, verdicts, strict=True)]
+    for verdict, group in groupby(pairs, key=lambda pair: pair[1]):
+        series = [slot for slot, _ in group]
+        if isinstance(verdict, Start):
+            try:
+                plan.requests += [entry.request(slot, in_turn=verdict.in_turn) for slot in series]
+            except Exception as error:  # one bad entry stops no other
+                log.exception("Entry %s could not be queued.", entry.name)
+                verdict = Pass(f"Its run could not be queued: {type(error).__name__}. The beat's log says more.")
+        if isinstance(verdict, Pass):
+            plan.skips.append(Skips.of(entry, series, verdict, extends, is_last=series[-1] == slots[-1]))
+        extends = None
+    return extends
+
+
+def _live_runs(db: Session, names: Sequence[str]) -> dict[str, list[LiveRun]]:
+    """For each entry, the oldest and newest of its live runs, of those that wait their turn and of the rest."""
+    found: dict[str, list[LiveRun]] = defaultdict(list)
+    columns = (func.min(runs.c.id), func.min(runs.c.created_at), func.max(runs.c.id), func.max(runs.c.created_at))
+    query = select(runs.c.schedule, runs.c.in_turn, *columns).where(runs.c.schedule.in_(names), LIVE, ~runs.c.lifted)
+    for name, in_turn, oldest, oldest_at, newest, newest_at in db.execute(
+        query.group_by(runs.c.schedule, runs.c.in_turn)
+    ):
+        found[name] = sorted([*found[name], LiveRun(oldest, oldest_at, in_turn), LiveRun(newest, newest_at, in_turn)])
+    return found
+
+
+def _backfilled(db: Session, names: Sequence[str]) -> dict[str, set[datetime]]:
+    """The slots beyond each cursor that have a run already."""
+    found: dict[str, set[datetime]] = defaultdict(set)
+    beyond = (runs.c.schedule == entries.c.name) & (runs.c.slot > entries.c.planned_until) & TAKES_SLOT
+    # A subquery for each entry, because a join could be planned as a scan of all history.
+    first = select(func.min(runs.c.slot)).where(beyond).scalar_subquery()
+    for name, slot in db.execute(select(entries.c.name, first).where(entries.c.name.in_(names))).all():
+        if slot:
+            found[name] = set(
+                db.scalars(select(runs.c.slot).where(runs.c.schedule == name, runs.c.slot >= slot, TAKES_SLOT))
+            )
+    return found
+
+
+def _forget(undefined: list[str], now: datetime) -> None:
+    if undefined:
+        with transaction() as db:
+            overdue = entries.c.next_slot < now - FORGET_AFTER
+            db.execute(delete(entries).where(entries.c.name.in_(undefined[:MAX_ENTRIES]), overdue))
