@@ -1,0 +1,1 @@
+"""Knowing whether the whole is healthy: findings, alerts, metrics and the doctor."""
