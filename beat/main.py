@@ -1,0 +1,95 @@
+"""What `periodiq beat.main` imports.
+
+periodiq is the clock and nothing else: it sends one actor every second, and sending it runs the planner.
+"""
+
+import atexit
+import logging
+import signal
+from datetime import datetime
+from types import FrameType
+from typing import Any
+
+import dramatiq
+import pendulum
+from dramatiq.brokers.stub import StubBroker
+
+from beat.planning import Beat
+from shared import clock
+from shared.database import OUTAGES, cause_of
+from shared.operations.watcher import Watcher
+from shared.queue.leases import BEAT, Lease
+from shared.schedule import schedule
+from shared.settings import settings
+from workers.loading import load_or_exit
+
+log = logging.getLogger("beat")
+#: periodiq may sleep for four seconds as it starts.
+MIN_LEASE_SECONDS = 5
+
+
+class EverySecond:
+    """Stands where periodiq expects a cron expression."""
+
+    def validate(self, _now: datetime) -> bool:
+        return True
+
+    def next_valid_date(self, _last: datetime) -> datetime:
+        # From the clock: after a slow tick, a time in the past would make periodiq recurse.
+        return pendulum.now("UTC").add(seconds=1).replace(microsecond=0)
+
+
+class Tick(dramatiq.Actor[[], None]):
+    def __init__(self, beat: Beat) -> None:
+        self.beat = beat
+        self._failing = False
+        super().__init__(
+            self.plan,
+            broker=StubBroker(middleware=[]),
+            actor_name="plan",
+            queue_name="beat",
+            priority=0,
+            options={"periodic": EverySecond()},
+        )
+
+    def send_with_options(self, **_options: Any) -> Any:
+        self.plan()
+
+    def plan(self) -> None:
+        try:
+            self.beat.tick(clock.now())
+        except Exception as error:
+            if not self._failing:
+                log.error("Cannot plan; trying on: %s", cause_of(error), exc_info=not isinstance(error, OUTAGES))
+            self._failing = True
+        else:
+            if self._failing:
+                log.info("Planning again.")
+            self._failing = False
+
+
+def stop(_number: int, _frame: FrameType | None) -> None:
+    """A tick is one transaction, so it may be dropped at any point: the next beat plans the same slots."""
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, signal.SIG_IGN)
+    raise SystemExit(0)
+
+
+def leave() -> None:
+    watcher.stop()
+    try:
+        lease.release()
+    except Exception as error:
+        log.warning("The lease could not be released, and will expire: %s", cause_of(error))
+
+
+for number in (signal.SIGTERM, signal.SIGINT):
+    signal.signal(number, stop)
+load_or_exit()
+logging.getLogger("periodiq").setLevel(logging.ERROR)
+lease = Lease(BEAT, seconds=max(settings().lease_seconds, MIN_LEASE_SECONDS))
+watcher = Watcher(lease)
+watcher.start()
+atexit.register(leave)
+dramatiq.set_broker(Tick(Beat(schedule.entries(), lease)).broker)
+log.info("The beat is planning %d entries.", len(schedule.entries()))

@@ -1,0 +1,46 @@
+"""A beat's work, once a second: keep its lease, keep its definitions stored, and plan what is due."""
+
+import logging
+import time
+from collections.abc import Mapping
+from datetime import datetime
+
+from shared.clock import iso
+from shared.queue.leases import Lease
+from shared.schedule.definitions import store_definitions
+from shared.schedule.entry import Entry
+from shared.schedule.planner import Plan, plan_due
+
+log = logging.getLogger(__name__)
+RECHECK_SECONDS = 5
+
+
+class Beat:
+    def __init__(self, defined: Mapping[str, Entry], lease: Lease) -> None:
+        self.defined = defined
+        self.lease = lease
+        self._stored_at: float | None = None
+
+    def tick(self, now: datetime) -> Plan:
+        if self.lease.due:
+            self.lease.renew()
+        if self._stored_at is None:
+            self._store(now, overrule=True)
+        plan = plan_due(self.defined, now)
+        if self.lease.may_judge and time.monotonic() - (self._stored_at or 0) >= RECHECK_SECONDS:
+            self._store(now, overrule=False)
+        _log(plan)
+        return plan
+
+    def _store(self, now: datetime, *, overrule: bool) -> None:
+        store_definitions(self.defined, self.lease.id, now, overrule=overrule)
+        self._stored_at = time.monotonic()
+
+
+def _log(plan: Plan) -> None:
+    for run_id, request in zip(plan.run_ids, plan.requests, strict=True):
+        fields = {"run_id": run_id, "entry": request.schedule, "slot": request.slot and iso(request.slot)}
+        log.info("Queued.", extra={"fields": fields})
+    for skips in plan.skips:
+        fields = {"entry": skips.entry.name, "slot": iso(skips.last), "slots": skips.count}
+        log.info("Skipped: %s", skips.verdict.reason, extra={"fields": fields})

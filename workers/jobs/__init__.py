@@ -1,0 +1,1 @@
+"""The built-in jobs. Every module here is loaded by every process."""

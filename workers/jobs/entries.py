@@ -1,0 +1,130 @@
+"""The workers' side of the schedule: an entry's conditions, its function or shell command, and its hooks."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from shared import clock
+from shared.database import reading, transaction
+from shared.mail.sending import PATIENT, render, send
+from shared.queue import Permanent, Postpone, Skip, current_run, job
+from shared.queue.attempt import Attempt
+from shared.queue.executor import before_job
+from shared.queue.history import Run, get_run, output_of
+from shared.queue.ledger import Ending, Outcome
+from shared.queue.tables import CANCELLED, DONE
+from shared.schedule import schedule
+from shared.schedule.builder import accepts, name_of
+from shared.schedule.entry import AFTER_JOB, CALL_JOB, EMAIL_JOB, EXEC_JOB, Entry
+from shared.schedule.shell import run_shell
+from shared.schedule.skips import absorb_previous
+from shared.storage import storage
+from shared.storage.folder import Folder
+
+#: How long a run waits for a worker that has its entry's code, as a deploy goes round.
+DEPLOY_SECONDS = 3600
+
+
+@job(CALL_JOB, tries=1, internal=True)
+def call(entry: str) -> None:
+    function = _defined(entry).target.function
+    if function is None:
+        raise Permanent(f"The entry {entry!r} no longer calls a function.")
+    function()
+
+
+@job(EXEC_JOB, tries=1, internal=True)
+def execute(entry: str) -> None:
+    command = _defined(entry).target.shell
+    if command is None:
+        raise Permanent(f"The entry {entry!r} no longer runs a shell command.")
+    run_shell(command)
+
+
+@job(AFTER_JOB, internal=True)
+def after(entry: str) -> None:
+    """Write the output files, then call the hooks in order. One that fails stops no other."""
+    run, output = _followed_run()
+    if run.started_at is None:
+        raise Skip(f"Run {run.id} was cancelled before it started.")
+    failures = [failure for name, step in _after_steps(_defined(entry), run, output) if (failure := _try(name, step))]
+    if failures:
+        raise Permanent(" ".join(failures))
+
+
+@job(EMAIL_JOB, queue="mail", internal=True, **PATIENT)
+def email_output(entry: str, address: str) -> None:
+    run, output = _followed_run()
+    if run.state == DONE and not output.strip():
+        raise Skip(f"Run {run.id} printed nothing.")
+    send(render("output", to=address, entry=entry, run=run, output=output))
+
+
+def _before(attempt: Attempt) -> None:
+    if not attempt.claim.needs_entry:
+        return
+    entry = _defined(str(attempt.claim.schedule))
+    # A triggered run has no slot: someone asked for it, whatever its conditions say.
+    if attempt.slot and (reason := _unmet_condition(entry)):
+        with transaction() as db:
+            attempt.end_in(db, Outcome(Ending.SKIPPED, reason))
+            if attempt.attempt == 1:
+                absorb_previous(db, entry, attempt.id, attempt.slot, reason)
+        raise Skip(reason)
+    if attempt.claim.failures == 0:
+        for function in entry.before:
+            _try(f"The before hook {name_of(function)}", function)
+
+
+before_job.append(_before)
+
+
+def _unmet_condition(entry: Entry) -> str | None:
+    for condition, wanted in entry.conditions:
+        try:
+            answer = bool(condition())
+        except Exception as error:
+            raise Permanent(f"The condition {name_of(condition)} raised {type(error).__name__}: {error}") from error
+        if answer != wanted:
+            return f"The condition {'when' if wanted else 'skip'}({name_of(condition)}) was {str(answer).lower()}."
+    return None
+
+
+def _after_steps(entry: Entry, run: Run, output: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    for path, append in entry.output_files if run.state != CANCELLED else ():
+        place, name = (Folder(Path(path).parent), Path(path).name) if path.startswith("/") else (storage(), path)
+        write = place.append if append else place.replace
+        yield f"Writing {path}", partial(write, name, output.encode())
+    for function, states in entry.after:
+        if run.state in states:
+            yield (
+                f"The hook {name_of(function)}",
+                partial(function, output) if accepts(function, output) else function,
+            )
+
+
+def _try(name: str, step: Callable[[], object]) -> str | None:
+    """Returns what went wrong, and puts the traceback in the run's output."""
+    try:
+        step()
+    except (Exception, SystemExit) as error:
+        print(f"{name} failed:\n{traceback.format_exc()}", end="")
+        return f"{name} raised {type(error).__name__}: {error}"
+    return None
+
+
+def _followed_run() -> tuple[Run, str]:
+    with reading() as db:
+        run = get_run(db, current_run().parent_id or 0)
+        return run, output_of(db, run.id)
+
+
+def _defined(name: str) -> Entry:
+    if entry := schedule.entries().get(name):
+        return entry
+    with reading() as db:
+        age = clock.now() - get_run(db, current_run().id).created_at
+    if age.total_seconds() > DEPLOY_SECONDS:
+        raise Permanent(f"No worker that took this run in an hour defines the entry {name!r}.")
+    raise Postpone(f"this worker does not define the entry {name!r}.", seconds=min(current_run().attempt, 30))

@@ -1,0 +1,99 @@
+from datetime import timedelta
+
+from sqlalchemy.orm import Session
+
+from shared import clock
+from shared.database import reading
+from shared.exports.files import discard, write_file
+from shared.exports.tables import DONE, PENDING, Export
+from shared.exports.transitions import mark_done, mark_failed, mark_pending
+from shared.mail.sending import PATIENT, render, send
+from shared.queue import RunFailed, Skip, current_run, job
+from shared.queue.errors import Interrupted
+from shared.queue.ledger import lock_run
+from shared.settings import settings
+from shared.storage import StorageError
+from shared.users.tables import User
+from shared.users.tokens import DOWNLOAD_LASTS, download_token
+
+#: After this long, the owner has probably stopped watching, and gets a mail.
+LONG = timedelta(seconds=30)
+
+
+# Two at a time for each user, so that one user's pile leaves room for everyone else's single export.
+@job(
+    "exports:build",
+    queue="exports",
+    concurrency=2,
+    concurrency_key="user_id",
+    hook_queue="default",
+    timeout=6 * 3600,
+    internal=True,
+)
+def build(export_id: int, user_id: int) -> None:
+    run = current_run()
+    with reading() as db:
+        export, owner = db.get(Export, export_id), db.get_one(User, user_id)
+    if export is None or export.status == DONE:
+        raise Skip("The export has been deleted, or is done already.")
+    file, rows = write_file(export, owner, lambda done, total: run.progress(done, of=total))
+    print(f"Wrote {rows:,} rows to {file}.")
+    try:
+        with run.completing() as db:
+            lock_run(db, run.id)
+            if not mark_done(db, export_id, file, rows):
+                raise Skip("The export has been deleted.")
+            if clock.now() - export.created_at > LONG:
+                notify.dispatch(export_id)
+    except (Interrupted, Skip):
+        _discard_unless_recorded(export_id, file)
+        raise
+
+
+@build.on_failure
+def fail(error: RunFailed, export_id: int) -> None:
+    with current_run().completing() as db:
+        if mark_failed(db, export_id, _cause(error)):
+            notify.dispatch(export_id)
+
+
+@build.on_retry
+def reopen(db: Session, export_id: int) -> None:
+    mark_pending(db, export_id)
+
+
+@build.on_cancel
+def abandon(db: Session, export_id: int) -> None:
+    mark_failed(db, export_id, "The export was cancelled.")
+
+
+@job("exports:mail-owner", queue="mail", internal=True, **PATIENT)
+def notify(export_id: int) -> None:
+    with reading() as db:
+        export = db.get(Export, export_id)
+        owner = db.get(User, export.user_id) if export else None
+    if export is None or owner is None or export.status == PENDING or not owner.active:
+        raise Skip("By now the export is deleted or being retried, or its owner is deactivated.")
+    link = f"{settings().app_url}/download?token={download_token(owner, export.id)}"
+    until = min(clock.now() + DOWNLOAD_LASTS, export.expires_at).astimezone(clock.parse_zone(owner.timezone))
+    # One mail for each time that the export ends, even if a retry leaves two runs to announce the same end.
+    series = f"{export.id} {export.finished_at}"
+    send(render("export", to=owner, series=series, export=export, link=link, until=f"{until:%Y-%m-%d %H:%M}"))
+
+
+def _discard_unless_recorded(export_id: int, file: str) -> None:
+    """An interruption can arrive just after the commit, so the row has the last word."""
+    with reading() as db:
+        export = db.get(Export, export_id)
+    if export is None or export.file != file:
+        discard(file)
+
+
+def _cause(error: RunFailed) -> str:
+    """What the owner is told. Other exceptions' text, and the names of workers, are for operators."""
+    if error.reason == StorageError.__name__ and error.message:
+        return error.message
+    if "timed out" in error.reason:
+        return error.reason
+    what = "Its worker was lost" if error.message is None else f"An internal error stopped it ({error.reason})"
+    return f"{what}. An operator can look it up as run {error.run_id}."

@@ -1,0 +1,19 @@
+from sqlalchemy import select
+
+from shared.database import reading
+from shared.mail.sending import PATIENT, render, send
+from shared.queue import Skip, job
+from shared.settings import settings
+from shared.users.tables import User
+from shared.users.tokens import reset_token
+
+
+@job("users:mail-reset-link", queue="mail", internal=True, **PATIENT)
+def mail_reset_link(email: str) -> None:
+    """The look-up happens here, so that the request takes as long whether or not the address exists."""
+    with reading() as db:
+        user = db.scalar(select(User).where(User.email == email, User.active))
+    if user is None:
+        raise Skip("No active user has that address.")
+    token = reset_token(user)
+    send(render("reset", to=user, link=f"{settings().app_url}/reset-password?token={token}"))

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+from pydantic import Field
+
+from shared.exports.pruning import prune_exports
+from shared.exports.tables import KEPT_DAYS
+from shared.queue import Permanent, job
+
+
+@job("exports:prune")
+def prune(days: Annotated[int, Field(ge=0, le=36500)] = KEPT_DAYS) -> None:
+    """Delete exports older than this many days, and stuck ones."""
+    pruned = prune_exports(days)
+    print(f"Deleted {pruned.old} old exports and {pruned.stuck} stuck in pending.")
+    if pruned.stray_files:
+        print(f"Deleted {pruned.stray_files} files that belonged to no export.")
+    if pruned.undeletable:
+        print(*pruned.problems, sep="\n")
+        raise Permanent(f"{pruned.undeletable} files could not be deleted. The next prune tries them again.")
