@@ -1,0 +1,50 @@
+"""Request bodies: JSON objects, within stated limits."""
+
+import json
+from typing import Any
+
+from flask import Request
+from werkzeug.exceptions import BadRequest, RequestEntityTooLarge
+
+from shared.errors import Invalid
+
+MAX_BODY_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_FIELDS = 100
+MAX_DIGITS = 30
+
+
+class JsonRequest(Request):
+    def get_json(self, force: bool = False, silent: bool = False, cache: bool = True) -> Any:
+        """The body as an object, whatever its Content-Type says. No body is an empty object."""
+        data = self.get_data()
+        if len(data) >= MAX_BODY_BYTES:  # a chunked body is cut at the limit, not refused
+            raise RequestEntityTooLarge
+        try:
+            body = json.loads(data.strip() or b"{}", parse_int=_integer)
+        except RecursionError:
+            raise _too_deep() from None
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise BadRequest(f"The body is not valid JSON: {error}.") from None
+        if _depth(body) > MAX_DEPTH:
+            raise _too_deep()
+        if not isinstance(body, dict) or len(body) > MAX_FIELDS:
+            raise Invalid("body", f"It must be a JSON object, of at most {MAX_FIELDS} fields.")
+        return body
+
+
+def _integer(digits: str) -> int | float:
+    # As a float it fails validation under its field's name, and costs no long conversion.
+    return int(digits) if len(digits) <= MAX_DIGITS else float(digits)
+
+
+def _depth(body: Any) -> int:
+    depth, level = 0, [body]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [child for each in level for child in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def _too_deep() -> Invalid:
+    return Invalid("body", f"It is nested more than {MAX_DEPTH} levels deep.")

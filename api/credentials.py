@@ -1,0 +1,17 @@
+"""Who is calling."""
+
+from flask import request
+
+from shared.errors import Unauthenticated
+
+
+def bearer_token() -> str:
+    scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():
+        raise Unauthenticated("The token is missing. Send it as `Authorization: Bearer TOKEN`.")
+    return token.strip()
+
+
+def client_address() -> str:
+    """Taken from X-Forwarded-For only as far as TRUSTED_PROXIES says."""
+    return request.remote_addr or "unknown"

@@ -1,0 +1,32 @@
+"""What load balancers and Prometheus ask."""
+
+from apiflask import APIBlueprint
+from flask import Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from api.errors import Problem, retry_after
+from api.ops.access import operator
+from shared.migrations import is_behind
+from shared.operations.metrics import exposition
+from shared.users.tokens import API, METRICS
+
+blueprint = APIBlueprint("health", __name__, enable_openapi=False)
+
+
+@blueprint.get("/healthz")
+def alive() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@blueprint.get("/readyz")
+def ready() -> dict[str, str]:
+    """Redis is not asked: the API does all its work without it."""
+    if is_behind():
+        raise Problem(503, "The database has migrations pending.", retry_after(5))
+    return {"status": "ok"}
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    operator(scopes=(API, METRICS))
+    return Response(exposition(), content_type=CONTENT_TYPE_PLAIN_0_0_4)

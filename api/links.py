@@ -1,0 +1,55 @@
+"""Where the links in mail lead. Each carries its own signed token, and a GET changes nothing."""
+
+from apiflask import APIBlueprint
+from flask import Response, render_template, request
+
+from api.downloads import download
+from api.v1.auth import Reset
+from shared.database import reading, transaction
+from shared.exports.access import get_export
+from shared.users.accounts import OwnChanges, update_user
+from shared.users.login import reset_password
+from shared.users.tokens import download_of, unsubscriber
+
+blueprint = APIBlueprint("links", __name__, enable_openapi=False)
+
+
+@blueprint.get("/download")
+def download_by_link() -> Response:
+    with reading() as db:
+        export = get_export(db, *download_of(db, _token()))
+    return download(export)
+
+
+@blueprint.get("/unsubscribe")
+def ask_to_unsubscribe() -> str:
+    unsubscriber(_token())
+    return render_template("pages/unsubscribe.html")
+
+
+@blueprint.post("/unsubscribe")
+def unsubscribe() -> str:
+    with transaction() as db:
+        update_user(db, unsubscriber(_token()), OwnChanges(reminders=False))
+    return render_template("pages/message.html", title="Reminders are off", text="You will get no more of them.")
+
+
+@blueprint.get("/reset-password")
+def ask_for_password() -> str:
+    return render_template("pages/reset.html")
+
+
+@blueprint.post("/reset-password")
+def set_password() -> str:
+    given = Reset(token=_token(), password=request.form.get("password", ""))
+    reset_password(given.token, given.password)
+    return render_template("pages/message.html", title="Your password is changed", text="You can log in with it now.")
+
+
+@blueprint.get("/")
+def home() -> str:
+    return render_template("pages/home.html")
+
+
+def _token() -> str:
+    return request.args.get("token", "").strip()

@@ -1,0 +1,26 @@
+from flask import render_template, url_for
+from sqlalchemy import select
+
+from api.ops.access import ops_blueprint, page_cursor
+from shared.database import reading
+from shared.exports.access import percent_done
+from shared.exports.stuck import list_for_operators
+from shared.users.tables import User
+
+blueprint = ops_blueprint("exports")
+PAGE = 50
+
+
+@blueprint.get("/exports")
+def index() -> str:
+    with reading() as db:
+        stuck, others = list_for_operators(db, before=page_cursor(), limit=PAGE)
+        owners = select(User.id, User.name).where(User.id.in_({each.user_id for each in stuck + others}))
+        return render_template(
+            "ops/exports.html",
+            stuck=stuck,
+            others=others,
+            owners=dict(db.execute(owners).all()),
+            percent=percent_done(db, stuck + others),
+            more=len(others) == PAGE and url_for(".index", before=others[-1].id),
+        )

@@ -1,0 +1,46 @@
+from apiflask import APIBlueprint
+from flask import redirect, render_template, request, session, url_for
+from werkzeug import Response
+
+from api.credentials import client_address
+from api.errors import as_problem
+from api.ops import wording
+from api.ops.access import check_form, csrf_token, own_page
+from shared.clock import iso
+from shared.errors import Forbidden, Refused
+from shared.mail.addresses import normalise_address
+from shared.users.login import log_in
+from shared.users.tokens import login_token
+
+blueprint = APIBlueprint("ops_login", __name__, url_prefix="/ops", enable_openapi=False)
+blueprint.add_app_template_global(csrf_token)
+for function in (wording.moment, wording.span, wording.number, wording.code, iso):
+    blueprint.add_app_template_filter(function)
+
+
+@blueprint.get("/login")
+def form() -> str:
+    return render_template("ops/login.html")
+
+
+@blueprint.post("/login")
+def login() -> Response | tuple[str, int, dict[str, str]]:
+    try:
+        check_form()
+        email = normalise_address(request.form.get("email", ""))
+        user = log_in(email, request.form.get("password", ""), client_address())
+        if not user.admin:
+            raise Forbidden("The dashboard is for admins only.")
+    except Refused as error:
+        problem = as_problem(error)
+        return (render_template("ops/login.html", problem=problem.sentence), problem.status, dict(problem.headers))
+    session.clear()
+    session["token"] = login_token(user)
+    return redirect(own_page(request.args.get("next")), 303)
+
+
+@blueprint.post("/logout")
+def logout() -> Response:
+    check_form()
+    session.clear()
+    return redirect(url_for(".form"), 303)

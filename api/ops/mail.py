@@ -1,0 +1,45 @@
+from email.message import EmailMessage
+
+from flask import Response, render_template, url_for
+
+from api.ops.access import ops_blueprint, page_cursor
+from shared.database import reading
+from shared.mail.history import caught_mail, list_deliveries
+
+blueprint = ops_blueprint("mail")
+PAGE = 50
+# The mail's HTML has an origin of its own, and can neither run scripts nor load anything.
+_SANDBOX = (
+    "sandbox allow-popups allow-popups-to-escape-sandbox; "
+    "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'"
+)
+
+
+@blueprint.get("/mail")
+def index() -> str:
+    with reading() as db:
+        deliveries = list_deliveries(db, limit=PAGE, before=page_cursor())
+    more = len(deliveries) == PAGE and url_for(".index", before=deliveries[-1].id)
+    return render_template("ops/mail.html", deliveries=deliveries, more=more)
+
+
+@blueprint.get("/mail/<int:id>")
+def show(id: int) -> str:
+    mail = _caught(id)
+    return render_template("ops/caught.html", id=id, mail=mail, text=_part(mail, "plain"))
+
+
+@blueprint.get("/mail/<int:id>/html")
+def html(id: int) -> Response:
+    page = '<!doctype html><base target="_blank">' + _part(_caught(id), "html")
+    return Response(page, headers={"Content-Security-Policy": _SANDBOX})
+
+
+def _caught(delivery_id: int) -> EmailMessage:
+    with reading() as db:
+        return caught_mail(db, delivery_id)
+
+
+def _part(mail: EmailMessage, subtype: str) -> str:
+    part = mail.get_body((subtype,))
+    return str(part.get_content()) if part else ""

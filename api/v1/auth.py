@@ -1,0 +1,92 @@
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from api.credentials import client_address
+from api.v1.base import api_blueprint
+from api.v1.users import Profile
+from shared.database import transaction
+from shared.errors import Forbidden
+from shared.fields import Email, Password, Storable
+from shared.settings import settings
+from shared.users.accounts import Registration, create_user
+from shared.users.login import allow_reset_request, log_in, reset_password
+from shared.users.tables import User
+from shared.users.tokens import login_token
+from workers.jobs.password_reset import mail_reset_link
+from workers.jobs.welcome import welcome
+
+blueprint = api_blueprint("auth", needs_token=False)
+Secret = Annotated[str, Field(max_length=2000), Storable]
+
+
+class Forgotten(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    email: Email
+
+
+class Login(Forgotten):
+    password: Secret
+
+
+class Reset(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    token: Secret
+    password: Password
+
+
+class LoggedIn(BaseModel):
+    token: str
+    user: Profile
+
+
+class Accepted(BaseModel):
+    message: str
+
+
+@blueprint.post("/auth/register")
+@blueprint.input(Registration, arg_name="given")
+@blueprint.output(LoggedIn, 201)
+@blueprint.doc(responses={403: "Registration is closed."})
+def register(given: Registration) -> LoggedIn:
+    """Create an account"""
+    if settings().registration != "open":
+        raise Forbidden("Registration is closed. An admin can create your account.")
+    with transaction() as db:
+        user = create_user(db, given)
+        welcome.dispatch(user.id)
+    return _logged_in(user)
+
+
+@blueprint.post("/auth/login")
+@blueprint.input(Login, arg_name="given")
+@blueprint.output(LoggedIn)
+@blueprint.doc(responses={401: "The address or the password is wrong.", 429: "Too many tries."})
+def login(given: Login) -> LoggedIn:
+    """Get a token that lasts a day"""
+    return _logged_in(log_in(given.email, given.password, client_address()))
+
+
+@blueprint.post("/auth/forgot-password")
+@blueprint.input(Forgotten, arg_name="given")
+@blueprint.output(Accepted, 202)
+@blueprint.doc(responses={429: "Too many tries."})
+def forgot_password(given: Forgotten) -> Accepted:
+    """Ask for a link that resets the password"""
+    allow_reset_request(given.email, client_address())
+    mail_reset_link.dispatch(given.email)
+    return Accepted(message="If that address has an account, a link is on its way.")
+
+
+@blueprint.post("/auth/reset-password")
+@blueprint.input(Reset, arg_name="given")
+@blueprint.output(LoggedIn)
+def reset(given: Reset) -> LoggedIn:
+    """Set a new password, with the token from that link"""
+    return _logged_in(reset_password(given.token, given.password))
+
+
+def _logged_in(user: User) -> LoggedIn:
+    return LoggedIn(token=login_token(user), user=Profile.model_validate(user))

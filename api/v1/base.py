@@ -1,0 +1,66 @@
+"""What the routes under /api/v1 share: maintenance mode, the caller, and pages."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from apiflask import APIBlueprint
+from flask import g
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from api.credentials import bearer_token
+from api.errors import Problem, retry_after
+from shared.database import reading
+from shared.queue.switches import MAINTENANCE, is_on
+from shared.schema import MAX_ID
+from shared.users.tables import User
+from shared.users.tokens import bearer_of
+
+MAX_PAGE = 1000
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> Any: ...
+
+
+Row = TypeVar("Row", bound=HasId)
+
+
+class Output(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+
+class PageQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    limit: int = Field(50, ge=1, le=MAX_PAGE)
+    cursor: int = Field(0, ge=0, le=MAX_ID, description="The `next` of the page before.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, query: dict[str, str]) -> dict[str, str]:
+        return {name: value for name, value in query.items() if value.strip()}
+
+    def fetch(self, rows: Callable[[int], Sequence[Row]]) -> tuple[Sequence[Row], str | None]:
+        """The page and the cursor after it. One more row is read, so that the last page has no cursor."""
+        found = rows(self.limit + 1)
+        return found[: self.limit], str(found[self.limit - 1].id) if len(found) > self.limit else None
+
+
+def api_blueprint(name: str, *, needs_token: bool = True) -> APIBlueprint:
+    blueprint = APIBlueprint(name, __name__, url_prefix="/api/v1")
+
+    @blueprint.before_request
+    def admit() -> None:
+        with reading() as db:
+            if is_on(db, MAINTENANCE):
+                raise Problem(503, "TaskFlow is down for maintenance.", retry_after(60))
+            if needs_token:
+                g.caller = bearer_of(db, bearer_token())
+
+    return blueprint
+
+
+def caller() -> User:
+    user: User = g.caller
+    return user
