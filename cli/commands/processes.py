@@ -1,0 +1,95 @@
+"""Starting the long-lived processes, and asking whether they are well."""
+
+import os
+import socket
+import sys
+from dataclasses import asdict
+
+import click
+
+from cli.base import TASKFLOW, command, json_option, show_json
+from shared.database import reading
+from shared.errors import BadInput, Refused
+from shared.logs import configure_logging
+from shared.queue.leases import BEAT, WORKER, live_processes
+from shared.queue.policy import queue_name
+from shared.settings import settings
+from workers.lifecycle import STOP_WHEN_EMPTY
+from workers.loading import load
+
+
+@click.command("dev")
+def dev() -> None:
+    """Run the API, a worker and the beat here, with demo data."""
+    from cli.development import develop
+
+    develop()
+
+
+@command("serve")
+@click.option("--workers", type=click.IntRange(1), default=2, envvar="WEB_CONCURRENCY", show_default=True)
+@click.option("--threads", type=click.IntRange(1), default=8, show_default=True)
+def serve(workers: int, threads: int) -> None:
+    """Serve the API and the dashboard on PORT."""
+    from cli.web_server import WebServer
+
+    WebServer(workers, threads).run()
+
+
+@click.command("queue:work", context_settings={"ignore_unknown_options": True})
+@click.option("--queue", "queues", multiple=True, help="Only this queue. Repeat it, or use commas.")
+@click.option("--stop-when-empty", is_flag=True, help="Exit when nothing is due or about to be retried.")
+@click.argument("dramatiq_flags", nargs=-1, type=click.UNPROCESSED)
+def queue_work(queues: tuple[str, ...], stop_when_empty: bool, dramatiq_flags: tuple[str, ...]) -> int:
+    """Start workers: `dramatiq workers.main`, with any of its flags."""
+    from dramatiq import cli as dramatiq_cli
+
+    settings()
+    names = [queue_name(name) for each in queues for name in each.split(",")]
+    flags = ["workers.main", *(["--processes", "1"] if stop_when_empty else []), *dramatiq_flags]
+    if stop_when_empty:
+        os.environ.setdefault(STOP_WHEN_EMPTY, "0")
+    sys.argv = [*TASKFLOW, *sys.argv[1:]]  # what Dramatiq executes when it restarts itself
+    options = dramatiq_cli.make_argument_parser().parse_args(flags + (["--queues", *names] if names else []))  # type: ignore[no-untyped-call]
+    return int(dramatiq_cli.main(options))  # type: ignore[no-untyped-call]
+
+
+@click.command("schedule:work")
+def schedule_work() -> None:
+    """Run the beat in the foreground: `periodiq beat.main`."""
+    import periodiq
+
+    periodiq.main(periodiq.make_argument_parser().parse_args(["beat.main"]))
+
+
+@click.command("health")
+@click.argument("kind", type=click.Choice([WORKER, BEAT], case_sensitive=False))
+def health(kind: str) -> None:
+    """Exit 0 if a worker or beat on this host holds a lease."""
+    with reading() as db:
+        alive = [each for each in live_processes(db, kind) if each.id.startswith(f"{socket.gethostname()}:")]
+    if not alive:
+        raise Refused(f"No {kind} on this host holds a lease.")
+    click.echo(f"Alive: {', '.join(each.id for each in alive)}")
+
+
+@click.command("doctor")
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check the whole installation. Exits 1 on any finding."""
+    from shared.operations.doctor import Result, examine
+
+    try:
+        configure_logging()
+        load()
+    except BadInput as error:
+        results = [Result("settings", "problem", str(error), "Correct it in the environment, `.env` or your modules.")]
+    else:
+        results = list(examine())
+    if as_json:
+        show_json([asdict(each) for each in results])
+    for each in () if as_json else results:
+        click.echo(
+            f"{each.status:<12}{each.check}" + (f": {each.problem}\n{'':<12}Fix: {each.fix}" if each.problem else "")
+        )
+    return int(any(each.problem for each in results))

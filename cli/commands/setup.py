@@ -1,0 +1,61 @@
+"""Keys, migrations and demo data."""
+
+import click
+
+from cli.base import command, progress_bar
+from shared.errors import Refused
+from shared.keys import generate_key
+from shared.seeding import seed
+from shared.settings import settings
+
+force_option = click.option("--force", is_flag=True, help="Even when APP_ENV is not local or testing.")
+DEMO_USERS, DEMO_TASKS = 8, 120
+
+
+@click.command("key:generate")
+def key_generate() -> None:
+    """Print a new key for APP_KEY."""
+    click.echo(generate_key())
+
+
+@command("migrate")
+def migrate() -> None:
+    """Bring the database up to date."""
+    from shared import migrations  # Alembic is slow to import, and few commands need it
+
+    click.echo("\n".join(f"Applied {each}." for each in migrations.migrate()) or "The database is up to date.")
+
+
+@command("migrate:fresh")
+@click.option("--seed", "with_seed", is_flag=True, help="Then add demo data.")
+@force_option
+def migrate_fresh(with_seed: bool, force: bool) -> None:
+    """Drop every table and migrate anew."""
+    from shared import migrations
+
+    _refuse_when_deployed("drop every table", force)
+    migrations.migrate_fresh()
+    click.echo("The database is empty and up to date.")
+    if with_seed:
+        _seed(DEMO_USERS, DEMO_TASKS)
+
+
+@command("db:seed")
+@click.option("--users", type=click.IntRange(0), default=DEMO_USERS, show_default=True)
+@click.option("--tasks", type=click.IntRange(0), default=DEMO_TASKS, show_default=True)
+@force_option
+def db_seed(users: int, tasks: int, force: bool) -> None:
+    """Add demo users and tasks."""
+    _refuse_when_deployed("add demo data", force)
+    _seed(users, tasks)
+
+
+def _seed(users: int, tasks: int) -> None:
+    with progress_bar("Tasks") as update:
+        seed(users, tasks, lambda done: update(done, tasks))
+    click.echo(f"Added {users:,} users and {tasks:,} tasks.")
+
+
+def _refuse_when_deployed(what: str, force: bool) -> None:
+    if settings().deployed and not force:
+        raise Refused(f"APP_ENV is {settings().app_env}. To {what} here, add --force.")
