@@ -45,7 +45,7 @@ def on_postgresql() -> bool:
 
 
 @contextmanager
-def transaction() -> Iterator[Session]:
+def transaction(connection: Connection | None = None) -> Iterator[Session]:
     """Commit the block's writes together, or none of them. Inside another transaction, it is a savepoint.
 
     On SQLite this holds the one write lock, so keep it short, and use `reading` when nothing is written.
@@ -54,7 +54,7 @@ def transaction() -> Iterator[Session]:
         with outer.begin_nested():
             yield outer
         return
-    with Session(engine(), expire_on_commit=False) as db, db.begin():
+    with Session(connection or engine(), expire_on_commit=False) as db, db.begin():
         token = _open.set(db)
         try:
             yield db
@@ -70,7 +70,8 @@ def open_transaction() -> Session | None:
 @contextmanager
 def reading() -> Iterator[Session]:
     """Read what is committed, on a connection of its own, without blocking any writer."""
-    with Session(_reader(engine())) as db:
+    # It ends with a commit, because a rollback makes psycopg drop the connection's prepared statements.
+    with Session(_reader(engine()), expire_on_commit=False) as db, db.begin():
         yield db
 
 

@@ -1,9 +1,11 @@
 """What all tables are built from, so that they behave alike on PostgreSQL and SQLite."""
 
+import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import BigInteger, ColumnElement, DateTime, Dialect, Integer, MetaData, Text, TypeDecorator
+from sqlalchemy import BigInteger, ColumnElement, DateTime, Dialect, Integer, MetaData, Text, TypeDecorator, bindparam
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import DeclarativeBase
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -63,6 +65,38 @@ def _postgresql_now(element: _DatabaseNow, compiler: SQLCompiler, **options: Any
 def _sqlite_now(element: _DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
     # shared.database defines this function on every SQLite connection.
     return f"db_now({compiler.process(element.clauses, **options)})"
+
+
+class _List(TypeDecorator[Sequence[Any]]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[Any] | None, dialect: Dialect) -> str:
+        listed = json.dumps(value)
+        # For numbers and plain ASCII text, an array's literal is its JSON in braces.
+        return f"{{{listed[1:-1]}}}" if dialect.name == "postgresql" else listed
+
+
+class _Among(FunctionElement[bool]):
+    inherit_cache = True
+
+
+def among(value: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+    """`value IN` a list that is bound as one parameter, so that every length shares one prepared statement."""
+    return _Among(value, bindparam(parameter, type_=_List()))
+
+
+@compiles(_Among, "postgresql")
+def _postgresql_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    value, listed = element.clauses
+    kind = value.type.compile(compiler.dialect)
+    return f"{compiler.process(value, **options)} = ANY (CAST({compiler.process(listed, **options)} AS {kind}[]))"
+
+
+@compiles(_Among)
+def _sqlite_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    value, listed = (compiler.process(each, **options) for each in element.clauses)
+    return f"{value} IN (SELECT value FROM json_each({listed}))"
 
 
 def where(condition: ColumnElement[bool]) -> dict[str, Any]:

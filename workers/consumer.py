@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 import dramatiq
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
-from shared.database import OUTAGES, cause_of, reading, transaction
+from shared.database import OUTAGES, cause_of, engine, reading, transaction
 from shared.queue.attempt import Attempt
 from shared.queue.broker import LEDGER
 from shared.queue.executor import log_ending, store
@@ -43,6 +43,7 @@ class LedgerConsumer(dramatiq.Consumer):
         self._ended: deque[Attempt] = deque()
         self._rung: set[str] = set()
         self._wake = threading.Event()
+        self._connection: Connection | None = None
         self._audit_at = 0.0
         self._failing = False
         self.feed.listen(self._ring)
@@ -148,7 +149,9 @@ class LedgerConsumer(dramatiq.Consumer):
         return self.feed.offer(room)
 
     def _exchange(self, ended: list[Attempt], offer: Offer | None) -> None:
-        with transaction() as db:
+        # Kept, because the pool would test it first, which is a fifth of a round's trips to the database.
+        self._connection = self._connection or engine().connect()
+        with transaction(self._connection) as db:
             states = store(db, ended)
             claims = offer.claim(db) if offer else []
             note_starts(db, claims)

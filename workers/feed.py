@@ -16,6 +16,7 @@ from shared.queue.jobs import known_jobs
 from shared.queue.ledger import Claim, claiming, still
 from shared.queue.redis_queue import HELD, Message, redis_queues
 from shared.queue.tables import QUEUED, runs, state_is
+from shared.schema import among
 from shared.settings import settings
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Offer:
     parameters: Mapping[str, Any]
 
     def claim(self, db: Session) -> list[Claim]:
-        return sorted(map(Claim._make, db.connection().execute(self.statement, self.parameters)))
+        return sorted(map(Claim._make, db.connection().execute(self.statement, self.parameters).all()))
 
 
 class Feed:
@@ -44,7 +45,7 @@ class Feed:
         self._has_redis = settings().queue_connection == "redis"
         self._redis_failed_at: float | None = None
         candidates = select(runs.c.id).where(self.startable)
-        named = candidates.where(runs.c.id.in_(bindparam("ids", expanding=True)), still(QUEUED))
+        named = candidates.where(among(runs.c.id, "ids"), still(QUEUED))
         # A run that has lost a worker goes through `offer_lost` alone, whatever a message says.
         ordinary = (runs.c.queue == bindparam("in_queue"), ~runs.c.lost)
         oldest = candidates.where(state_is(QUEUED), *ordinary).order_by(runs.c.run_at, runs.c.id)

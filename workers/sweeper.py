@@ -99,7 +99,7 @@ class Sweeper:
         """
         page = self._head
         for _ in range(MAX_PAGES):
-            messages = list(map(Message._make, db.connection().execute(page, {"queue": queue})))
+            messages = list(map(Message._make, db.connection().execute(page, {"queue": queue}).all()))
             # No bell: a worker that lacks the job would hear it first, and drop the message again.
             if self.feed.publish(messages, ring=False) <= PAGE // 2:
                 return

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, case, func, select
+from sqlalchemy import ColumnElement, FromClause, Select, case, func, select, true
 
 from shared.exports.rows import COLUMNS, Snapshot
 from shared.fields import spell_time
@@ -55,17 +55,22 @@ def _copied(snapshot: Snapshot) -> Generator[bytes, None, None]:
 
 
 def _query() -> Select[*tuple[Any, ...]]:
-    names = select(User.id, _text(User.name).label("name")).cte("names").prefix_with("MATERIALIZED")
-    creator, assignee = names.alias("creator"), names.alias("assignee")
+    creator, assignee = _name(Task.created_by), _name(Task.assigned_to)
     return (
         select(
             *(Task.id, _text(Task.title), _text(func.nullif(Task.description, "")), Task.status),
             *(creator.c.name, assignee.c.name, _time(Task.due_at), _time(Task.created_at)),
         )
-        .outerjoin(creator, creator.c.id == Task.created_by)
-        .outerjoin(assignee, assignee.c.id == Task.assigned_to)
+        .select_from(Task)
+        .outerjoin(creator, true())
+        .outerjoin(assignee, true())
         .order_by(Task.id)
     )
+
+
+def _name(user_id: Any) -> FromClause:
+    # In this shape PostgreSQL escapes each name once and remembers it, and the rows need no sorting.
+    return select(_text(User.name).label("name")).where(User.id == user_id).correlate(Task).limit(1).lateral()
 
 
 def _text(column: Any) -> ColumnElement[str]:

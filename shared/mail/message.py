@@ -1,20 +1,18 @@
 """A mail, and its bytes."""
 
+import quopri
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from email import policy
 from email.header import Header
-from email.message import EmailMessage
 from email.utils import format_datetime, parseaddr
 
 from shared import clock
 from shared.mail.addresses import on_the_wire
 from shared.settings import settings
 
-# Headers are encoded here and then left alone. The library would decode whatever in a name looks like an
-# encoded word, line breaks included, and fold a long List-Unsubscribe URL into nonsense.
-_POLICY = policy.SMTPUTF8.clone(refold_source="none", cte_type="7bit")
+# Quoted-printable text cannot contain "=_", so no content can end a part.
+_BOUNDARY = "=_taskflow"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+( [A-Za-z0-9'_-]+)*")
 
 
@@ -32,7 +30,11 @@ class Mail:
     may_repeat: bool = False
 
     def as_bytes(self) -> bytes:
-        message = EmailMessage(_POLICY)
+        """Put together here, since its shape never varies.
+
+        EmailMessage would decode whatever in a name looks like an encoded word, line breaks included,
+        fold a long List-Unsubscribe URL into nonsense, and take two fifths of the time of sending.
+        """
         headers = {
             "From": _mailbox(*parseaddr(settings().mail_from)),
             "To": _mailbox(self.name, self.to),
@@ -41,16 +43,22 @@ class Mail:
             "Message-ID": self.message_id,
             "Auto-Submitted": "auto-generated",
             **self.headers,
+            "MIME-Version": "1.0",
+            "Content-Type": f'multipart/alternative; boundary="{_BOUNDARY}"',
         }
-        message.set_content(self.text)
-        message.add_alternative(self.html, subtype="html")
-        for name, value in headers.items():
-            message.set_raw(name, value)
-        return message.as_bytes()
+        head = "".join(f"{name}: {value}\n" for name, value in headers.items())
+        whole = f"{head}\n{_part('plain', self.text)}{_part('html', self.html)}--{_BOUNDARY}--\n"
+        return whole.replace("\n", "\r\n").encode()
 
 
 def sender() -> str:
     return on_the_wire(parseaddr(settings().mail_from)[1])
+
+
+def _part(subtype: str, text: str) -> str:
+    body = quopri.encodestring(re.sub(r"\r\n?", "\n", text).encode(errors="replace")).decode()
+    kind = f'Content-Type: text/{subtype}; charset="utf-8"\nContent-Transfer-Encoding: quoted-printable'
+    return f"--{_BOUNDARY}\n{kind}\n\n{body}\n"
 
 
 def _mailbox(name: str, address: str) -> str:

@@ -37,6 +37,8 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Name each argument. Defaults are left out, so that the code which runs the job supplies them."""
+        if not args and self._required <= kwargs.keys() <= self.parameters.keys():
+            return dict(kwargs)  # the usual call, for which `inspect` is slow
         try:
             self._signature.bind_partial(*args, **kwargs)  # first, since a misspelt name also looks missing
             return dict(self._signature.bind(*args, **kwargs).arguments)

@@ -6,26 +6,14 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Select,
-    Text,
-    Update,
-    bindparam,
-    cast,
-    insert,
-    literal,
-    literal_column,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Select, Text, Update, cast, insert, literal, literal_column, null, select, update
 from sqlalchemy.orm import Session
 
 from shared.keys import seal
 from shared.logs import printable
 from shared.queue.requests import Hook, Request, record
 from shared.queue.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, attempts, runs
-from shared.schema import db_now
+from shared.schema import among, db_now
 
 MAX_REASON = 1000
 
@@ -111,7 +99,7 @@ def claiming(candidates: Select[int], worker: str) -> Update:
         update(runs)
         .where(runs.c.id.in_(select(unlocked.c.id)))
         .values(state=RUNNING, attempt=runs.c.attempt + 1, worker=worker, started_at=db_now(), held=False)
-        .values(reason=None, error=None, output=None, progress=None, progress_of=None)
+        .values(dict.fromkeys(("reason", "error", "output", "progress", "progress_of"), null()))
         .returning(*CLAIM_COLUMNS)
     )
 
@@ -145,7 +133,7 @@ def finish_all(db: Session, claims: Sequence[Claim]) -> set[tuple[int, int]]:
     """Mark runs done that have nothing else to store, in one statement. Returns each id and attempt that was."""
     fences = [f"{claim.run_id}/{claim.attempt}" for claim in claims]
     ids = [claim.run_id for claim in claims]
-    return {tuple(row) for row in db.connection().execute(_FINISH_ALL, {"ids": ids, "fences": fences})}
+    return set(map(tuple, db.connection().execute(_FINISH_ALL, {"ids": ids, "fences": fences}).all()))
 
 
 def lock_run(db: Session, run_id: int) -> None:
@@ -178,8 +166,8 @@ def _fence(claim: Claim) -> ColumnElement[bool]:
 
 _FINISH_ALL = (
     update(runs)
-    .where(runs.c.id.in_(bindparam("ids", expanding=True)), still(RUNNING))
-    .where((cast(runs.c.id, Text) + "/" + cast(runs.c.attempt, Text)).in_(bindparam("fences", expanding=True)))
+    .where(among(runs.c.id, "ids"), still(RUNNING))
+    .where(among(cast(runs.c.id, Text) + "/" + cast(runs.c.attempt, Text), "fences"))
     .values(state=DONE, finished_at=db_now())
     .returning(runs.c.id, runs.c.attempt)
 )

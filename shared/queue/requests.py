@@ -1,15 +1,16 @@
 """A request for a run, and its way into the ledger."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Float, bindparam, insert, select
+from sqlalchemy import JSON, Float, Text, bindparam, cast, column, func, insert, select
 from sqlalchemy.orm import Session
 
-from shared.database import upsert
+from shared.database import on_postgresql, upsert
 from shared.queue.drivers import announce
 from shared.queue.tables import HOLDS_KEY, runs
 from shared.schema import db_now
@@ -57,6 +58,19 @@ _TIMES = {"created_at": db_now(), "run_at": db_now(bindparam("delay", type_=Floa
 _NOTICE = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.created_at, runs.c.held)
 _INSERT = insert(runs).values(_TIMES).returning(*_NOTICE)
 
+# On PostgreSQL any number of runs travel as one JSON parameter, which is one insert and the fastest to build.
+_NAMES = [*(field.name for field in fields(Request) if field.name != "delay"), "held"]
+_GIVEN = (
+    func.json_to_recordset(cast(bindparam("rows", type_=Text), JSON))
+    .table_valued(column("delay", Float), *(column(name, runs.c[name].type) for name in _NAMES))
+    .render_derived(with_types=True)
+)
+_INSERT_FROM_JSON = (
+    insert(runs)
+    .from_select([*_NAMES, *_TIMES], select(*(_GIVEN.c[name] for name in _NAMES), db_now(), db_now(_GIVEN.c.delay)))
+    .returning(*_NOTICE)
+)
+
 
 def record(db: Session, requests: Sequence[Request]) -> list[int]:
     """Insert runs, to be announced when `db` commits. A request whose key is held gets the holder's id."""
@@ -73,7 +87,11 @@ def record_unannounced(db: Session, request: Request) -> int:
 
 
 def _insert(db: Session, requests: list[Request]) -> list[int]:
-    inserted = db.connection().execute(_INSERT, [_row(request) for request in requests]).all()
+    rows = [_row(request) for request in requests]
+    if on_postgresql():
+        inserted = db.connection().execute(_INSERT_FROM_JSON, {"rows": json.dumps(rows, default=str)}).all()
+    else:
+        inserted = db.connection().execute(_INSERT, rows).all()
     announce(db, inserted)
     # Both databases number the rows of an INSERT in the order given, but may return them in any.
     return sorted(row.id for row in inserted)

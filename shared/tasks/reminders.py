@@ -58,7 +58,7 @@ def assignees_to_remind(until: datetime) -> Iterator[list[Assignee]]:
         after = batch[-1].id
 
 
-def reminder(user_id: int, until: datetime, series: str) -> Mail | None:
+def reminder(user_id: int, until: datetime, series: str | None) -> Mail | None:
     """The mail as it is true now, or None if there is nothing left to say."""
     with reading() as db:
         rows = db.execute(_TASKS, {"user_id": user_id, "now": clock.now(), "until": until}).all()

@@ -24,13 +24,15 @@ def remind(hours: Annotated[float, Field(gt=0, le=24 * 366)] = 24) -> None:
     if run.by_hand:
         _send_now(assignees, until)
         return
+    # An earlier attempt, by hand, may have sent some. Under its series, those are not sent again.
+    series = run_series() if run.attempt > 1 else None
     with run.completing():
-        mails = ({"user_id": each.id, "until": until, "series": run_series()} for each in assignees)
+        mails = ({"user_id": each.id, "until": until, "series": series} for each in assignees)
         mail_reminder.using().dispatch_many(mails)
 
 
 @job("tasks:mail-reminder", queue="mail", internal=True, **PATIENT)
-def mail_reminder(user_id: int, until: datetime, series: str) -> None:
+def mail_reminder(user_id: int, until: datetime, series: str | None) -> None:
     if (mail := reminder(user_id, until, series)) is None:
         raise Skip("By now nothing is due, or the assignee wants no reminders.")
     send(mail)
