@@ -62,7 +62,8 @@ def admit(db: Session, job: Job[...], gates: Iterable[str]) -> list[Message]:
         if room > 0:
             first = select(runs.c.id).where(here, _WAITING, _ITS_TURN, NOT_SWITCHED_OFF)
             ids = db.scalars(first.order_by(runs.c.run_at, runs.c.id).limit(room)).all()
-            let_in = update(runs).where(runs.c.id.in_(ids), still(QUEUED)).values(held=False)
+            # It joins the queue at the back, or a pile at one gate would stay ahead of everyone else.
+            let_in = update(runs).where(runs.c.id.in_(ids), still(QUEUED)).values(held=False, run_at=db_now())
             admitted += map(Message._make, db.execute(let_in.returning(runs.c.id, runs.c.queue, runs.c.run_at)))
     return admitted
 
