@@ -123,10 +123,17 @@ def _sqlite_engine(url: URL) -> Engine:
     created = create_engine(url, connect_args={"timeout": 15, "isolation_level": None}, **_POOL)
 
     @event.listens_for(created, "connect")
-    def prepare(connection: sqlite3.Connection, _record: Any) -> None:
+    def prepare(connection: sqlite3.Connection, record: Any) -> None:
+        def db_now(plus_seconds: float) -> str:
+            return f"{record.info['statement_time'] + timedelta(seconds=plus_seconds):%Y-%m-%d %H:%M:%S.%f}"
+
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
-        # "Deterministic" makes SQLite call it once for a statement, and so use it to search an index.
-        connection.create_function("db_now", 1, _sqlite_now, deterministic=True)
+        # Only a deterministic function is used to search an index.
+        connection.create_function("db_now", 1, db_now, deterministic=True)
+
+    @event.listens_for(created, "before_cursor_execute")
+    def stop_the_clock(connection: Connection, *_: Any) -> None:
+        connection.info["statement_time"] = clock.now()  # as PostgreSQL's stands still for a statement
 
     @event.listens_for(created, "begin")
     def begin(connection: Connection) -> None:
@@ -135,10 +142,6 @@ def _sqlite_engine(url: URL) -> Engine:
         connection.exec_driver_sql("BEGIN" if reads_only else "BEGIN IMMEDIATE")
 
     return created
-
-
-def _sqlite_now(plus_seconds: float) -> str:
-    return (clock.now() + timedelta(seconds=plus_seconds)).strftime("%Y-%m-%d %H:%M:%S.%f")
 
 
 @event.listens_for(Session, "after_commit")

@@ -1,5 +1,6 @@
 """Spreadsheets."""
 
+import re
 from collections.abc import Generator
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
+from xlsxwriter.worksheet import Worksheet
 
 from shared.exports.rows import COLUMNS, Snapshot
 from shared.storage.base import CHUNK
@@ -15,6 +17,14 @@ from shared.storage.base import CHUNK
 #: Excel's limit, less the header.
 ROWS_PER_SHEET = 1_048_575
 _WIDTHS = (10, 48, 60, 13, 24, 24, 20, 20)
+_NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}[_\x00-\x08\x0b-\x1f\ufffe\uffff])")
+
+
+class _Sheet(Worksheet):  # type: ignore[misc]
+    @staticmethod
+    def _escape_control_characters(data: str) -> str:
+        """XlsxWriter's own misses look-alikes of an escape that overlap, such as `_x0041_x0042_`."""
+        return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", data)
 
 
 def write_xlsx(snapshot: Snapshot) -> Generator[bytes, None, None]:
@@ -48,7 +58,7 @@ def _fill(book: Any, snapshot: Snapshot) -> None:
 
 def _new_sheet(book: Any, bold: Any) -> Any:
     count = len(book.worksheets())
-    sheet = book.add_worksheet(f"Tasks {count + 1}" if count else "Tasks")
+    sheet = book.add_worksheet(f"Tasks {count + 1}" if count else "Tasks", _Sheet)
     for column, width in enumerate(_WIDTHS):
         sheet.set_column(column, column, width)
     sheet.write_row(0, 0, COLUMNS, bold)

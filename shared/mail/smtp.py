@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 from urllib.parse import unquote, urlsplit
 
 from shared.mail.errors import BadMailCredentials, MailDeferred, MailRefused, MailServerUnreachable
@@ -27,6 +27,10 @@ class Server:
         self._url = urlsplit(url)
         self._idle: list[tuple[smtplib.SMTP, float]] = []
         self._lock = threading.Lock()
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
 
     def deliver(self, sender: str, recipient: str, data: bytes) -> str:
         """Returns the server's answer, or raises a `MailError`."""
@@ -80,12 +84,12 @@ class Server:
         url = self._url
         address = (str(url.hostname), url.port or _PORTS[url.scheme], _own_name())
         if url.scheme == "smtps":
-            connection: smtplib.SMTP = smtplib.SMTP_SSL(*address, timeout=TIMEOUT_SECONDS, context=_tls())
+            connection: smtplib.SMTP = smtplib.SMTP_SSL(*address, timeout=TIMEOUT_SECONDS, context=self._tls)
         else:
             connection = smtplib.SMTP(*address, timeout=TIMEOUT_SECONDS)
         try:
             if url.scheme == "smtp+starttls":
-                connection.starttls(context=_tls())
+                connection.starttls(context=self._tls)
             connection.ehlo_or_helo_if_needed()
             if url.username:
                 connection.login(unquote(url.username), unquote(url.password or ""))
@@ -151,11 +155,6 @@ def _explained() -> Iterator[None]:
 
 def _spell(code: int, text: bytes | str) -> str:
     return f"{code} {text.decode(errors='replace') if isinstance(text, bytes) else text}"[:500]
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
 
 
 @cache

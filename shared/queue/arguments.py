@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from shared.errors import BadInput
 
 MAX_BYTES = 1_000_000
-_CONFIG = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
+_CONFIG = ConfigDict(extra="forbid")
 
 
 class BadArguments(BadInput, TypeError):
