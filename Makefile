@@ -1,0 +1,33 @@
+# Everything is installed inside this folder: uv in .tools if it is missing, the rest in .venv.
+UV := $(shell command -v uv || echo .tools/bin/uv)
+SYNC := $(UV) sync --quiet --frozen --inexact
+
+.PHONY: dev test lint bench soak
+
+dev: $(UV)
+	@$(SYNC) --no-default-groups
+	@exec .venv/bin/taskflow dev
+
+# Most tests wait on other processes, so more run at once than there are cores.
+test: $(UV)
+	@$(SYNC)
+	.venv/bin/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(UV)
+	@$(SYNC)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
+
+bench: $(UV)
+	@$(SYNC) --group bench
+	.venv/bin/python -m benchmarks $(ARGS)
+
+soak: $(UV)
+	@$(SYNC)
+	.venv/bin/python -m benchmarks.soak $(ARGS)
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
