@@ -1,0 +1,183 @@
+import logging
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from shared.keys import generate_key
+from shared.migrations import migrate
+from shared.queue import broker
+from shared.schedule import schedule
+from shared.settings import Settings
+from tests.support.mail_server import MailServer
+from tests.support.servers import Postgres, Redis, postgres_folder
+from tests.support.site import Site, configure
+from tests.support.waiting import free_port
+from workers.loading import load
+
+KEY = generate_key()
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+def need(program, found):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return found
+
+
+def plain_environment():
+    """No setting of the developer's own may reach a test."""
+    foreign = [name for name in os.environ if name.lower() in Settings.model_fields or name.startswith("AWS_")]
+    return dict.fromkeys(foreign) | {"APP_ENV": "testing", "APP_KEY": KEY, "MAIL_URL": "memory://"}
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("template"))
+        configure(**plain_environment())
+        load()
+        migrate()
+        configure()
+        return Path("storage/taskflow.db").absolute()
+
+
+@pytest.fixture(autouse=True)
+def installation(tmp_path, monkeypatch, sqlite_template):
+    """Each test has a folder, settings and a migrated SQLite database of its own, and may define jobs and entries."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(broker, "actors", dict(broker.actors))
+    monkeypatch.setattr(schedule, "_definitions", list(schedule._definitions))
+    monkeypatch.setattr(schedule, "_entries", None)
+    (tmp_path / "storage").mkdir()
+    shutil.copy(sqlite_template, tmp_path / "storage")
+    before = dict(os.environ)
+    configure(**plain_environment())
+    yield
+    configure(**dict.fromkeys(os.environ) | before)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    need("PostgreSQL", postgres_folder())
+    server = Postgres()
+    server.template = server.new_database()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"APP_ENV": "testing", "APP_KEY": KEY, "DATABASE_URL": server.url(server.template)}.items():
+            patch.setenv(name, value)
+        patch.chdir(server.folder)
+        configure()
+        migrate()
+        configure()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def postgres(postgres_server, installation):
+    name = postgres_server.new_database(postgres_server.template)
+    configure(DATABASE_URL=postgres_server.url(name))
+    yield postgres_server
+    postgres_server.start()
+    postgres_server.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request):
+    """Runs the test on both."""
+    if request.param == "postgres":
+        request.getfixturevalue("postgres")
+    return request.param
+
+
+@pytest.fixture
+def redis():
+    need("Redis", shutil.which("redis-server"))
+    server = Redis()
+    configure(REDIS_URL=server.url)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def smtp():
+    server = MailServer(enable_SMTPUTF8=True)
+    configure(MAIL_URL=server.url)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def site():
+    """Real processes, with a short lease and the jobs of `tests.support.jobs`."""
+    configure(LEASE_SECONDS=4, TASKFLOW_MODULES="tests.support.jobs")
+    running = Site()
+    yield running
+    running.close()
+    for process in running.processes:
+        print(f"--- {' '.join(process.args)}\n{process.log[-4000:]}")
+
+
+@pytest.fixture
+def deployed(postgres, redis, site):
+    """A site on PostgreSQL and Redis."""
+    return site
+
+
+@pytest.fixture(params=["embedded", "deployed"])
+def either_site(request):
+    return request.getfixturevalue("site" if request.param == "embedded" else "deployed")
+
+
+@pytest.fixture
+def no_entries():
+    schedule._definitions.clear()
+
+
+@pytest.fixture
+def taskflow(capsys):
+    """Call the command in this process. Returns what it printed, after checking its exit code."""
+    from cli.main import main
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(each) for each in arguments])
+        printed = capsys.readouterr()
+        assert exit.value.code == code, printed
+        return printed.out if code == 0 else printed.out + printed.err
+
+    yield call
+    logging.getLogger().handlers.clear()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", free_port(), verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    bucket = f"bucket-{secrets.token_hex(4)}"
+    httpx.put(f"{s3_server}/{bucket}", trust_env=False).raise_for_status()
+    keys = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing", "AWS_REGION": "us-east-1"}
+    configure(STORAGE_URL=f"s3://{bucket}/some/prefix", AWS_ENDPOINT_URL=s3_server, **keys)
+
+
+@pytest.fixture(params=["folder", "s3"])
+def either_storage(request):
+    if request.param == "s3":
+        request.getfixturevalue("s3")

@@ -1,0 +1,175 @@
+import csv
+import io
+import json
+import re
+from datetime import UTC, datetime, timedelta
+
+import openpyxl
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from sqlalchemy import delete, update
+
+from shared import clock
+from shared.database import transaction
+from shared.exports.formats import FORMATS
+from shared.exports.rows import snapshot
+from shared.settings import settings as app_settings
+from shared.tasks.access import TaskFilter
+from shared.tasks.tables import Task
+from shared.users.tables import User
+from tests.support.people import person, task
+from tests.support.site import configure
+
+MOMENT = datetime(2030, 1, 2, 3, 4, 5, 999_999, tzinfo=UTC)
+
+
+def export(user, kind, **filters):
+    with snapshot(user, TaskFilter(**filters), lambda _: None) as rows:
+        return b"".join(FORMATS[kind].write(rows))
+
+
+def csv_rows(data):
+    return list(csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="")))
+
+
+def sheets(data):
+    return openpyxl.load_workbook(io.BytesIO(data)).worksheets
+
+
+def as_excel_reads(text):
+    """openpyxl leaves the format's own _xHHHH_ escapes in an inline string."""
+    return re.sub(r"_x([0-9A-Fa-f]{4})_", lambda match: chr(int(match[1], 16)), text or "")
+
+
+def test_csv_is_exactly_this(database):
+    ana, ben = person(), person("Ben")
+    task(ana, 'Say "hi", twice', to=ben, description="a\nb", due_at=MOMENT, created_at=MOMENT)
+    task(ben, "Not hers")
+    task(ben, "Hers to do", to=ana, description="", status="done", created_at=MOMENT)
+    assert export(ana, "csv").decode() == (
+        "\ufeffid,title,description,status,creator,assignee,due_at,created_at\n"
+        '1,"Say ""hi"", twice","a\nb",todo,Ana,Ben,2030-01-02 03:04:05,2030-01-02 03:04:05\n'
+        "3,Hers to do,,done,Ben,Ana,,2030-01-02 03:04:05\n"
+    )
+
+
+def test_one_byte_order_mark_however_many_batches(database, monkeypatch):
+    """Case 12."""
+    monkeypatch.setattr("shared.exports.rows.BATCH", 2)
+    monkeypatch.setattr("shared.exports.csv_format.CHUNK", 50)
+    ana, titles = person(), ["Größe", "任务", "Party 🎉"] * 3
+    for title in titles:
+        task(ana, title)
+    data = export(ana, "csv")
+    assert (data.index(b"\xef\xbb\xbf"), data.count(b"\xef\xbb\xbf")) == (0, 1)
+    assert [row["title"] for row in csv_rows(data)] == titles
+
+
+def test_formulas_are_defused_in_csv_only(database):
+    """Case 13."""
+    evil = person("=Eve", email="eve@example.com")
+    titles = ["=1+1", "+1+1", "-1+1", "@SUM(1,1)", "\tx", "\rx", "\nx", "＝1", "＋1", "－1", "＠x"]
+    for title in titles:
+        task(evil, title, to=evil, description=title)
+    found = [
+        (row["title"], row["description"], row["creator"], row["assignee"]) for row in csv_rows(export(evil, "csv"))
+    ]
+    assert found == [(f"'{title}", f"'{title}", "'=Eve", "'=Eve") for title in titles]
+    assert [json.loads(line)["title"] for line in export(evil, "jsonl").splitlines()] == titles
+    cells = sheets(export(evil, "xlsx"))[0]["B"][1:]
+    assert [(as_excel_reads(cell.value), cell.data_type) for cell in cells] == [(title, "s") for title in titles]
+
+
+def test_any_text_survives_each_format_with_the_same_csv_from_both_databases(request):
+    urls = [app_settings().database_url]
+    person()
+    request.getfixturevalue("postgres")
+    urls.append(app_settings().database_url)
+    ana = person()
+    awkward = [
+        "\\.",
+        '"',
+        ",",
+        "\r",
+        "\n",
+        " ",
+        "_x000D_",
+        "_x005F",
+        "<r>",
+        "</r>",
+        "=",
+        "\\N",
+        "\ufeff",
+        "\uffff",
+        "%s",
+    ]
+    characters = st.characters(exclude_characters="\0", exclude_categories=["Cs"])
+    texts = st.lists(st.sampled_from(awkward) | characters, min_size=1, max_size=6).map("".join)
+
+    @settings(max_examples=25)
+    @example(["<r><t>a</t></r>", "http://example.com", "007", " a ", "_x0041_x0042_", "_x0041\r", "😀" * 16_000])
+    @given(st.lists(texts, min_size=15, max_size=30))
+    def survives(titles):
+        files = []
+        for url in urls:
+            configure(DATABASE_URL=url)
+            with transaction() as db:
+                db.execute(delete(Task))
+                db.execute(update(User).values(name=titles[0]))
+                for number, title in enumerate(titles, 1):
+                    task(ana, title, id=number, description=title, created_at=MOMENT)
+            files.append(export(ana, "csv"))
+            assert [json.loads(line)["title"] for line in export(ana, "jsonl").decode().splitlines()] == titles
+        assert files[0] == files[1]
+        defused = ["'" * (title[0] in "=+-@＝＋－＠\t\r\n") + title for title in titles]
+        assert [row["description"] for row in csv_rows(files[0])] == defused
+        assert [as_excel_reads(cell.value) for cell in sheets(export(ana, "xlsx"))[0]["B"][1:]] == titles
+
+    survives()
+
+
+def test_spreadsheet_has_real_dates_a_frozen_header_and_further_sheets(database, monkeypatch):
+    monkeypatch.setattr("shared.exports.xlsx_format.ROWS_PER_SHEET", 2)
+    ana = person()
+    for _ in range(5):
+        task(ana, due_at=MOMENT)
+    found = sheets(export(ana, "xlsx"))
+    assert [[cell.value for cell in sheet["A"]] for sheet in found] == [["id", 1, 2], ["id", 3, 4], ["id", 5]]
+    assert {sheet.freeze_panes for sheet in found} == {"A2"}
+    assert found[2]["G2"].value == MOMENT.replace(microsecond=0, tzinfo=None)
+    assert found[2].column_dimensions["B"].width > 40
+
+
+def test_jsonl_has_exact_values_and_peoples_ids(database):
+    ana = person()
+    task(ana, description="", created_at=MOMENT)
+    assert json.loads(export(ana, "jsonl")) == {
+        **{"id": 1, "title": "A task", "description": "", "status": "todo", "creator": "Ana", "assignee": None},
+        **{"due_at": None, "created_at": "2030-01-02 03:04:05", "creator_id": ana.id, "assignee_id": None},
+    }
+
+
+def test_filters_apply_and_an_admin_sees_all(database):
+    admin, ana = person("Root", admin=True), person()
+    for hours, status, assignee in [
+        (1, "todo", ana),
+        (5, "todo", ana),
+        (5, "done", ana),
+        (5, "todo", None),
+        (9, "todo", ana),
+    ]:
+        task(ana, to=assignee, hours=hours, status=status)
+    due = clock.now() + timedelta(hours=3)
+    filters = {"status": "todo", "assigned_to": ana.id, "due_after": due, "due_before": due + timedelta(hours=4)}
+    assert [row["id"] for row in csv_rows(export(admin, "csv", **filters))] == ["2"]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_rows_come_from_one_snapshot(database, kind):
+    ana = person()
+    task(ana, "Before")
+    with snapshot(ana, TaskFilter(), lambda _: None) as rows:
+        task(ana, "After")
+        data = b"".join(FORMATS[kind].write(rows))
+    assert (rows.total, b"Before" in data, b"After" in data) == (1, True, False)

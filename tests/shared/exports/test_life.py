@@ -1,0 +1,191 @@
+"""An export from its request to its deletion."""
+
+import errno
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import time_machine
+from sqlalchemy import update
+
+from shared import clock
+from shared.database import transaction
+from shared.exports.tables import Export
+from shared.mail.sending import outbox
+from shared.queue.attempt import Attempt
+from shared.queue.inline import run_in_caller
+from shared.queue.leases import rescue_expired
+from shared.queue.retention import delete_runs
+from shared.storage import storage
+from tests.support.ledger import change, claim, run, work_off
+from tests.support.mail_server import text_of
+from tests.support.people import client, person, task
+from workers.jobs import export as export_job
+
+
+@pytest.fixture
+def api(database):
+    ana = person()
+    task(ana, "Write the report")
+    return client(ana)
+
+
+def ask(api, *, age=timedelta(), finish=False):
+    """Returns the export's id and its run's."""
+    export_id = api.post("/api/v1/exports").json["id"]
+    with transaction() as db:
+        older = update(Export).where(Export.id == export_id).values(created_at=clock.now() - age)
+        run_id = db.scalar(older.returning(Export.run_id))
+    if finish:
+        run_in_caller(run_id)
+    return export_id, run_id
+
+
+def status(api, export_id):
+    return api.get(f"/api/v1/exports/{export_id}").json.get("status")
+
+
+def files():
+    return sorted(storage().names("exports"))
+
+
+def lose(run_id):
+    with transaction() as db:
+        delete_runs(db, [run_id])
+
+
+def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskflow, monkeypatch):
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device", "/secret/path")
+
+    export_id, run_id = ask(api)
+    with monkeypatch.context() as patch:
+        patch.setattr("shared.storage.folder.os.fsync", full)
+        work_off()
+    gone = api.get(f"/api/v1/exports/{export_id}/download")
+    cause = "The storage cannot be written: no space left on device."
+    assert (gone.status_code, gone.json, files()) == (410, {"error": f"The export failed. {cause}"}, [])
+    assert [(mail["Subject"], cause in text_of(mail)) for mail in outbox] == [("Your export failed", True)]
+
+    taskflow("queue:retry", run_id)
+    assert status(api, export_id) == "pending"
+    work_off()
+    assert (status(api, export_id), len(files())) == ("done", 1)
+
+
+def test_internal_error_is_not_shown_to_the_owner(api, monkeypatch):
+    monkeypatch.setattr(export_job, "write_file", lambda *_: open("/secret/path"))  # noqa: PTH123, SIM115
+    export_id, run_id = ask(api)
+    work_off()
+    error = api.get(f"/api/v1/exports/{export_id}").json["error"]
+    assert error == f"An internal error stopped it (FileNotFoundError). An operator can look it up as run {run_id}."
+
+
+def test_only_a_long_export_is_announced_by_a_link_that_expires(api):
+    ask(api, finish=True)
+    ask(api, age=timedelta(minutes=5), finish=True)
+    work_off()
+    [mail] = outbox
+    link = re.search(r"/download\S+", text_of(mail))[0]
+    stranger = client()
+
+    assert b"Write the report" in stranger.get(link).data
+    assert stranger.get(link[:-4] + "AAAA").status_code == 401
+    assert stranger.get("/api/v1/me", headers={"Authorization": f"Bearer {link.partition('=')[2]}"}).status_code == 401
+    with time_machine.travel(clock.now() + timedelta(days=3)):
+        assert stranger.get(link).json == {"error": "The link has expired."}
+
+
+def test_slow_export_is_left_alone_and_a_replaced_attempt_changes_nothing(api, taskflow):
+    """Case 11."""
+    silent_id, silent_run = ask(api, age=timedelta(hours=2))
+    old = Attempt(claim(silent_run), on_end=lambda _: None)
+    with transaction() as db:
+        rescue_expired(db)
+    slow_id, slow_run = ask(api, age=timedelta(hours=2))
+    claim(slow_run)
+    successor = Attempt(claim(silent_run), on_end=lambda _: None)
+
+    export_job.build(old)
+    assert (status(api, silent_id), files()) == ("pending", [])
+    assert taskflow("exports:detect-stuck") == "Marked 0 stuck exports as failed.\n"
+    assert taskflow("exports:prune", "--days", 0) == "Deleted 0 old exports and 0 stuck in pending.\n"
+    export_job.build(successor)
+    work_off()
+    assert (status(api, slow_id), status(api, silent_id), len(files()), len(outbox)) == ("pending", "done", 1, 1)
+
+
+def test_deleting_a_running_export_cancels_it_and_leaves_no_file(api):
+    export_id, run_id = ask(api)
+    running = Attempt(claim(run_id), on_end=lambda _: None)
+    change(run_id, progress=1, progress_of=4)
+    assert api.get(f"/api/v1/exports/{export_id}").json["progress"] == 25
+    real = export_job.write_file
+
+    def deleted_meanwhile(*arguments):
+        assert api.delete(f"/api/v1/exports/{export_id}").status_code == 204
+        return real(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export_job, "write_file", deleted_meanwhile)
+        export_job.build(running)
+    assert (run(run_id).state, status(api, export_id), files(), outbox) == ("cancelled", None, [], [])
+
+
+def test_cancelling_its_run_fails_the_export_at_once(api, taskflow):
+    export_id, run_id = ask(api)
+    taskflow("queue:cancel", run_id)
+    assert api.get(f"/api/v1/exports/{export_id}").json["error"] == "The export was cancelled."
+
+
+def test_detector_marks_orphans_and_only_reports_those_that_wait(api, taskflow):
+    orphan, lost_run = ask(api)
+    lose(lost_run)
+    waiting, waiting_run = ask(api, age=timedelta(hours=2))
+    change(waiting_run, run_at=clock.now() - timedelta(hours=2))
+    ask(api)
+
+    assert taskflow("exports:detect-stuck").splitlines() == [
+        "Marked 1 stuck exports as failed.",
+        f"These exports have waited over an hour for a worker: {waiting}.",
+    ]
+    assert "it has no run" in api.get(f"/api/v1/exports/{orphan}/download").json["error"]
+    assert status(api, waiting) == "pending"
+
+
+def test_prune_takes_old_stuck_and_stray_and_nothing_else(api, either_storage, taskflow, monkeypatch):
+    monkeypatch.setattr("shared.exports.pruning.BATCH", 2)
+    ask(api, age=timedelta(days=8), finish=True)
+    storage().delete(files()[0])
+    ask(api, age=timedelta(days=8), finish=True)
+    lose(ask(api, age=timedelta(hours=2))[1])
+    taskflow("exports:detect-stuck")
+    lose(ask(api, age=timedelta(hours=2))[1])
+    doomed = files()
+    recent, _ = ask(api, age=timedelta(days=6), finish=True)
+    young, young_run = ask(api)
+    lose(young_run)
+    live, _ = ask(api, age=timedelta(days=9))
+    for name in ("notes.txt", "tasks-1.csv", f"tasks-{live}-{'a' * 16}.csv"):
+        storage().write(f"exports/{name}", [b"keep"])
+    kept = sorted(set(files()) - set(doomed))
+    for export_id in (recent, 999):
+        storage().write(f"exports/tasks-{export_id}-{'b' * 16}.csv", [b"left by a crash"])
+
+    assert taskflow("exports:prune").splitlines() == [
+        "Deleted 2 old exports and 2 stuck in pending.",
+        "Deleted 2 files that belonged to no export.",
+    ]
+    assert [each["id"] for each in api.get("/api/v1/exports").json["data"]] == [live, young, recent]
+    assert files() == kept
+
+
+def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
+    stubborn, _ = ask(api, age=timedelta(days=8), finish=True)
+    path = Path("storage/app", files()[0])
+    path.unlink()
+    path.mkdir()
+    ask(api, age=timedelta(days=8), finish=True)
+    assert "Deleted 1 old exports" in taskflow("exports:prune", code=1)
+    assert [each["id"] for each in api.get("/api/v1/exports").json["data"]] == [stubborn]

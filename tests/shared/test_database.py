@@ -1,0 +1,77 @@
+import multiprocessing
+from contextlib import suppress
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from sqlalchemy import func, select, text
+from sqlalchemy.exc import DBAPIError
+
+from shared.database import after_commit, reading, transaction
+from shared.errors import Refused
+from shared.migrations import declared_schema, is_behind, migrate, migrate_fresh
+from shared.users.tables import User
+from tests.support.people import person
+
+
+def test_migrations_build_the_declared_schema(database):
+    with reading() as db:
+        assert compare_metadata(MigrationContext.configure(db.connection()), declared_schema()) == []
+    assert migrate() == []
+
+
+def test_fresh_migration_empties_the_database(database):
+    person()
+    assert migrate_fresh() == ["0001 Create the tables"]
+    with reading() as db:
+        assert db.scalars(select(User)).all() == []
+
+
+def test_database_from_a_newer_release_is_not_migrated_but_still_served():
+    with transaction() as db:
+        db.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(Refused, match="newer"):
+        migrate()
+    assert not is_behind()
+
+
+def test_action_follows_only_the_outermost_commit(database):
+    done = []
+    with transaction() as db:
+        with transaction():
+            after_commit(db, lambda: done.append("committed"))
+        assert done == []
+    with suppress(KeyError), transaction() as db:
+        with transaction():
+            after_commit(db, lambda: done.append("rolled back"))
+        raise KeyError
+    assert done == ["committed"]
+
+
+def test_sql_errors_hide_their_parameters(database):
+    with pytest.raises(DBAPIError) as failure, reading() as db:
+        db.execute(text("SELECT :value FROM nowhere"), {"value": "hunter2"})
+    assert "hunter2" not in str(failure.value)
+
+
+def backend(answers=None):
+    with transaction() as db:
+        pid = db.scalar(select(func.pg_backend_pid()))
+    return answers.put(pid) if answers else pid
+
+
+def test_no_connection_is_shared_with_a_forked_child(postgres):
+    """Case 10."""
+    forking = multiprocessing.get_context("fork")
+    answers = forking.SimpleQueue()
+    idle = backend()
+    with transaction():
+        busy = backend()
+        children = [forking.Process(target=backend, args=(answers,)) for _ in range(4)]
+        for child in children:
+            child.start()
+        theirs = {answers.get() for _ in children}
+        for child in children:
+            child.join()
+        assert backend() == busy, "the parent's transaction is unharmed"
+    assert len(theirs - {idle, busy}) == 4

@@ -1,0 +1,147 @@
+"""Jobs for real workers. They leave notes in files, and wait for files, in the working folder."""
+
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+from sqlalchemy import text
+
+from shared.database import reading, transaction
+from shared.queue import current_run, job
+
+
+def note(name, line):
+    with Path(f"{name}.notes").open("a") as file:
+        file.write(f"{line}\n")
+
+
+def notes(name):
+    path = Path(f"{name}.notes")
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def release(name):
+    Path(f"{name}.released").touch()
+
+
+def hold(name):
+    while not Path(f"{name}.released").exists():
+        time.sleep(0.02)
+
+
+def create_effects():
+    with transaction() as db:
+        db.execute(text("CREATE TABLE effects (run_id BIGINT, attempt INTEGER)"))
+
+
+def effects():
+    with reading() as db:
+        return [tuple(row) for row in db.execute(text("SELECT run_id, attempt FROM effects ORDER BY run_id"))]
+
+
+@job("test:note")
+def quick(name: str = "quick") -> None:
+    note(name, current_run().id)
+
+
+@job("test:hold")
+def held(name: str = "held") -> None:
+    print(f"holding in attempt {current_run().attempt}")
+    current_run().progress(1, of=2)
+    note(name, os.getpid())
+    try:
+        hold(name)
+    finally:
+        note(f"{name}-left", os.getpid())
+
+
+@job("test:effect")
+def effect(name: str, inside: bool = False) -> None:
+    """Wait before its transaction, or inside it while holding a lock that the next attempt needs."""
+    run = current_run()
+    if not inside:
+        note(name, os.getpid())
+        hold(f"{name}-{run.attempt}")
+    with run.completing() as db:
+        if inside:
+            db.execute(text("LOCK TABLE effects"))
+            note(name, os.getpid())
+            hold(f"{name}-{run.attempt}")
+        db.execute(text("INSERT INTO effects VALUES (:id, :attempt)"), {"id": run.id, "attempt": run.attempt})
+
+
+@job("test:flaky", backoff=3)
+def flaky() -> None:
+    if current_run().attempt == 1:
+        raise ConnectionError("only the first time")
+
+
+@job("test:fail", tries=1)
+def fail(secret: str = "boom") -> None:
+    print(f"about to fail with {secret}")
+    raise ValueError(secret)
+
+
+@job("test:poison")
+def poison() -> None:
+    time.sleep(0.3)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@poison.on_failure
+def mourn(error: Exception) -> None:
+    note("mourned", error)
+
+
+@job("test:neighbour", tries=2)
+def neighbour() -> None:
+    time.sleep(1.5)
+
+
+@job("test:blocked", tries=1, timeout=1)
+def blocked() -> None:
+    ours, _theirs = socket.socketpair()
+    ours.recv(1)
+
+
+@job("test:spin", tries=2, backoff=0, timeout=0.5)
+def spin() -> None:
+    while True:
+        try:
+            time.sleep(0.01)
+        except Exception:
+            continue
+
+
+@job("test:heavy", tries=1)
+def heavy() -> None:
+    ballast = b"x" * 20_000_000
+    raise RuntimeError(len(ballast))
+
+
+@job("test:chatter")
+def chatter(word: str) -> None:
+    for _ in range(200):
+        print(word)
+        time.sleep(0.001)
+
+
+@job("test:limited", concurrency=2, concurrency_key="user")
+def limited(user: str) -> None:
+    note(user, "in")
+    hold(user)
+    time.sleep(0.05)
+    note(user, "out")
+
+
+@job("test:rated", rate="3/s")
+def rated() -> None:
+    pass
+
+
+@job("test:slow-export", queue="exports")
+def slow_export() -> None:
+    note("export", current_run().id)
+    hold("export")

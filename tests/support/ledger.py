@@ -1,0 +1,75 @@
+"""Looking at runs, and moving them one step at a time."""
+
+from datetime import timedelta
+
+from sqlalchemy import func, select, update
+
+from shared import clock
+from shared.database import reading, transaction
+from shared.queue import history, ledger
+from shared.queue.history import RunFilter
+from shared.queue.inline import run_in_caller
+from shared.queue.tables import leases, runs
+from tests.support.waiting import wait_for
+
+ENDED = ("done", "failed", "skipped", "cancelled")
+
+
+def run(run_id):
+    with reading() as db:
+        return history.get_run(db, run_id)
+
+
+def all_runs(**only):
+    """Oldest first."""
+    with reading() as db:
+        return history.list_runs(db, RunFilter(**only), limit=1_000_000)[::-1]
+
+
+def count_runs(*conditions):
+    with reading() as db:
+        return db.scalar(select(func.count()).select_from(runs).where(*conditions))
+
+
+def attempts(run_id):
+    with reading() as db:
+        return history.attempts_of(db, history.get_run(db, run_id))
+
+
+def output(run_id):
+    with reading() as db:
+        return history.output_of(db, run_id)
+
+
+def reaches(run_id, *states, seconds=60):
+    wanted = states or ENDED
+    return wait_for(lambda: (now := run(run_id)).state in wanted and now, seconds=seconds, what=f"{run_id} in {wanted}")
+
+
+def claim(run_id, worker="a worker"):
+    with transaction() as db:
+        return ledger.claim(db, run_id, worker)
+
+
+def end(claimed, ending=ledger.Ending.DONE, reason=None, **fields):
+    with transaction() as db:
+        return ledger.end_attempt(db, claimed, ledger.Outcome(ending, reason, **fields))
+
+
+def change(run_id, **columns):
+    with transaction() as db:
+        db.execute(update(runs).where(runs.c.id == run_id).values(columns))
+
+
+def expire_leases():
+    with transaction() as db:
+        db.execute(update(leases).values(expires_at=clock.now() - timedelta(hours=1)))
+
+
+def work_off():
+    """Execute here everything that is queued, and whatever that queues."""
+    seen = set()
+    while waiting := [each.id for each in all_runs(state="queued") if each.id not in seen]:
+        seen.update(waiting)
+        for run_id in waiting:
+            run_in_caller(run_id)

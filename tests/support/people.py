@@ -1,0 +1,37 @@
+"""Users, their tasks and their clients."""
+
+from datetime import timedelta
+
+from api.app import create_app
+from shared import clock
+from shared.database import transaction
+from shared.tasks.tables import Task
+from shared.users.accounts import NewUser, create_user
+from shared.users.tokens import login_token
+
+PASSWORD = "correct horse"
+
+
+def person(name="Ana", **fields):
+    given = {"email": f"{name.lower()}@example.com", "password": PASSWORD} | fields
+    with transaction() as db:
+        return create_user(db, NewUser(name=name, **given))
+
+
+def task(creator, title="A task", *, to=None, hours=None, **fields):
+    due = {} if hours is None else {"due_at": clock.now().replace(microsecond=0) + timedelta(hours=hours)}
+    with transaction() as db:
+        db.add(made := Task(title=title, created_by=creator.id, assigned_to=to and to.id, **due | fields))
+    return made
+
+
+def bearer(user):
+    return {"Authorization": f"Bearer {login_token(user)}"}
+
+
+def client(user=None, app=None):
+    """A client of the app in this process."""
+    made = (app or create_app()).test_client()
+    if user:
+        made.environ_base["HTTP_AUTHORIZATION"] = bearer(user)["Authorization"]
+    return made

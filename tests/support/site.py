@@ -1,0 +1,121 @@
+"""An installation made of real processes, which get this process's environment and working folder."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from shared import database, settings
+from shared.database import reading
+from shared.mail import sending, smtp
+from shared.queue.leases import BEAT, WORKER, live_processes
+from shared.queue.publisher import flush_publisher
+from shared.queue.redis_queue import redis_queues
+from tests.support.waiting import free_port, wait_for
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def configure(**variables):
+    """Set variables, or remove them with None, and have this process read its settings anew."""
+    flush_publisher()
+    if database.engine.cache_info().currsize:
+        database.engine().dispose()
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = str(value)
+    for cached in (settings.settings, database.engine, redis_queues, smtp.server):
+        cached.cache_clear()
+    sending.outbox.clear()
+
+
+class Process(subprocess.Popen):
+    """The leader of a process group of its own, with its output in a file."""
+
+    def __init__(self, command, log, env):
+        self.log_path = log
+        with log.open("wb") as file:
+            super().__init__(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=env, process_group=0)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def signal_group(self, number=signal.SIGKILL):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+
+class Site:
+    def __init__(self):
+        self.processes = []
+        self.folder = Path.cwd()
+
+    def environment(self, **variables):
+        path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        merged = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **variables}
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def start(self, *command, **variables):
+        log = self.folder / f"{len(self.processes)}-{Path(command[0]).name}.log"
+        self.processes.append(Process([str(word) for word in command], log, self.environment(**variables)))
+        return self.processes[-1]
+
+    def run(self, *command, **variables):
+        words = [str(word) for word in command]
+        return subprocess.run(words, env=self.environment(**variables), capture_output=True, text=True, timeout=150)
+
+    def worker(self, *flags, processes=1, threads=4, wait=True, **variables):
+        process = self.start("dramatiq", "workers.main", "-p", processes, "-t", threads, *flags, **variables)
+        if wait:
+            self.ready(process, processes)
+        return process
+
+    def beat(self, **variables):
+        return self.ready(self.start("periodiq", "beat.main", **variables))
+
+    def web(self, *flags, **variables):
+        """Returns a client of the API."""
+        port = variables.pop("PORT", None) or free_port()
+        process = self.start("taskflow", "serve", *flags, PORT=port, **variables)
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False)
+        wait_for(lambda: self._alive(process) and answers(client, "/healthz"), what="the API answers")
+        return client
+
+    def ready(self, process, leases=1):
+        wait_for(lambda: self._alive(process) and len(self.leases_of(process)) == leases, what="it holds its lease")
+        return process
+
+    def leases_of(self, process):
+        with reading() as db:
+            everyone = live_processes(db, WORKER) + live_processes(db, BEAT)
+        daemons = [each.id for each in everyone if not each.details.get("crontab")]
+        return [each for each in daemons if _group_of(int(each.split(":")[1])) == process.pid]
+
+    def close(self):
+        for process in self.processes:
+            process.signal_group()
+            process.wait()
+
+    def _alive(self, process):
+        assert process.poll() is None, process.log
+        return True
+
+
+def answers(client, path):
+    try:
+        return client.get(path).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+def _group_of(pid):
+    with suppress(ProcessLookupError):
+        return os.getpgid(pid)

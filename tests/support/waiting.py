@@ -1,0 +1,38 @@
+import socket
+import time
+
+import psutil
+
+
+def wait_for(condition, *, seconds=60, what=None):
+    """Return the condition's first true value. The limit is generous: it only bounds a failing test."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"Still not so after {seconds} s: {what or condition.__code__}")
+        time.sleep(0.05)
+    return value
+
+
+def port_answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+_reserved = []
+
+
+def free_port():
+    """A port that stays ours while its server is down: it is bound here, though nothing listens."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _reserved.append(holder)
+    return holder.getsockname()[1]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
