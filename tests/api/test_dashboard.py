@@ -1,0 +1,95 @@
+import re
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from shared.schedule import operations
+from tests.support.jobs import fail, quick
+from tests.support.ledger import all_runs, work_off
+from tests.support.people import PASSWORD, client, person
+from tests.support.site import ROOT
+
+
+def csrf(page):
+    return re.search(r'name="csrf" value="([^"]+)"', page.text)[1]
+
+
+def log_in(browser, path="/ops/login"):
+    return browser.post(path, data={"csrf": csrf(browser.get(path)), "email": "ana@example.com", "password": PASSWORD})
+
+
+@pytest.fixture
+def press(database):
+    """Submit a form as a logged-in admin, and get the message that follows."""
+    person(admin=True)
+    browser = client()
+    log_in(browser)
+
+    def submit(path, **fields):
+        page = browser.post(path, data=fields | {"csrf": csrf(browser.get("/ops"))}, follow_redirects=True)
+        return re.search(r'role="status">([^<]*)', page.text)[1]
+
+    submit.browser = browser
+    return submit
+
+
+def test_runs_are_retried_cancelled_and_forgotten_singly_or_by_filter(press):
+    ids = [fail.using(queue=queue).dispatch() for queue in "aab"]
+    work_off()
+    assert press("/ops/runs/retry", state="failed", queue="a") == "Retried 2 runs."
+    assert "is queued" in press(f"/ops/runs/{ids[0]}/retry")
+    assert press(f"/ops/runs/{ids[0]}/cancel") == "Cancelled run 1."
+    assert press("/ops/runs/cancel", state="queued") == "Cancelled 1 run."
+    assert press("/ops/runs/forget") == "Choose a state first."
+    assert press("/ops/runs/forget", state="cancelled") == "Forgot 2 runs."
+    assert [(each.id, each.state) for each in all_runs()] == [(ids[2], "failed")]
+
+
+def test_entry_is_triggered_and_backfilled_and_a_queue_paused(press):
+    assert press("/ops/schedule/trigger", name="tasks:remind") == "Queued run 1."
+    span = {"name": "tasks:remind", "from": "2026-01-01T00:00", "to": "2026-01-03T23:00"}
+    assert press("/ops/schedule/backfill", **span) == "Queued 3 slots that had no run."
+    assert "not a time" in press("/ops/schedule/backfill", **span | {"to": "soon"})
+    press("/ops/queues/pause", queue="default")
+    assert "The queue default is paused, with 4 waiting" in press.browser.get("/ops").text
+
+
+def test_form_from_elsewhere_is_refused_and_odd_addresses_get_a_4xx(press):
+    for token in ("", "forged", "é"):
+        assert press.browser.post("/ops/schedule/pause", data={"csrf": token}).status_code == 403
+    assert not any(entry.paused for entry in operations.list_entries())
+    for path in ("/ops/runs?state=x", "/ops/runs?job=%00", "/ops/runs/99", "/ops/schedule/entry?name=x", "/ops/mail/9"):
+        assert press.browser.get(path).status_code in (400, 404), path
+    assert press.browser.get(f"/ops/runs?before={10**30}").status_code == 200
+
+
+def test_login_never_leads_to_another_site_and_ends_with_the_admins_rights(taskflow):
+    person(admin=True)
+    person("Root", admin=True)
+    browser = client()
+    assert log_in(browser, "/ops/login?next=//example.com").location == "/ops"
+    taskflow("users:update", "ana@example.com", "--no-admin")
+    assert browser.get("/ops").status_code == 403
+
+
+def test_metrics_token_reads_the_metrics_and_nothing_else(database, taskflow):
+    person(admin=True)
+    fail.dispatch()
+    work_off()
+    quick.using().dispatch_many([{}] * 3)
+    token = {"Authorization": "Bearer " + taskflow("tokens:create", "ana@example.com", "--scope", "metrics").strip()}
+    api = client()
+    assert [api.get(path, headers=token).status_code for path in ("/api/v1/me", "/ops")] == [401, 302]
+
+    families = list(text_string_to_metric_families(api.get("/metrics", headers=token).text))
+    values = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    assert values["taskflow_queue_runs", "default", "waiting"] == 3
+    assert values["taskflow_runs_ended_5m", "failed"] == 1
+    assert {key[1] for key, value in values.items() if key[0] == "taskflow_finding" and value} == {
+        "beat",
+        "workers",
+        "failures",
+    }
+    named_in_rules = set(re.findall(r"taskflow_\w+", (ROOT / "docs/prometheus-rules.yml").read_text()))
+    assert named_in_rules
+    assert named_in_rules <= {family.name for family in families}
