@@ -1,0 +1,1 @@
+"""Speed beside peers, and a soak under random faults. Each starts its own servers on loopback."""

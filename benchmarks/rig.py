@@ -1,0 +1,106 @@
+"""What the benchmarks share: servers, fresh installations and the shape of a result."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from shared.keys import generate_key
+from shared.migrations import migrate
+from shared.settings import Settings
+from tests.support.servers import Postgres, Redis
+from tests.support.site import Site, configure
+from workers.loading import load
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: str
+    beside: str
+    result: str
+    target: str
+    met: bool | None
+
+
+class Rig:
+    """PostgreSQL has its default settings, so fsync and synchronous_commit are on."""
+
+    def __init__(self, postgres: Postgres, redis: Redis, repeats: int, scale: float) -> None:
+        self.postgres, self.redis, self.repeats, self._scale = postgres, redis, repeats, scale
+        self.database = ""
+
+    def sized(self, count: int) -> int:
+        return max(int(count * self._scale), 1)
+
+    def sql(self, statement: str) -> Any:
+        return self.postgres.sql(statement, self.database)
+
+    @contextmanager
+    def site(self, template: str = "template1", *, keep: bool = False, **variables: object) -> Iterator[Site]:
+        """A new, migrated installation with default settings, which this process is part of."""
+        self.database = self.postgres.new_database(template)
+        self.redis.client.flushall()
+        with tempfile.TemporaryDirectory(prefix="taskflow-bench-") as folder, chdir(folder):
+            unset = dict.fromkeys(map(str.upper, Settings.model_fields))
+            ours = {"APP_ENV": "testing", "APP_KEY": _KEY, "TASKFLOW_MODULES": "benchmarks.jobs"}
+            urls = {"DATABASE_URL": self.postgres.url(self.database), "REDIS_URL": self.redis.url}
+            configure(**unset | ours | urls | variables)
+            load()
+            migrate()
+            site, database = Site(), self.database
+            try:
+                yield site
+            finally:
+                site.close()
+                configure()
+                if not keep:
+                    self.postgres.sql(f"DROP DATABASE {database} WITH (FORCE)")
+
+    def medians(self, **contenders: Callable[[], float]) -> dict[str, float]:
+        """Take turns, so that a slow spell of the machine falls on all alike."""
+        samples: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(self.repeats):
+            for name, measure in contenders.items():
+                samples[name].append(measure())
+        for name, values in samples.items():
+            print(f"  {name}: {', '.join(f'{value:.4g}' for value in values)}", flush=True)
+        return {name: statistics.median(values) for name, values in samples.items()}
+
+
+_KEY = generate_key()
+
+
+@contextmanager
+def rig(repeats: int = 1, scale: float = 1) -> Iterator[Rig]:
+    with ExitStack() as stack:
+        postgres = Postgres(durable=True)
+        stack.callback(postgres.close)
+        redis = Redis()
+        stack.callback(redis.close)
+        yield Rig(postgres, redis, repeats, scale)
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def worker_child(parent_pid: int) -> psutil.Process:
+    return psutil.Process(parent_pid).children()[0]
+
+
+def cpu_share(process: psutil.Process, seconds: float) -> float:
+    """Per cent of one core."""
+    return float(process.cpu_percent(interval=seconds))
+
+
+def hardware() -> str:
+    return f"{os.cpu_count()} cores ({os.uname().machine}), {psutil.virtual_memory().total / 2**30:.0f} GiB"
