@@ -1,10 +1,14 @@
 from flask import render_template, url_for
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from api.ops.access import ops_blueprint, page_cursor
 from shared.database import reading
 from shared.exports.access import percent_done
 from shared.exports.stuck import list_for_operators
+from shared.exports.tables import Export
+from shared.queue.history import read_runs
+from shared.queue.tables import LIVE, runs
 from shared.users.tables import User
 
 blueprint = ops_blueprint("exports")
@@ -20,7 +24,13 @@ def index() -> str:
             "ops/exports.html",
             stuck=stuck,
             others=others,
+            causes={each.id: _cause(db, each) for each in stuck},
             owners=dict(db.execute(owners).all()),
             percent=percent_done(db, stuck + others),
             more=len(others) == PAGE and url_for(".index", before=others[-1].id),
         )
+
+
+def _cause(db: Session, export: Export) -> str:
+    live = read_runs(db, runs.c.id == export.run_id, LIVE, limit=1)
+    return f"It has waited over an hour. {live[0].reason}" if live else "It has no live run, so nothing will finish it."

@@ -4,6 +4,7 @@ from flask import render_template, request
 from werkzeug import Response
 
 from api.ops.access import back, ops_blueprint
+from shared import clock
 from shared.database import reading, transaction
 from shared.operations.activity import recent_activity
 from shared.operations.findings import current_findings
@@ -30,6 +31,7 @@ def show() -> str:
             schedule_paused=switches.get(SCHEDULE_PAUSE),
             queues=queue_statuses(db),
             activity=recent_activity(db, width=width, buckets=buckets),
+            now=clock.now(),
             period=period,
             width=width,
             processes=live_processes(db, WORKER) + live_processes(db, BEAT),

@@ -4,6 +4,8 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy.orm import Session
@@ -19,6 +21,7 @@ from shared.queue.tables import DONE, FAILED, QUEUED
 
 log = logging.getLogger("taskflow.runs")
 MAX_TRACEBACK = 32_000
+_PACKAGE = str(Path(__file__).parent)
 
 #: Called as part of each attempt, before its job. The schedule's conditions live here, and raise `Skip`.
 before_job: list[Callable[[Attempt], None]] = []
@@ -99,5 +102,7 @@ def _outcome_of(error: BaseException) -> Outcome:
         case SystemExit(code=0 | None):
             return Outcome(Ending.DONE)
     report = traceback.TracebackException.from_exception(error)
+    # The executor's own frames are the same in every traceback.
+    report.stack[:] = dropwhile(lambda frame: frame.filename.startswith(_PACKAGE), report.stack)
     ending = Ending.PERMANENT if isinstance(error, Permanent) else Ending.FAILED
     return Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
