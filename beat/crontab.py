@@ -18,8 +18,8 @@ LEASE_SECONDS = 150
 
 
 class Minute:
-    def __init__(self) -> None:
-        self.lease = Lease(BEAT, {"crontab": True}, seconds=LEASE_SECONDS)
+    def __init__(self, *, works: bool) -> None:
+        self.lease = Lease(BEAT, {"crontab": True, "works": works}, seconds=LEASE_SECONDS)
         self.lease.id = f"{socket.gethostname()}:crontab"
         self._interrupted_before = self._last_interrupt()
         self._beat = Beat(schedule.entries(), self.lease)

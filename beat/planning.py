@@ -7,7 +7,7 @@ from datetime import datetime
 
 from shared.clock import iso
 from shared.queue.leases import Lease
-from shared.schedule.definitions import store_definitions
+from shared.schedule.definitions import forget_removed, store_definitions
 from shared.schedule.entry import Entry
 from shared.schedule.planner import Plan, plan_due
 
@@ -34,6 +34,9 @@ class Beat:
 
     def _store(self, now: datetime, *, overrule: bool) -> None:
         store_definitions(self.defined, self.lease.id, now, overrule=overrule)
+        # Just after an outage, a living beat may not have renewed yet. One that cron starts never gets any later.
+        if not overrule or self.lease.details.get("crontab"):
+            forget_removed(self.defined, self.lease.id, now)
         self._stored_at = time.monotonic()
 
 

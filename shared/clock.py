@@ -7,6 +7,9 @@ from functools import cache
 
 from shared.errors import BadInput
 
+#: From 1900 until this year, a time exists in every zone, and in a spreadsheet.
+END_OF_TIME = 9000
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -25,7 +28,7 @@ def parse_instant(text: str, zone: tzinfo = UTC) -> datetime:
     tidy = re.sub(r"(?<=:\d\d) (?=\d\d:\d\d$)", "+", tidy)  # in a query string, a + arrives as a space
     try:
         parsed = datetime.fromisoformat(tidy)
-        if not 1900 <= parsed.year < 9000:  # so that it exists in every zone, and in a spreadsheet
+        if not 1900 <= parsed.year < END_OF_TIME:
             raise ValueError
         return parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
     except ValueError:

@@ -45,7 +45,7 @@ def schedule_list(as_json: bool) -> None:
 @click.option("--work", is_flag=True, help="Also execute what is queued.")
 def schedule_run(work: bool) -> int:
     """Plan what is due, for a crontab line. Stays for the minute if an entry needs it."""
-    minute = Minute()
+    minute = Minute(works=work)
     minute.tick()
     worker = None
     if work:
@@ -151,7 +151,7 @@ def schedule_why(name: str, at: str | None, timezone: str | None, as_json: bool)
 @json_option
 def schedule_next(what: str, timezone: str | None, after: str | None, count: int, as_json: bool) -> None:
     """Show the next slots of a cron expression or an entry."""
-    start = clock.parse_instant(after) if after else clock.now()
+    start = _instant(after, timezone) if after else clock.now()
     if (timing := _timing_of_entry(what)) is None:
         load_env_file()  # and no more: an expression needs neither a key nor a database
         zone = timezone or os.environ.get("SCHEDULE_TIMEZONE") or "UTC"

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Row, func, select, update
+from sqlalchemy import Row, delete, func, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from shared.database import reading, transaction
+from shared.database import reading, transaction, upsert
 from shared.errors import Refused
 from shared.keys import Undecryptable, unseal
 from shared.queue.arguments import BadArguments
@@ -17,8 +17,7 @@ from shared.queue.drivers import announce
 from shared.queue.history import RunFilter, get_run
 from shared.queue.jobs import known_jobs
 from shared.queue.ledger import CLAIM_COLUMNS, Claim, Ending, Outcome, end_attempt, record_hooks
-from shared.queue.retention import delete_runs
-from shared.queue.tables import CANCELLED, FAILED, LIVE, QUEUED, RUNNING, runs
+from shared.queue.tables import CANCELLED, FAILED, LIVE, QUEUED, RUNNING, forgotten, runs
 from shared.schema import db_now
 
 BATCH = 500
@@ -70,10 +69,12 @@ def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") 
 
 def forget(db: Session, run_id: int) -> None:
     """Delete a failed or cancelled run and its attempts."""
-    _locked(db, run_id, "forgotten", FAILED, CANCELLED)
+    run = _locked(db, run_id, "forgotten", FAILED, CANCELLED)
     if any_run(db, runs.c.parent_id == run_id, runs.c.is_hook, LIVE):
         raise Refused(f"Run {run_id} cannot be forgotten until its hook has run.")
-    delete_runs(db, [run_id])
+    db.execute(delete(runs).where(runs.c.id == run_id))
+    if run.slot:
+        db.execute(upsert(forgotten).values(schedule=run.schedule, slot=run.slot).on_conflict_do_nothing())
 
 
 def apply_to_each(action: Action, ids: Iterable[int]) -> Results:
@@ -118,6 +119,4 @@ def _locked(db: Session, run_id: int, verb: str, *states: str) -> Row[*tuple[Any
     if run is None or run.state not in states:
         state = run.state if run else "gone"
         raise Refused(f"Run {run_id} is {state}. Only a {' or '.join(states)} run can be {verb}.")
-    if run.arguments is None:
-        raise Refused(f"Run {run_id} only records slots, so it cannot be {verb}.")
     return run

@@ -136,6 +136,11 @@ def finish_all(db: Session, claims: Sequence[Claim]) -> set[tuple[int, int]]:
     return set(map(tuple, db.connection().execute(_FINISH_ALL, {"ids": ids, "fences": fences}).all()))
 
 
+def mark_under_way(db: Session, claim: Claim) -> None:
+    """The entry's conditions and before hooks are behind this run, for all its later attempts."""
+    db.execute(update(runs).where(_fence(claim)).values(needs_entry=False))
+
+
 def lock_run(db: Session, run_id: int) -> None:
     """Operators lock a run and then what it works on. Locking in the same order rules out a deadlock."""
     db.execute(select(runs.c.id).where(runs.c.id == run_id).with_for_update())

@@ -28,7 +28,9 @@ _ITS_TURN = ~runs.c.in_turn | ~exists().where(
     _other.c.finished_at.is_(None),
     _other.c.id != runs.c.id,
     ~_other.c.lifted,
-    (_other.c.slot < runs.c.slot) | ~_other.c.held,
+    ~_other.c.held
+    | (_other.c.slot < runs.c.slot)
+    | (runs.c.slot.is_(None) & (_other.c.slot.is_not(None) | (_other.c.id < runs.c.id))),
 )
 _GATES = (
     select(runs.c.job, runs.c.gate, func.count().filter(~runs.c.held))

@@ -7,7 +7,7 @@ from sqlalchemy import case, delete, select
 from sqlalchemy.orm import Session
 
 from shared.database import transaction, upsert
-from shared.queue.tables import CANCELLED, DONE, FAILED, SKIPPED, horizons, runs, starts, state_is
+from shared.queue.tables import CANCELLED, DONE, FAILED, SKIPPED, forgotten, horizons, runs, starts, state_is
 from shared.schema import db_now
 
 BATCH = 2000
@@ -26,6 +26,8 @@ def prune_history(*, days: int, failed_days: int) -> int:
             if len(ids) < BATCH:
                 break
     with transaction() as db:
+        horizon = select(horizons.c.slot).where(horizons.c.schedule == forgotten.c.schedule).scalar_subquery()
+        db.execute(delete(forgotten).where(forgotten.c.slot <= horizon))
         db.execute(delete(starts).where(starts.c.counts_until <= db_now()))
     return deleted
 

@@ -137,9 +137,10 @@ class Builder(Times):
         self.fields.setdefault(field, []).append(item)
 
     def _call_after(self, function: Function, *states: str) -> None:
-        if not accepts(function, "output"):
+        wants_output = accepts(function, "output") and _asks_for_output(function, offered=len(states) == 1)
+        if not wants_output:
             checked_function(function, "A hook", may_take="nothing, or the output")
-        self._add("after", (function, states))
+        self._add("after", (function, states, wants_output))
 
     def _email(self, addresses: Sequence[Addresses], *states: str) -> None:
         for address in _flatten(addresses) or [""]:
@@ -170,6 +171,15 @@ def accepts(function: Any, /, *args: object, **kwargs: object) -> bool:
     except ValueError:
         pass  # some built-in functions have no signature to check
     return not inspect.iscoroutinefunction(function)
+
+
+def _asks_for_output(function: Function, *, offered: bool) -> bool:
+    """An optional parameter is there for something else, unless it is named `output`."""
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()))
+    except ValueError:
+        return offered
+    return offered if first.kind is first.VAR_POSITIONAL else first.default is first.empty or first.name == "output"
 
 
 def name_of(function: object) -> str:

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
+from shared import clock
 from shared.errors import BadInput
 
 FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
@@ -68,6 +69,8 @@ def occurrences(fields: str, zone: ZoneInfo, after: datetime) -> Iterator[Occurr
     rewind = local.replace(fold=1).astimezone(UTC) - after
     second_pass: deque[Occurrence] = deque()
     for wall in CronSim(fields, local.replace(tzinfo=None, fold=0) - rewind):
+        if wall.year >= clock.END_OF_TIME:
+            return
         first, second = readings(wall, zone)
         if first > second and not fixed:
             continue

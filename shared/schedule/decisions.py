@@ -23,9 +23,11 @@ def entry_pause(name: str) -> str:
 
 
 class LiveRun(NamedTuple):
+    """The run that blocks an entry."""
+
     id: int
-    created_at: datetime
-    in_turn: bool
+    #: Whether the entry is still working through slots that were caught up or backfilled.
+    catching_up: bool
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,32 @@ def decide(
     now: datetime,
     *,
     switches: Mapping[str, datetime],
-    live: Sequence[LiveRun],
+    live: LiveRun | None,
     more_due: bool = False,
 ) -> list[Start | Pass]:
     """One decision for each slot. `more_due` says that later slots are due too, so none here is the latest."""
     if blocked := obstacle(entry, switches):
         reason, since = blocked
-        return [Pass(MISSED if since and slot < since - HICCUP else reason) for slot in slots]
+        earlier = [slot for slot in slots if since and slot < since]
+        rest: list[Start | Pass] = [Pass(reason)] * (len(slots) - len(earlier))
+        others = {name: on for name, on in switches.items() if name != MAINTENANCE}
+        if earlier and not obstacle(entry, others):
+            # These were owed before maintenance began. Their runs wait for its end, like any other.
+            return decide(entry, earlier, now, switches=others, live=live, more_due=more_due and not rest) + rest
+        return [Pass(MISSED if now - slot > HICCUP else reason) for slot in earlier] + rest
     outage = now - slots[0] > HICCUP
     wanted = [not outage or _catches_up(entry, now - slot, slot == slots[-1] and not more_due) for slot in slots]
     starting = [slot for slot, runs in zip(slots, wanted, strict=True) if runs]
     caught_up = outage and bool(starting) and (len(starting) > 1 or now - starting[0] > MINUTE)
+    verdict: Start | Pass
     if caught_up or entry.overlap != "skip":
-        verdict: Start | Pass = Start(in_turn=True)
+        verdict = Start(in_turn=True)
+    elif live is None:
+        verdict = Start(in_turn=len(starting) > 1)
+    elif live.catching_up and entry.catch_up == "all":
+        verdict = Start(in_turn=True)  # no slot is dropped in order to catch up on older ones
     else:
-        verdict = _unless_overlapping(entry, now, live, several=len(starting) > 1)
+        verdict = Pass(f"Run {live.id} was still live.", live.id)
     return [verdict if runs else Pass(MISSED) for runs in wanted]
 
 
@@ -85,13 +98,3 @@ def _catches_up(entry: Entry, lateness: timedelta, is_latest: bool) -> bool:
     if entry.catch_up_seconds is not None and lateness.total_seconds() > entry.catch_up_seconds:
         return False
     return entry.catch_up == "all" or (is_latest and (entry.catch_up == "latest" or lateness <= MINUTE))
-
-
-def _unless_overlapping(entry: Entry, now: datetime, live: Sequence[LiveRun], *, several: bool) -> Start | Pass:
-    limit = entry.block_seconds
-    blockers = [run for run in live if limit is None or (now - run.created_at).total_seconds() < limit]
-    if not blockers:
-        return Start(in_turn=several and not live)
-    if entry.catch_up == "all" and all(run.in_turn for run in blockers):
-        return Start(in_turn=True)  # no slot is dropped in order to catch up on older ones
-    return Pass(f"Run {blockers[0].id} was still live.", blockers[0].id)

@@ -1,10 +1,10 @@
 """Storing a beat's definitions, so that old and new beats can overlap in a deploy."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from shared.database import lock, reading, transaction, upsert
@@ -12,6 +12,8 @@ from shared.queue.leases import BEAT, live_processes
 from shared.schedule.entry import Entry
 from shared.schedule.planner import MAX_ENTRIES, lock_entries, plan_rows
 from shared.schedule.tables import entries
+
+FORGET_AFTER = timedelta(hours=1)
 
 
 def store_definitions(defined: Mapping[str, Entry], owner: str, now: datetime, *, overrule: bool) -> None:
@@ -24,6 +26,24 @@ def store_definitions(defined: Mapping[str, Entry], owner: str, now: datetime, *
         with transaction() as db:
             lock(db, "definitions")
             _store(db, [defined[name] for name in names[start : start + MAX_ENTRIES]], owner, now)
+
+
+def forget_removed(defined: Mapping[str, Entry], owner: str, now: datetime) -> None:
+    """Drop the cursors of entries that have left the code, so that one which comes back starts from then."""
+    with reading() as db:
+        others = [beat.id for beat in live_processes(db, BEAT) if beat.id != owner]
+        unowned = entries.c.owner.is_(None) | entries.c.owner.not_in(others)
+        abandoned = entries.c.command.is_(None) & (entries.c.next_slot < now - FORGET_AFTER) & unowned
+        names = [name for name in db.scalars(select(entries.c.name).where(abandoned)) if name not in defined]
+    if names:
+        with transaction() as db:
+            db.execute(delete(entries).where(entries.c.name.in_(names[:MAX_ENTRIES]), abandoned))
+
+
+def unknown_to_the_beats(db: Session, defined: Mapping[str, Entry]) -> list[str]:
+    """The entries that no beat has stored with the times that this process has for them."""
+    stored = dict(db.execute(select(entries.c.name, entries.c.timing)).all())
+    return [name for name, entry in defined.items() if stored.get(name) != entry.timing.stored]
 
 
 def insert_missing(db: Session, new: Sequence[Entry], now: datetime, **columns: Any) -> int:

@@ -49,8 +49,8 @@ class Entry:
     #: Each is a function and the truth value that lets the run go ahead.
     conditions: tuple[tuple[Function, bool], ...] = ()
     before: tuple[Function, ...] = ()
-    #: Each is a function and the states after which it is called.
-    after: tuple[tuple[Function, tuple[str, ...]], ...] = ()
+    #: Each is a function, the states after which it is called, and whether it is given the output.
+    after: tuple[tuple[Function, tuple[str, ...], bool], ...] = ()
     #: Each is a path and whether to append to it.
     output_files: tuple[tuple[str, bool], ...] = ()
     #: Each is an address and the states after which it gets the output.
@@ -88,7 +88,9 @@ class Entry:
     def _hooks(self) -> list[Hook]:
         hooks = []
         if self.after or self.output_files:
-            states = {state for _, on in self.after for state in on} | ({DONE, FAILED} if self.output_files else set())
+            states = {state for _, on, _ in self.after for state in on} | (
+                {DONE, FAILED} if self.output_files else set()
+            )
             request = known_jobs()[AFTER_JOB].request({"entry": self.name})
             hooks.append(hook(request, on=[each for each in (DONE, FAILED, CANCELLED) if each in states], queue=None))
         for address, on in self.output_emails:

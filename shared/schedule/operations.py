@@ -4,20 +4,21 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 
-from sqlalchemy import case, delete, select, update
+from sqlalchemy import delete, select
 
 from shared import clock
 from shared.database import reading, transaction
 from shared.errors import BadInput, Refused
 from shared.keys import seal
 from shared.logs import current_request_id
-from shared.queue.requests import TURN_GATE, record
+from shared.queue.requests import record
 from shared.queue.switches import MAINTENANCE, switched_on, turn_off, turn_on
-from shared.queue.tables import LIVE, TAKES_SLOT, horizons, runs
+from shared.queue.tables import TAKES_SLOT, forgotten, horizons, runs
 from shared.schedule.catalogue import all_entries, find_entry
 from shared.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle
 from shared.schedule.definitions import insert_missing
 from shared.schedule.entry import Entry
+from shared.schedule.overlap import lift_all
 from shared.schedule.planner import lock_entries, plan_due
 from shared.schedule.registry import Schedule, schedule
 from shared.schedule.tables import entries
@@ -106,7 +107,7 @@ def backfill(name: str, start: datetime, end: datetime) -> list[int]:
         insert_missing(db, [entry], now)
         lock_entries(db, entries.c.name == entry.name, wait=True)
         ran = select(runs.c.slot).where(runs.c.schedule == entry.name, runs.c.slot.between(start, end), TAKES_SLOT)
-        taken = set(db.scalars(ran))
+        taken = {*db.scalars(ran), *db.scalars(select(forgotten.c.slot).where(forgotten.c.schedule == entry.name))}
         # Read second: if a prune deleted runs before the first read, this one sees its horizon.
         horizon = db.scalar(select(horizons.c.slot).where(horizons.c.schedule == entry.name))
         if slots and horizon and slots[0] <= horizon:
@@ -142,12 +143,8 @@ def remove(name: str) -> None:
 
 def clear_cache() -> int:
     """Let the runs that are live now block no more slots. Returns how many there were."""
-    blocking = runs.c.schedule.is_not(None) & LIVE & ~runs.c.lifted & ~(runs.c.held & (runs.c.attempt == 0))
-    ungated = case((runs.c.gate.startswith(TURN_GATE) & ~runs.c.held, None), else_=runs.c.gate)
     with transaction() as db:
-        return len(
-            db.execute(update(runs).where(blocking).values(lifted=True, gate=ungated).returning(runs.c.id)).all()
-        )
+        return lift_all(db)
 
 
 def interrupt() -> None:

@@ -4,20 +4,21 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, Row, bindparam, func, select, update
 from sqlalchemy.orm import Session
 
 from shared.database import reading, transaction
 from shared.queue.requests import Request, record
 from shared.queue.switches import switched_on
-from shared.queue.tables import LIVE, TAKES_SLOT, runs
+from shared.queue.tables import TAKES_SLOT, runs
 from shared.schedule.catalogue import added_entry
-from shared.schedule.decisions import LiveRun, Pass, Start, decide, obstacle
+from shared.schedule.decisions import Pass, Start, decide, obstacle
 from shared.schedule.entry import Entry
+from shared.schedule.overlap import blockers, lift_expired
 from shared.schedule.skips import Skips, record_skips
 from shared.schedule.tables import entries
 from shared.schedule.timing import stored_timing
@@ -25,8 +26,6 @@ from shared.schedule.timing import stored_timing
 log = logging.getLogger(__name__)
 MAX_ENTRIES = 2000
 MAX_SLOTS = 20_000
-#: An entry that is this overdue although a beat is planning has been removed from the code.
-FORGET_AFTER = timedelta(hours=1)
 
 EntryRow = Row[*tuple[Any, ...]]
 
@@ -69,8 +68,6 @@ def plan_due(defined: Mapping[str, Entry], now: datetime, *, only_skips: bool = 
             total.run_ids += plan.run_ids
             if not plan.unfinished:
                 break
-    if not only_skips:
-        _forget([row.name for row in found if not row.command and row.name not in defined], now)
     return total
 
 
@@ -85,17 +82,20 @@ def plan_rows(
     plan = Plan()
     if not rows:
         return plan
-    names = [row.name for row in rows]
-    switches, live, taken = switched_on(db), _live_runs(db, names), _backfilled(db, names)
+    defined = {row.name: entry for row in rows if (entry := definition(row))}
+    lift_expired(db, defined.values(), now)
+    switches, live, taken = switched_on(db), blockers(db, list(defined)), _backfilled(db, list(defined))
     cursors: dict[str, dict[str, Any]] = {}
     for row in rows:
-        if (entry := definition(row)) is None:
+        if (entry := defined.get(row.name)) is None:
             continue
         upcoming = stored_timing(row.timing).slots(row.planned_until)
         slots, following = _split(upcoming, now)
         more_due = following is not None and following <= now
         plan.unfinished |= more_due
-        verdicts = decide(entry, slots, now, switches=switches, live=live[row.name], more_due=more_due) if slots else []
+        verdicts = (
+            decide(entry, slots, now, switches=switches, live=live.get(row.name), more_due=more_due) if slots else []
+        )
         last_skip = _add(plan, entry, row, slots, verdicts, taken[row.name])
         until = slots[-1] if more_due else max(now, row.planned_until)
         cursors[row.name] = {"entry": row.name, "planned_until": until, "next_slot": following, "last_skip": last_skip}
@@ -137,18 +137,6 @@ def _add(
     return extends
 
 
-def _live_runs(db: Session, names: Sequence[str]) -> dict[str, list[LiveRun]]:
-    """For each entry, the oldest and newest of its live runs, of those that wait their turn and of the rest."""
-    found: dict[str, list[LiveRun]] = defaultdict(list)
-    columns = (func.min(runs.c.id), func.min(runs.c.created_at), func.max(runs.c.id), func.max(runs.c.created_at))
-    query = select(runs.c.schedule, runs.c.in_turn, *columns).where(runs.c.schedule.in_(names), LIVE, ~runs.c.lifted)
-    for name, in_turn, oldest, oldest_at, newest, newest_at in db.execute(
-        query.group_by(runs.c.schedule, runs.c.in_turn)
-    ):
-        found[name] = sorted([*found[name], LiveRun(oldest, oldest_at, in_turn), LiveRun(newest, newest_at, in_turn)])
-    return found
-
-
 def _backfilled(db: Session, names: Sequence[str]) -> dict[str, set[datetime]]:
     """The slots beyond each cursor that have a run already."""
     found: dict[str, set[datetime]] = defaultdict(set)
@@ -161,10 +149,3 @@ def _backfilled(db: Session, names: Sequence[str]) -> dict[str, set[datetime]]:
                 db.scalars(select(runs.c.slot).where(runs.c.schedule == name, runs.c.slot >= slot, TAKES_SLOT))
             )
     return found
-
-
-def _forget(undefined: list[str], now: datetime) -> None:
-    if undefined:
-        with transaction() as db:
-            overdue = entries.c.next_slot < now - FORGET_AFTER
-            db.execute(delete(entries).where(entries.c.name.in_(undefined[:MAX_ENTRIES]), overdue))

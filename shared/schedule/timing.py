@@ -106,7 +106,10 @@ class Timing:
             return cron.occurrences(self.period, self.zone, after)
         first = (int(after.timestamp() // self.period) + 1) * self.period
         instants = (datetime.fromtimestamp(each, UTC) for each in count_from(first, self.period))
-        return (Occurrence(each, self._wall(each)) for each in takewhile(lambda each: each.year < 9000, instants))
+        return (
+            Occurrence(each, self._wall(each))
+            for each in takewhile(lambda each: each.year < clock.END_OF_TIME, instants)
+        )
 
     def _wall(self, instant: datetime) -> datetime:
         return instant.astimezone(self.zone).replace(tzinfo=None)

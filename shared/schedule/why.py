@@ -11,8 +11,9 @@ from shared import clock
 from shared.clock import iso
 from shared.database import reading
 from shared.queue.history import Run, read_runs
+from shared.queue.leases import BEAT, live_processes
 from shared.queue.switches import switched_on
-from shared.queue.tables import DONE, QUEUED, RUNNING, SKIPPED, TAKES_SLOT, horizons, runs, state_is
+from shared.queue.tables import DONE, QUEUED, RUNNING, SKIPPED, TAKES_SLOT, forgotten, horizons, runs, state_is
 from shared.schedule import cron
 from shared.schedule.catalogue import find_entry
 from shared.schedule.decisions import HICCUP, MISSED, obstacle
@@ -58,6 +59,10 @@ class _Inquiry:
         if moved := self._moved(at):
             return moved
         text = f"{iso(at)} is no slot of this entry ({timing.words()}, {timing.timezone})."
+        if (at - _CLOCK_CHANGE).astimezone(timing.zone).utcoffset() != (at + _CLOCK_CHANGE).astimezone(
+            timing.zone
+        ).utcoffset():
+            text += " Daylight saving changed the clocks about then."
         if self.stored and at < self.stored.since:
             text += f" It has had these times since {iso(self.stored.since)}."
         if before := timing.latest_slot(at):
@@ -79,10 +84,14 @@ class _Inquiry:
         verdict = "missed" if run.reason == MISSED else run.state
         if run.state == SKIPPED:
             text = f"{iso(at)} was {verdict}. {run.reason}"
+            if at not in (run.slot, run.last_slot) and self.stored and at < self.stored.since:
+                text = f"The entry had other times then. If {iso(at)} was one of them, it was {verdict}. {run.reason}"
             if run.slot and run.last_slot and (run.slots or 1) > 1:
                 text += f" That holds for {run.slots:,} slots, from {iso(run.slot)} to {iso(run.last_slot)}."
         elif run.state in (QUEUED, RUNNING):
             text = f"{iso(at)} is run {run.id}, which is {run.state}. {run.reason or ''}".strip()
+        elif run.attempt == 0:
+            text = f"{iso(at)} was run {run.id}, which was {run.state} before it started. {run.reason}"
         else:
             ended = f"{run.state} at {iso(run.finished_at or at)}"
             text = f"{iso(at)} ran as run {run.id}: {ended}." + ("" if run.state == DONE else f" {run.reason}")
@@ -92,7 +101,14 @@ class _Inquiry:
 
     def _unrecorded(self, at: datetime) -> Answer:
         horizon = self.db.scalar(select(horizons.c.slot).where(horizons.c.schedule == self.entry.name))
-        if at > self.now - HICCUP:
+        was_forgotten = select(forgotten).where(forgotten.c.schedule == self.entry.name, forgotten.c.slot == at)
+        beat_alive = bool(live_processes(self.db, BEAT))
+        if self.db.execute(was_forgotten).first():
+            verdict, text = "pruned", "had a run that failed or was cancelled, and an operator has deleted it."
+        elif beat_alive and (self.stored is None or self.stored.timing != self.entry.timing.stored):
+            text = "is not a time that the running beat has for this entry. Restart the beat with this code."
+            verdict = "not scheduled yet"
+        elif at > self.now - HICCUP:
             blocked = obstacle(self.entry, switched_on(self.db))
             verdict, text = "upcoming", "is still to come."
             text += f" As things stand it will be skipped. {blocked[0].replace(' was ', ' is ')}" if blocked else ""
@@ -103,6 +119,8 @@ class _Inquiry:
         elif at <= self.stored.since:
             text = f"did not run: no beat had this entry, with these times, until {iso(self.stored.since)}."
             verdict = "not scheduled yet"
+        elif at > self.stored.planned_until and beat_alive:
+            verdict, text = "missed", "has not been planned yet, although a beat is alive. Its log may say why."
         elif at > self.stored.planned_until:
             verdict, text = "missed", "has not been planned. No beat was alive then, and none has been since."
         else:

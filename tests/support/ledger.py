@@ -10,6 +10,7 @@ from shared.queue import history, ledger
 from shared.queue.history import RunFilter
 from shared.queue.inline import run_in_caller
 from shared.queue.tables import leases, runs
+from shared.schema import db_now
 from tests.support.waiting import wait_for
 
 ENDED = ("done", "failed", "skipped", "cancelled")
@@ -63,7 +64,7 @@ def change(run_id, **columns):
 
 def expire_leases():
     with transaction() as db:
-        db.execute(update(leases).values(expires_at=clock.now() - timedelta(hours=1)))
+        db.execute(update(leases).values(expires_at=db_now(-3600)))
 
 
 def work_off():

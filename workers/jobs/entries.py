@@ -12,10 +12,10 @@ from shared.queue import Permanent, Postpone, Skip, current_run, job
 from shared.queue.attempt import Attempt
 from shared.queue.executor import before_job
 from shared.queue.history import Run, get_run, output_of
-from shared.queue.ledger import Ending, Outcome
+from shared.queue.ledger import Ending, Outcome, mark_under_way
 from shared.queue.tables import CANCELLED, DONE
 from shared.schedule import schedule
-from shared.schedule.builder import accepts, name_of
+from shared.schedule.builder import name_of
 from shared.schedule.entry import AFTER_JOB, CALL_JOB, EMAIL_JOB, EXEC_JOB, Entry
 from shared.schedule.shell import run_shell
 from shared.schedule.skips import absorb_previous
@@ -72,9 +72,11 @@ def _before(attempt: Attempt) -> None:
             if attempt.attempt == 1:
                 absorb_previous(db, entry, attempt.id, attempt.slot, reason)
         raise Skip(reason)
-    if attempt.claim.failures == 0:
-        for function in entry.before:
-            _try(f"The before hook {name_of(function)}", function)
+    for function in entry.before:
+        _try(f"The before hook {name_of(function)}", function)
+    # From here on the slot has run. A retry that asked again could turn its failure into a skip.
+    with transaction() as db:
+        mark_under_way(db, attempt.claim)
 
 
 before_job.append(_before)
@@ -96,12 +98,9 @@ def _after_steps(entry: Entry, run: Run, output: str) -> Iterator[tuple[str, Cal
         place, name = (Folder(Path(path).parent), Path(path).name) if path.startswith("/") else (storage(), path)
         write = place.append if append else place.replace
         yield f"Writing {path}", partial(write, name, output.encode())
-    for function, states in entry.after:
+    for function, states, wants_output in entry.after:
         if run.state in states:
-            yield (
-                f"The hook {name_of(function)}",
-                partial(function, output) if accepts(function, output) else function,
-            )
+            yield f"The hook {name_of(function)}", partial(function, output) if wants_output else function
 
 
 def _try(name: str, step: Callable[[], object]) -> str | None:

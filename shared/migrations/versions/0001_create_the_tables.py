@@ -38,6 +38,12 @@ def upgrade() -> None:
     )
     op.create_index(op.f("entries_next_slot_idx"), "entries", ["next_slot"], unique=False)
     op.create_table(
+        "forgotten",
+        sa.Column("schedule", sa.Text(), nullable=False),
+        sa.Column("slot", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("schedule", "slot", name=op.f("forgotten_pkey")),
+    )
+    op.create_table(
         "horizons",
         sa.Column("schedule", sa.Text(), nullable=False),
         sa.Column("slot", sa.DateTime(timezone=True), nullable=False),
@@ -49,6 +55,7 @@ def upgrade() -> None:
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("finding", sa.JSON(), nullable=False),
         sa.Column("since", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("raised_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
         sa.PrimaryKeyConstraint("id", name=op.f("incidents_pkey")),

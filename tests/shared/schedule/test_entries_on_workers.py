@@ -130,3 +130,25 @@ def test_worker_without_the_entrys_code_leaves_the_run_for_one_that_has_it():
     schedule.remove("it")
     work_off()
     assert (run(run_id).state, run(run_id).failures, output(run_id)) == ("queued", 0, "")
+
+
+def test_retry_does_not_ask_the_conditions_again(clockwork):
+    calls = []
+
+    def half_done():
+        calls.append("job")
+        raise ConnectionError
+
+    schedule.call(half_done).hourly().tries(2).when(lambda: not calls).before(lambda: calls.append("before"))
+    clockwork.tick("00:30", "01:00")
+    work_off()
+    assert (calls, all_runs()[0].state) == (["before", "job", "job"], "failed")
+
+
+def test_optional_parameter_of_a_hook_is_not_given_the_output():
+    seen = []
+    entry = schedule.exec("echo hi").name("it").daily()
+    entry.after(lambda dry_run=False: seen.append(dry_run)).on_success(lambda dry_run=False: seen.append(dry_run))
+    entry.on_success(lambda output="": seen.append(output)).on_success(seen.append)
+    triggered()
+    assert seen == [False, False, "hi\n", "hi\n"]

@@ -1,7 +1,7 @@
 import pytest
 
 from shared import clock
-from shared.database import transaction
+from shared.database import reading, transaction
 from shared.errors import Refused
 from shared.queue import job
 from shared.queue.jobs import known_jobs
@@ -11,10 +11,10 @@ from shared.queue.limits import admit
 from shared.queue.retention import delete_runs
 from shared.schedule import operations, schedule
 from shared.schedule.decisions import MISSED
-from shared.schedule.definitions import store_definitions
+from shared.schedule.definitions import forget_removed, store_definitions, unknown_to_the_beats
 from shared.schedule.registry import Schedule
 from shared.schedule.why import why
-from tests.support.ledger import all_runs, claim, end, run
+from tests.support.ledger import all_runs, claim, end, expire_leases, run
 
 
 @pytest.fixture
@@ -110,6 +110,70 @@ def test_block_ends_after_its_minutes(no_entries, clockwork):
         "00:04",
         "00:05-00:05",
     ]
+
+
+def test_expired_block_does_not_hold_a_caught_up_run(no_entries, clockwork):
+    schedule.job(job("work")(lambda: None)).name("it").hourly().without_overlapping(10)
+    clockwork.tick("00:30", "01:00")
+    claim(all_runs()[0].id)
+    clockwork.tick("02:02")
+    assert [each.slot for each in admitted()] == [at("02:00")]
+
+
+def test_catching_up_on_all_drops_no_slot_meanwhile_and_then_skips_as_usual(no_entries, clockwork):
+    schedule.job(job("work")(lambda: None)).name("it").every_minute().catch_up("all")
+    clockwork.tick("00:00", "00:02:30", "00:03")
+    for caught_up in all_runs()[:2]:
+        end(claim(caught_up.id))
+    clockwork.tick("00:04")
+    assert record() == ["00:01", "00:02", "00:03", ("00:04-00:04", 1, "Run 3 was still live.")]
+
+
+def test_slot_that_was_owed_before_maintenance_is_caught_up(no_entries, clockwork):
+    schedule.command("exports:prune").name("it").hourly()
+    clockwork.tick("08:59:50")
+    clockwork.set("09:00:20")
+    operations.down()
+    clockwork.set("10:30")
+    operations.up()
+    assert record() == ["09:00", ("10:00-10:00", 1, "TaskFlow was in maintenance mode.")]
+
+
+def test_forgotten_run_is_not_repeated_and_blocks_no_other_backfill(entry, clockwork, taskflow):
+    entry.hourly()
+    clockwork.tick("00:30", "03:00")
+    end(claim(all_runs(state="queued")[0].id), Ending.PERMANENT, "Broken")
+    taskflow("queue:forget", "all")
+    assert [run(each).slot for each in operations.backfill("it", at("01:00"), at("03:00"))] == [
+        at("01:00"),
+        at("02:00"),
+    ]
+    assert "an operator has deleted it" in why("it", at("03:00")).explanation
+
+
+def test_cursor_of_a_removed_entry_is_dropped_unless_a_living_beat_owns_it(entry, clockwork):
+    entry.hourly()
+    owner = clockwork.new_beat()
+    clockwork.tick("00:30")
+    for stored in (1, 0):
+        forget_removed({}, "another beat", at("05:00"))
+        with reading() as db:
+            assert len(unknown_to_the_beats(db, schedule.entries())) == 1 - stored
+        owner.lease.release()
+
+
+def test_beat_that_was_not_restarted_or_cannot_plan_is_named(entry, clockwork, taskflow):
+    entry.hourly()
+    beat = clockwork.new_beat()
+    clockwork.tick("00:30")
+    schedule.job("work").name("new").hourly()
+    clockwork.set("01:05")
+    beat.lease.renew()
+    assert "Restart the beat" in why("new").explanation
+    assert "although a beat is alive" in why("it").explanation
+    report = taskflow("doctor", code=1)
+    assert "these entries are overdue: it." in report
+    assert "has other times for them: new." in report
 
 
 def test_clear_cache_lifts_present_blocks(entry, clockwork):
@@ -268,6 +332,7 @@ def test_why_answers_for_any_time(entry, clockwork):
     end(claim(all_runs()[0].id), Ending.PERMANENT, "Broken")
     clockwork.tick("05:00", "06:00")
     clockwork.set("07:30")
+    expire_leases()
 
     expected = {
         "00:00": ("not scheduled yet", "until 2027-01-04T00:30:00Z"),
