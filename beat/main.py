@@ -13,10 +13,11 @@ from typing import Any
 import dramatiq
 import pendulum
 from dramatiq.brokers.stub import StubBroker
+from sqlalchemy.exc import DBAPIError
 
 from beat.planning import Beat
 from shared import clock
-from shared.database import OUTAGES, cause_of
+from shared.database import cause_of
 from shared.operations.watcher import Watcher
 from shared.queue.leases import BEAT, Lease
 from shared.schedule import schedule
@@ -60,7 +61,7 @@ class Tick(dramatiq.Actor[[], None]):
             self.beat.tick(clock.now())
         except Exception as error:
             if not self._failing:
-                log.error("Cannot plan; trying on: %s", cause_of(error), exc_info=not isinstance(error, OUTAGES))
+                log.error("Cannot plan; trying on: %s", cause_of(error), exc_info=not isinstance(error, DBAPIError))
             self._failing = True
         else:
             if self._failing:

@@ -63,9 +63,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except (Refused, StorageError, OSError) as error:
         _fail(str(error), 2 if isinstance(error, BadInput) else 1)
     except DBAPIError as error:
-        cause = cause_of(error)
-        unmigrated = "no such table" in cause or getattr(error.orig, "sqlstate", None) == "42P01"
-        _fail(f"The database failed: {cause}." + " Run `taskflow migrate`." * unmigrated, 1)
+        _fail(f"The database failed: {cause_of(error)}", 1)
 
 
 def _fail(message: str, code: int) -> NoReturn:

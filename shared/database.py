@@ -94,7 +94,9 @@ def upsert(table: Table | type[Any]) -> postgresql.Insert | sqlite.Insert:
 def cause_of(error: BaseException) -> str:
     """A database error in one line, without its SQL."""
     cause = error.orig if isinstance(error, DBAPIError) else error
-    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+    line = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    unmigrated = line.startswith("no such table") or getattr(cause, "sqlstate", None) == "42P01"
+    return f"{line}. Run `taskflow migrate`." if unmigrated else line
 
 
 @cache

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable
 
 import dramatiq
 from sqlalchemy import Connection, select
+from sqlalchemy.exc import DBAPIError
 
-from shared.database import OUTAGES, cause_of, engine, reading, transaction
+from shared.database import cause_of, engine, reading, transaction
 from shared.queue.attempt import Attempt
 from shared.queue.broker import LEDGER
 from shared.queue.executor import log_ending, store
@@ -102,7 +103,7 @@ class LedgerConsumer(dramatiq.Consumer):
                 self._round()
         except Exception as error:
             if not self._failing:
-                unexpected = not isinstance(error, OUTAGES)
+                unexpected = not isinstance(error, DBAPIError)
                 log.error("The ledger is unavailable; trying on: %s", cause_of(error), exc_info=unexpected)
             self._failing, self._audit_at = True, 0.0
             time.sleep(RETRY_SECONDS)

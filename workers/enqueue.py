@@ -11,8 +11,9 @@ import sys
 from typing import NoReturn
 
 from dramatiq.cli import make_argument_parser
+from sqlalchemy.exc import DBAPIError
 
-from shared.database import OUTAGES, cause_of
+from shared.database import cause_of
 from shared.errors import BadInput, Refused
 from shared.queue.flags import arguments_from
 from shared.queue.jobs import find_job
@@ -31,7 +32,7 @@ def job() -> NoReturn:
     try:
         print(_dispatch(options.modules), flush=True)
         flush_publisher()
-    except (Refused, *OUTAGES) as error:
+    except (Refused, DBAPIError) as error:
         print(f"Error: {cause_of(error)}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, BadInput) else 1)
     finally:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import redis
-from sqlalchemy import Update, bindparam, select
+from sqlalchemy import Update, bindparam, select, true
 from sqlalchemy.orm import Session
 
 from shared.queue.backlog import may_start
 from shared.queue.jobs import known_jobs
 from shared.queue.ledger import Claim, claiming, still
+from shared.queue.limits import awaits_its_gate
 from shared.queue.redis_queue import HELD, Message, redis_queues
 from shared.queue.tables import QUEUED, runs, state_is
 from shared.schema import among
@@ -39,8 +40,9 @@ class Feed:
         self.only = set(only)
         #: In the order in which they are next asked.
         self.queues = sorted(only or {job.queue_name for job in known_jobs().values()})
+        self.served = runs.c.queue.in_(sorted(only)) if only else true()
         self.paused: set[str] = set()
-        self.startable = may_start(known_jobs())
+        self.startable = may_start(known_jobs()) & ~awaits_its_gate()
         self._unread: set[str] = set()
         self._has_redis = settings().queue_connection == "redis"
         self._redis_failed_at: float | None = None
@@ -89,13 +91,13 @@ class Feed:
         if len(claims) < offer.parameters.get("most", 0):
             self._unread.discard(offer.parameters["in_queue"])
 
-    def publish(self, messages: Sequence[Message], *, ring: bool) -> int:
+    def publish(self, messages: Sequence[Message], *, ring: bool, first_in_line: bool = False) -> int:
         """Returns how many of the messages Redis did not have."""
         queues = {message.queue for message in messages}
         self.notice(queues)
         if messages and self.uses_redis:
             try:
-                return redis_queues().publish(messages, ring=queues if ring else ())
+                return redis_queues().publish(messages, ring=queues if ring else (), first_in_line=first_in_line)
             except redis.RedisError as error:
                 self._rest_redis(error)
         return 0

@@ -4,21 +4,25 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import time
 from types import FrameType
+from typing import Any
 
 import dramatiq
+from sqlalchemy import ColumnElement, exists, or_, select
+from sqlalchemy.orm import Session
 
-from shared.database import OUTAGES, reading
+from shared.database import reading
 from shared.operations.watcher import Watcher
 from shared.queue import broker
 from shared.queue.backlog import DUE, any_run
 from shared.queue.jobs import known_jobs
 from shared.queue.keeper import Keeper
-from shared.queue.leases import ABANDONED, WORKER, Lease
+from shared.queue.leases import ABANDONED, WORKER, Lease, live_processes
 from shared.queue.publisher import flush_publisher
 from shared.queue.switches import NOT_SWITCHED_OFF
-from shared.queue.tables import QUEUED, runs, state_is
+from shared.queue.tables import QUEUED, RUNNING, runs, state_is
 from shared.schema import db_now
 from workers.consumer import LedgerConsumer
 
@@ -34,10 +38,16 @@ class Lifecycle(dramatiq.Middleware):
         # Dramatiq would apply --queues to the one queue that it sees; the consumer applies it to the real ones.
         named = ",".join(worker.consumer_whitelist or ()).lower().replace(",", " ").split()
         worker.consumer_whitelist = None
-        details = {"threads": worker.worker_threads, "queues": sorted(named) or None, "jobs": sorted(known_jobs())}
+        details: dict[str, Any] = {
+            "threads": worker.worker_threads,
+            "queues": sorted(named) or None,
+            "jobs": sorted(known_jobs()),
+        }
+        self._launcher = os.getppid()
+        self._family = details["family"] = f"{socket.gethostname()}:{self._launcher}"
+        self._ask_ledger_at = 0.0
         self.keeper = Keeper(Lease(WORKER, details), on_tick=self._supervise)
         self.consumer = broker.consumer = LedgerConsumer(self.keeper, threads=worker.worker_threads, queues=named)
-        self._launcher = os.getppid()
         self._stop_when_empty = float(os.environ.pop(STOP_WHEN_EMPTY, "inf"))
         self._signalled = False
         self._stop_dramatiq = signal.getsignal(signal.SIGTERM)
@@ -68,6 +78,8 @@ class Lifecycle(dramatiq.Middleware):
         flush_publisher()
 
     def _supervise(self) -> None:
+        if self.consumer.draining:
+            self.keeper.lease.details["draining"] = True
         if self._signalled:
             # Dramatiq would wait out its whole grace period for threads whose attempts are long over.
             if (stuck := self._stuck_for(UNWIND_SECONDS)) and len(stuck) == len(self.keeper.attempts):
@@ -77,7 +89,7 @@ class Lifecycle(dramatiq.Middleware):
             os.kill(os.getpid(), signal.SIGTERM)
         elif self.consumer.draining:
             pass  # the parent has been asked, and its signal is on the way
-        elif stuck := self._stuck_for(self.keeper.lease.seconds):
+        elif (stuck := self._stuck_for(self.keeper.lease.seconds)) and self._worth_restarting(len(stuck)):
             log.error("Run %d ignores its interruption. The workers restart once their other jobs end.", stuck[0])
             self._ask_parent(signal.SIGHUP)
         elif time.time() >= self._stop_when_empty and self._nothing_left():
@@ -93,14 +105,29 @@ class Lifecycle(dramatiq.Middleware):
         parent = multiprocessing.parent_process()
         os.kill(parent.pid if parent and parent.pid else os.getpid(), number)
 
+    def _worth_restarting(self, stuck: int) -> bool:
+        """A restart stops all the parent's children, so while threads are left it waits for long jobs to end."""
+        if 2 * stuck >= self.consumer.threads:
+            return True
+        if time.monotonic() < self._ask_ledger_at:
+            return False
+        self._ask_ledger_at = time.monotonic() + 1
+        with reading() as db:
+            return not any_run(
+                db, self._running_in_family(db), runs.c.started_at < db_now(-self.keeper.lease.seconds / 2)
+            )
+
     def _nothing_left(self) -> bool:
-        soon = DUE | ((runs.c.failures > 0) & (runs.c.run_at <= db_now(60)))
-        mine = [runs.c.job.in_(known_jobs()), *([runs.c.queue.in_(only)] if (only := self.consumer.feed.only) else [])]
         if not self.consumer.idle:
             return False
-        try:
-            with self.consumer.round_lock, reading() as db:
-                waiting = any_run(db, state_is(QUEUED), soon, NOT_SWITCHED_OFF, *mine) or any_run(db, ABANDONED)
-                return self.consumer.idle and not waiting
-        except OUTAGES:
-            return False
+        soon = DUE | ((runs.c.failures > 0) & (runs.c.run_at <= db_now(60)))
+        waiting = state_is(QUEUED) & soon & NOT_SWITCHED_OFF & runs.c.job.in_(known_jobs()) & self.consumer.feed.served
+        with reading() as db:
+            # One statement, so that a run cannot slip from one state to the other unseen.
+            return not db.scalar(
+                select(or_(*(exists().where(each) for each in (waiting, ABANDONED, self._running_in_family(db)))))
+            )
+
+    def _running_in_family(self, db: Session) -> ColumnElement[bool]:
+        family = [each.id for each in live_processes(db, WORKER) if each.details.get("family") == self._family]
+        return state_is(RUNNING) & runs.c.worker.in_(family)

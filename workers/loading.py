@@ -13,6 +13,7 @@ from shared.discovery import import_all
 from shared.errors import BadInput, Refused
 from shared.logs import configure_logging
 from shared.queue import broker
+from shared.queue.jobs import known_jobs
 from shared.schedule import schedule
 from shared.settings import settings
 
@@ -38,6 +39,8 @@ def load() -> None:
         raise
     except Exception as error:
         raise BadInput(_explain(error, modules)) from error
+    for job in known_jobs().values():
+        job.signature.check()
     schedule.entries()
 
 

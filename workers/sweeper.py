@@ -15,7 +15,7 @@ from shared.database import reading, transaction
 from shared.queue.backlog import waiting_queues
 from shared.queue.jobs import known_jobs
 from shared.queue.leases import Lease, anything_expired, rescue_expired
-from shared.queue.limits import admit, open_gates
+from shared.queue.limits import admit, gate_older_runs, hold_stranded, open_gates
 from shared.queue.redis_queue import Message
 from shared.queue.switches import paused_queues
 from shared.queue.tables import HAS_LOST_A_WORKER, QUEUED, runs, state_is
@@ -36,7 +36,7 @@ class Sweeper:
         self.lost: list[Row[*tuple[Any, ...]]] = []
         self.due_at = 0.0
         self._rested_at = 0.0
-        self._rescue_at = 0.0
+        self._rescue_at = self._mend_at = 0.0
         waiting = state_is(QUEUED) & feed.startable
         self._head = (
             select(runs.c.id, runs.c.queue, runs.c.run_at)
@@ -46,7 +46,7 @@ class Sweeper:
         )
         self._lost = (
             select(runs.c.id, runs.c.queue, (runs.c.failures + 1 >= runs.c.tries).label("last_try"))
-            .where(waiting, HAS_LOST_A_WORKER, *([runs.c.queue.in_(feed.only)] if feed.only else []))
+            .where(waiting, HAS_LOST_A_WORKER, feed.served)
             .order_by(runs.c.run_at)
             .limit(PAGE)
         )
@@ -57,12 +57,13 @@ class Sweeper:
     def sweep(self) -> None:
         began = time.monotonic()
         self._rescue()
+        self._mend_gates()
         with reading() as db:
             waiting = set(filter(self.feed.serves, waiting_queues(db)))
             self.feed.paused = paused_queues(db) if waiting else set()
             waiting -= self.feed.paused
             self.lost = list(db.execute(self._lost)) if waiting else []
-            gates = open_gates(db) if waiting else {}
+            gates = open_gates(db, self.feed.served) if waiting else {}
             for queue in waiting:
                 self._publish_head(db, queue)
         self.admit(gates)
@@ -74,8 +75,15 @@ class Sweeper:
     def admit(self, gates: Mapping[str, Iterable[str]]) -> None:
         for name, of_job in gates.items():
             with transaction() as db:
-                admitted = admit(db, known_jobs()[name], of_job)
+                admitted = admit(db, known_jobs()[name], of_job, self.feed.served)
             self.feed.publish(admitted, ring=True)
+
+    def _mend_gates(self) -> None:
+        if time.monotonic() >= self._mend_at:
+            self._mend_at = time.monotonic() + self.lease.seconds / 3
+            hold_stranded()
+            if gate_older_runs():
+                self._mend_at = 0.0
 
     def _rescue(self) -> None:
         if time.monotonic() < self._rescue_at or not self.lease.may_judge:
@@ -101,7 +109,7 @@ class Sweeper:
         for _ in range(MAX_PAGES):
             messages = list(map(Message._make, db.connection().execute(page, {"queue": queue}).all()))
             # No bell: a worker that lacks the job would hear it first, and drop the message again.
-            if self.feed.publish(messages, ring=False) <= PAGE // 2:
+            if self.feed.publish(messages, ring=False, first_in_line=page is self._head) <= PAGE // 2:
                 return
             last = messages[-1]
             page = self._head.where(tuple_(runs.c.run_at, runs.c.id) > (last.run_at, last.run_id))

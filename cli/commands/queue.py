@@ -8,6 +8,7 @@ import click
 from cli.base import ID, command, json_option, progress_bar, show
 from cli.commands.runs import show_runs
 from shared.database import reading, transaction
+from shared.errors import BadInput
 from shared.queue import control
 from shared.queue.backlog import queue_statuses
 from shared.queue.flags import parse_flags
@@ -27,7 +28,11 @@ from shared.schedule import operations
 def enqueue(job: str, flags: tuple[str, ...], queue: str | None, delay: float, unique: str | None) -> None:
     """Queue a run of a job, and print its id."""
     found = find_job(job)
-    click.echo(found.using(queue=queue, delay=delay, unique=unique).dispatch(**parse_flags(found, flags)))
+    arguments = parse_flags(found, flags)
+    for name, value in {"queue": queue, "delay": delay, "unique": unique}.items():
+        if value and name in found.signature.parameters and name not in arguments:
+            raise BadInput(f"Both enqueue and {found.name} take --{name}. Give the job's own after a lone --.")
+    click.echo(found.using(queue=queue, delay=delay, unique=unique).dispatch(**arguments))
 
 
 @command("queue:status")

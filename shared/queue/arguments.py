@@ -32,8 +32,15 @@ class Signature:
     @cached_property
     def types(self) -> dict[str, Any]:
         # Resolved at first use, when the names that the annotations mention have all been defined.
-        hints = get_type_hints(self._function, include_extras=True)
+        try:
+            hints = get_type_hints(self._function, include_extras=True)
+        except NameError as error:
+            raise BadInput(f"Job {self.job}: its annotations must exist at run time, but {error}.") from None
         return {name: hints.get(name, Any) for name in self.parameters}
+
+    def check(self) -> None:
+        """Raise now if no arguments could ever be stored for this signature."""
+        self.dump({})
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Name each argument. Defaults are left out, so that the code which runs the job supplies them."""
@@ -89,7 +96,7 @@ class Signature:
         try:
             shape = TypedDict("Arguments", self.types, total=False)  # type: ignore[misc]
             return TypeAdapter(with_config(_CONFIG)(shape))  # type: ignore[arg-type]
-        except (PydanticUserError, NameError) as error:
+        except PydanticUserError as error:
             cause = str(error).partition(". ")[0]
             raise BadArguments(f"{self.job} has a parameter that JSON cannot carry: {cause}.") from None
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Select, exists, func, literal_column, select
+from sqlalchemy import ColumnElement, Select, exists, false, func, literal_column, select
 from sqlalchemy.orm import Session
 
 from shared.queue.jobs import known_jobs
@@ -18,9 +18,12 @@ DUE = runs.c.run_at <= db_now()
 
 def may_start(jobs: Collection[str]) -> ColumnElement[bool]:
     """True of a queued run that a worker which knows these jobs could start now."""
+    return DUE & ~runs.c.held & NOT_SWITCHED_OFF & of_jobs(jobs)
+
+
+def of_jobs(names: Collection[str]) -> ColumnElement[bool]:
     # Written into the statement, which is prepared once. A job's name has no character that needs quoting.
-    known = runs.c.job.in_([literal_column(f"'{name}'") for name in sorted(jobs)])
-    return DUE & ~runs.c.held & NOT_SWITCHED_OFF & known
+    return runs.c.job.in_([literal_column(f"'{name}'") for name in sorted(names)]) if names else false()
 
 
 def _waiting_queues() -> Select[str]:

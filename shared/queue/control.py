@@ -1,21 +1,19 @@
 """What an operator does to a run: retry, cancel or forget it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Row, delete, func, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from shared.database import reading, transaction, upsert
+from shared.database import OUTAGES, reading, transaction, upsert
 from shared.errors import Refused
-from shared.keys import Undecryptable, unseal
-from shared.queue.arguments import BadArguments
+from shared.keys import seal, unseal
 from shared.queue.backlog import any_run
 from shared.queue.drivers import announce
 from shared.queue.history import RunFilter, get_run
-from shared.queue.jobs import known_jobs
+from shared.queue.jobs import Job, known_jobs
 from shared.queue.ledger import CLAIM_COLUMNS, Claim, Ending, Outcome, end_attempt, record_hooks
 from shared.queue.tables import CANCELLED, FAILED, LIVE, QUEUED, RUNNING, forgotten, runs
 from shared.schema import db_now
@@ -48,7 +46,7 @@ def retry(db: Session, run_id: int) -> None:
     reason = f"Run {run_id} was retried, so this hook no longer applies."
     db.execute(update(runs).where(stale).values(state=CANCELLED, reason=reason, error=None, finished_at=db_now()))
     if (job := known_jobs().get(run.job)) and job.retry_callback:
-        job.retry_callback(db, job.signature.load(unseal(run.arguments)))
+        _call_back(db, job, job.retry_callback, run)
     announce(db, queued)
 
 
@@ -63,8 +61,10 @@ def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") 
         db.execute(update(runs).where(runs.c.id == run_id).values(ended))
         record_hooks(db, claim, CANCELLED)
     if (job := known_jobs().get(run.job)) and job.cancel_callback:
-        with suppress(Undecryptable, BadArguments):  # a run that nothing can read must still be cancellable
-            job.cancel_callback(db, job.signature.load(unseal(run.arguments)))
+        try:
+            _call_back(db, job, job.cancel_callback, run)
+        except Refused as error:  # whatever is wrong with it, a run can be cancelled
+            db.execute(update(runs).where(runs.c.id == run_id).values(error=seal(str(error))))
 
 
 def forget(db: Session, run_id: int) -> None:
@@ -110,6 +110,16 @@ def _matching(only: RunFilter) -> Iterator[int]:
                 still_matches = any_run(db, runs.c.id == after, *only.conditions())
             if still_matches:
                 yield after
+
+
+def _call_back(db: Session, job: Job[...], callback: Callable[..., Any], run: Row[*tuple[Any, ...]]) -> None:
+    try:
+        with db.begin_nested():
+            callback(db, job.signature.load(unseal(run.arguments)))
+    except (Refused, *OUTAGES):
+        raise
+    except Exception as error:
+        raise Refused(f"The hook of {job.name} raised {type(error).__name__} for run {run.id}: {error}") from error
 
 
 def _locked(db: Session, run_id: int, verb: str, *states: str) -> Row[*tuple[Any, ...]]:

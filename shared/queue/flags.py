@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
 import click
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from shared.clock import parse_instant
 from shared.errors import BadInput
@@ -21,7 +21,7 @@ def parameters_of(job: Job[...]) -> list[click.Parameter]:
     made: list[click.Parameter] = []
     for name, parameter in job.signature.parameters.items():
         flag = name.replace("_", "-")
-        kind = _plain(job.signature.types[name])
+        kind = _plain(_annotation(job, name))
         note = f"[default: {parameter.default}]"
         if parameter.default is inspect.Parameter.empty:
             made.append(click.Argument([name]))
@@ -63,7 +63,15 @@ def parse_command(line: str) -> tuple[Job[...], dict[str, Any]]:
 
 
 def _read(job: Job[...], name: str, text: str) -> Any:
-    kind = _plain(job.signature.types.get(name, str))
+    annotation = _annotation(job, name)
+    kind = _plain(annotation)
+    if kind is Literal:
+        return {str(choice).lower(): choice for choice in _choices(annotation)}.get(text.strip().lower(), text)
+    if kind in (int, float, bool) and job.signature.types[name] is Any:
+        try:
+            return TypeAdapter(kind).validate_python(text)
+        except ValidationError:
+            raise BadInput(f"{job.name}: {name} must be of the type {kind.__name__}, like its default.") from None
     if kind is datetime:
         return parse_instant(text)
     if _is_structured(kind):
@@ -72,6 +80,19 @@ def _read(job: Job[...], name: str, text: str) -> Any:
         except ValueError:
             raise BadInput(f"{job.name}: {name} must be JSON, such as [1, 2].") from None
     return text
+
+
+def _annotation(job: Job[...], name: str) -> Any:
+    """A parameter with no annotation is typed like its default."""
+    annotation = job.signature.types.get(name, str)
+    default = job.signature.parameters[name].default if annotation is Any else None
+    return type(default) if isinstance(default, int | float | list | dict) else annotation
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for each in get_args(annotation) for choice in _choices(each)]
 
 
 def _is_structured(kind: Any) -> bool:

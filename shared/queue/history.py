@@ -168,7 +168,7 @@ class _Waits:
 
 
 def _reason(row: Row[*tuple[Any, ...]]) -> str | None:
-    return f"{row.reason}: {_opened(row.error)}" if row.error else row.reason
+    return f"{row.reason.rstrip('.')}: {_opened(row.error)}" if row.error else row.reason
 
 
 def _opened(sealed: str | None) -> str | None:

@@ -93,7 +93,7 @@ class Job(dramatiq.Actor[P, Any]):
     def request(self, arguments: Mapping[str, Any]) -> Request:
         """Describe a run of this job, without recording it."""
         sealed = seal(self.signature.dump(self.signature.bind((), arguments)))
-        return self._request(sealed, self._gate(arguments))
+        return self._request(sealed, self.gate(arguments))
 
     def on_failure(self, function: Callback) -> Callback:
         """Call `function(error, **arguments)` in a run of its own, after the last attempt has failed."""
@@ -124,12 +124,16 @@ class Job(dramatiq.Actor[P, Any]):
             hooks.append(hook(self.failure_hook._request(None, None), on=[FAILED], queue=self.hook_queue))
         return Request(self.name, self.queue_name, sealed, self.tries, self.backoff, self.timeout, gate, hooks)
 
-    def _gate(self, arguments: Mapping[str, Any]) -> str | None:
+    def gate(self, arguments: Mapping[str, Any]) -> str | None:
+        """Runs with the same gate share the job's limits."""
         key = self._concurrency_key
         if key is None:
             return "all" if self.concurrency or self.rate else None
-        complete = self.signature.with_defaults(arguments)
-        value = complete[key] if isinstance(key, str) else key(**complete)
+        value = (
+            self.signature.with_defaults(arguments)[key]
+            if isinstance(key, str)
+            else key(**self._wanted(key, arguments, after=0))
+        )
         # Hashed, because it comes from the arguments and its column is not encrypted.
         return hashlib.sha256(str(value).encode()).hexdigest()[:32]
 
@@ -140,10 +144,10 @@ class Job(dramatiq.Actor[P, Any]):
             raise BadInput(f"concurrency_key must be a function or a parameter's name, not {key!r}.")
         return key
 
-    def _wanted(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _wanted(self, function: Callable[..., Any], arguments: Mapping[str, Any], after: int = 1) -> dict[str, Any]:
         """A callback may leave out the arguments that it has no use for."""
         complete = self.signature.with_defaults(arguments)
-        parameters = list(inspect.signature(function).parameters.values())[1:]
+        parameters = list(inspect.signature(function).parameters.values())[after:]
         if any(each.kind is each.VAR_KEYWORD for each in parameters):
             return complete
         return {each.name: complete[each.name] for each in parameters if each.name in complete}

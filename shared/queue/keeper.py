@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from sqlalchemy import select
+from sqlalchemy.exc import DBAPIError
 
-from shared.database import OUTAGES, cause_of, reading, transaction
+from shared.database import cause_of, reading, transaction
 from shared.queue.attempt import Attempt
 from shared.queue.leases import Lease
 from shared.queue.ledger import Ending, Outcome, Report, save_report
@@ -32,6 +33,8 @@ class Keeper:
 
     def start(self) -> None:
         self._thread.start()
+        # Apart, because the database may be kept waiting by the very job that is overdue.
+        threading.Thread(target=self._enforce_timeouts, name="timeouts", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -44,15 +47,14 @@ class Keeper:
 
     def _run(self) -> None:
         while not self._stopped.wait(TICK_SECONDS):
-            self._end_overdue()
-            self._on_tick()
-            try:
-                self._talk_to_ledger()
-            except Exception as error:
-                if not self._failing:
-                    unexpected = not isinstance(error, OUTAGES)
-                    log.warning("The lease cannot be renewed: %s", cause_of(error), exc_info=unexpected)
-                self._failing = True
+            for duty in (self._talk_to_ledger, self._on_tick):
+                try:
+                    duty()
+                except Exception as error:
+                    if not self._failing:
+                        unexpected = not isinstance(error, DBAPIError)
+                        log.warning("The ledger is unavailable: %s", cause_of(error), exc_info=unexpected)
+                    self._failing = True
 
     def _talk_to_ledger(self) -> None:
         if self._stopped.is_set():
@@ -67,10 +69,11 @@ class Keeper:
             self._interrupt_disowned(running)
             self._save_reports(running)
 
-    def _end_overdue(self) -> None:
-        for attempt in self.attempts.copy():
-            if time.monotonic() - attempt.began > attempt.claim.timeout:
-                attempt.end(Outcome(Ending.FAILED, f"The attempt timed out after {attempt.claim.timeout:g} s."))
+    def _enforce_timeouts(self) -> None:
+        while not self._stopped.wait(TICK_SECONDS):
+            for attempt in self.attempts.copy():
+                if time.monotonic() - attempt.began > attempt.claim.timeout:
+                    attempt.end(Outcome(Ending.FAILED, f"The attempt timed out after {attempt.claim.timeout:g} s."))
 
     def _interrupt_disowned(self, running: list[Attempt]) -> None:
         """This is how a cancel reaches a job, and how a worker learns that it was given up for dead."""

@@ -79,7 +79,8 @@ class Process:
     renewed_at: datetime
 
     def serves(self, queue: str) -> bool:
-        return self.kind == WORKER and (not self.details["queues"] or queue in self.details["queues"])
+        working = self.kind == WORKER and not self.details.get("draining")
+        return working and (not self.details["queues"] or queue in self.details["queues"])
 
 
 def live_processes(db: Session, kind: str) -> list[Process]:

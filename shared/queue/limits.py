@@ -6,20 +6,24 @@ only when it could start without breaking the limit, so claiming it needs no fur
 
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import ColumnElement, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, exists, func, insert, select, true, update
 from sqlalchemy.orm import Session
 
-from shared.database import lock
+from shared.database import lock, reading, transaction
+from shared.keys import unseal
+from shared.queue.backlog import of_jobs
 from shared.queue.jobs import Job, known_jobs
+from shared.queue.leases import WORKER, live_processes
 from shared.queue.ledger import Claim, still
 from shared.queue.redis_queue import Message
 from shared.queue.requests import TURN_GATE
 from shared.queue.switches import NOT_SWITCHED_OFF
-from shared.queue.tables import LIVE, QUEUED, runs, starts
+from shared.queue.tables import LIVE, QUEUED, runs, starts, state_is
 from shared.schema import db_now
 
 BATCH = 200
 
+_EVERY_QUEUE = true()
 _GATED = runs.c.gate.is_not(None) & LIVE
 _WAITING = runs.c.held & (runs.c.run_at <= db_now())
 _other = runs.alias("other")
@@ -33,25 +37,24 @@ _ITS_TURN = ~runs.c.in_turn | ~exists().where(
     | (runs.c.slot.is_(None) & (_other.c.slot.is_not(None) | (_other.c.id < runs.c.id))),
 )
 _GATES = (
-    select(runs.c.job, runs.c.gate, func.count().filter(~runs.c.held))
-    .where(_GATED)
-    .group_by(runs.c.job, runs.c.gate)
-    .having(func.count().filter(_WAITING & NOT_SWITCHED_OFF) > 0)
-    .order_by(func.min(runs.c.run_at))
+    select(runs.c.job, runs.c.gate, func.count().filter(~runs.c.held)).where(_GATED).group_by(runs.c.job, runs.c.gate)
 )
 
 
-def open_gates(db: Session) -> dict[str, list[str]]:
+def open_gates(db: Session, served: ColumnElement[bool] = _EVERY_QUEUE) -> dict[str, list[str]]:
     """For each job known here, the gates at which runs wait although there is room."""
     jobs = known_jobs()
     found: dict[str, list[str]] = {}
-    for name, gate, admitted in db.execute(_GATES):
+    with_waiters = _GATES.having(func.count().filter(_WAITING & NOT_SWITCHED_OFF & served) > 0)
+    for name, gate, admitted in db.execute(with_waiters.order_by(func.min(runs.c.run_at))):
         if name in jobs and admitted < _width(jobs[name], gate) and len(found.get(name, ())) < BATCH:
             found.setdefault(name, []).append(gate)
     return found
 
 
-def admit(db: Session, job: Job[...], gates: Iterable[str]) -> list[Message]:
+def admit(
+    db: Session, job: Job[...], gates: Iterable[str], served: ColumnElement[bool] = _EVERY_QUEUE
+) -> list[Message]:
     """Let in as many runs as the job's limits allow, oldest first."""
     lock(db, f"gate {job.name}")
     allowance = _rate_allowance(db, job)
@@ -62,12 +65,50 @@ def admit(db: Session, job: Job[...], gates: Iterable[str]) -> list[Message]:
         here = _GATED & (runs.c.job == job.name) & (runs.c.gate == gate)
         room = min(_width(job, gate) - _count(db, here & ~runs.c.held), allowance - len(admitted))
         if room > 0:
-            first = select(runs.c.id).where(here, _WAITING, _ITS_TURN, NOT_SWITCHED_OFF)
+            first = select(runs.c.id).where(here, _WAITING, _ITS_TURN, NOT_SWITCHED_OFF, served)
             ids = db.scalars(first.order_by(runs.c.run_at, runs.c.id).limit(room)).all()
             # It joins the queue at the back, or a pile at one gate would stay ahead of everyone else.
             let_in = update(runs).where(runs.c.id.in_(ids), still(QUEUED)).values(held=False, run_at=db_now())
             admitted += map(Message._make, db.execute(let_in.returning(runs.c.id, runs.c.queue, runs.c.run_at)))
     return admitted
+
+
+def hold_stranded() -> None:
+    """Take back the places of admitted runs whose queue has since been paused or lost its workers."""
+    admitted = _GATED & ~runs.c.held & still(QUEUED) & (runs.c.run_at <= db_now())
+    with reading() as db:
+        rows = db.execute(select(runs.c.id, runs.c.queue, NOT_SWITCHED_OFF).where(admitted).limit(10 * BATCH)).all()
+        workers = live_processes(db, WORKER) if rows else []
+    if stranded := [run_id for run_id, queue, on in rows if not (on and any(each.serves(queue) for each in workers))]:
+        with transaction() as db:
+            db.execute(update(runs).where(runs.c.id.in_(stranded), still(QUEUED)).values(held=True))
+
+
+def awaits_its_gate() -> ColumnElement[bool]:
+    """True of a run that was dispatched before its job had a limit."""
+    limited = {name for name, job in known_jobs().items() if job.concurrency or job.rate}
+    return of_jobs(limited) & (runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE))
+
+
+def gate_older_runs() -> bool:
+    """Put a batch of such runs behind their gates. Returns whether there were any."""
+    with reading() as db:
+        older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
+        rows = sorted(db.execute(older.limit(5 * BATCH)))  # in one order, so that two workers cannot deadlock
+    if rows:
+        gates = [{"run": run_id, "gate": _gate_of(known_jobs()[name], sealed)} for run_id, name, sealed in rows]
+        with transaction() as db:
+            db.connection().execute(
+                update(runs).where(runs.c.id == bindparam("run"), still(QUEUED)).values(held=True), gates
+            )
+    return bool(rows)
+
+
+def _gate_of(job: Job[...], sealed: str) -> str | None:
+    try:
+        return job.gate(job.signature.load(unseal(sealed)))
+    except Exception:
+        return "unreadable"  # its attempt will say what is wrong with it
 
 
 def note_starts(db: Session, claims: Sequence[Claim]) -> None:

@@ -49,8 +49,11 @@ class RedisQueues:
         # Channels are shared by all the databases of a server.
         self._bell = f"taskflow:bell:{client.get_connection_kwargs().get('db', 0)}"
 
-    def publish(self, messages: Iterable[Message], *, ring: Iterable[str] = ()) -> int:
-        """Add the messages and wake the workers of the queues in `ring`. Returns how many were new."""
+    def publish(self, messages: Iterable[Message], *, ring: Iterable[str] = (), first_in_line: bool = False) -> int:
+        """Add the messages and wake the workers of the queues in `ring`. Returns how many were new.
+
+        If they are `first_in_line` in the ledger, any older message is of a run that has gone, and is dropped.
+        """
         by_queue: dict[str, dict[str, float]] = defaultdict(dict)
         for message in messages:
             # Padded, because Redis orders equal scores as text.
@@ -60,7 +63,9 @@ class RedisQueues:
             pipeline.zadd(key, members)
         for name in ring:
             pipeline.publish(self._bell, name)
-        for key in by_queue:
+        for key, members in by_queue.items():
+            if first_in_line:
+                pipeline.zremrangebyscore(key, "-inf", f"({min(members.values())}")
             pipeline.zremrangebyrank(key, MAX_MESSAGES, -1)
             pipeline.expire(key, IDLE_SECONDS)
         return sum(pipeline.execute()[: len(by_queue)])

@@ -156,6 +156,14 @@ def test_backlog_of_100000_is_one_message_each(deployed, redis):
     assert 99_998 <= redis_queues().size("default") <= 100_000
 
 
+def test_100000_stale_messages_hold_up_no_new_run(deployed):
+    long_ago = clock.now() - timedelta(hours=1)
+    redis_queues().publish(Message(run_id, "default", long_ago) for run_id in range(1000, 101_000))
+    fresh = jobs.quick.dispatch()
+    deployed.worker(threads=1)
+    reaches(fresh, "done", seconds=30)
+
+
 def test_run_of_an_unknown_job_waits_for_a_worker_that_knows_it(either_site):
     either_site.worker(TASKFLOW_MODULES=None)
     new = jobs.quick.dispatch()

@@ -8,10 +8,12 @@ from itertools import accumulate
 import pytest
 
 from shared.keys import unseal
+from shared.migrations import migrate
 from tests.support import jobs
 from tests.support.jobs import notes, release
-from tests.support.ledger import all_runs, attempts, claim, output, reaches, run
+from tests.support.ledger import all_runs, attempts, change, claim, output, reaches, run
 from tests.support.people import bearer, person
+from tests.support.site import configure
 from tests.support.waiting import wait_for
 
 
@@ -118,7 +120,7 @@ def test_claim_whose_answer_was_lost_is_handed_back(site):
 
 def test_stop_when_empty_waits_for_retries_but_not_for_delays(either_site):
     ids = [jobs.flaky.dispatch(), jobs.quick.using(delay=3600).dispatch(), jobs.quick.using(queue="other").dispatch()]
-    assert either_site.run("taskflow", "queue:work", "--queue", "default", "--stop-when-empty").returncode == 0
+    assert either_site.run("taskflow", "queue:work", "--queue", "default", "--stop-when-empty", "-p", 2).returncode == 0
     assert [run(each).state for each in ids] == ["done", "queued", "queued"]
 
 
@@ -174,3 +176,44 @@ def test_concurrent_migrations_are_safe(site, database, request):
     racing = [site.start("taskflow", "migrate", DATABASE_URL=url) for _ in range(4)]
     assert [each.wait(120) for each in racing] == [0] * 4
     assert sum("Applied" in each.log for each in racing) == 1
+
+
+def test_stuck_thread_restarts_the_worker_only_once_its_long_jobs_are_over(site):
+    configure(LEASE_SECONDS=2)
+    worker = site.worker(threads=4)
+    first = site.leases_of(worker)
+    long = jobs.held.dispatch()
+    reaches(jobs.blocked.dispatch(), "failed")
+    assert reaches(jobs.quick.using(delay=4).dispatch(), "done").worker in first
+    release("held")
+    wait_for(lambda: site.leases_of(worker) not in ([], first))
+    assert (run(long).state, run(long).attempt) == ("done", 1)
+
+
+def test_run_that_cannot_start_holds_no_place_at_its_gate(site, taskflow):
+    release("ana")
+    stranded = [jobs.limited.using(queue="unserved").dispatch("ana") for _ in range(3)]
+    for admitted in stranded[:2]:
+        change(admitted, held=False)  # as if by a worker that has gone since
+    site.worker("--queues", "default")
+    reaches(jobs.limited.dispatch("ana"), "done")
+    assert {run(each).attempt for each in stranded} == {0}
+
+
+def test_limit_holds_for_runs_that_were_queued_before_it_existed(either_site):
+    older = [jobs.limited.dispatch("ana") for _ in range(6)]
+    for run_id in older:
+        change(run_id, gate=None, held=False)
+    release("ana")
+    either_site.worker()
+    assert {reaches(each).state for each in older} == {"done"}
+    assert max(accumulate(1 if line == "in" else -1 for line in notes("ana"))) <= 2
+
+
+def test_worker_that_starts_before_the_migration_waits_for_it(site):
+    configure(DATABASE_URL="sqlite:///new.db")
+    worker = site.start("taskflow", "queue:work", "-p", 1)
+    wait_for(lambda: "Run `taskflow migrate`" in worker.log)
+    migrate()
+    reaches(jobs.quick.dispatch(), "done")
+    assert "Traceback" not in worker.log

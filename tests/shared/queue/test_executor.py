@@ -1,6 +1,7 @@
 """A job's life, through the sync driver."""
 
 import sys
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -144,3 +145,15 @@ def test_run_knows_the_run_that_dispatched_it():
         ("done", None, ""),
         ("done", parent_id, "from the child\n"),
     ]
+
+
+def test_timeout_holds_while_the_job_keeps_the_database_waiting():
+    configure(LEASE_SECONDS=1)
+
+    @job("work", tries=1, timeout=0.6)
+    def work() -> None:
+        with current_run().completing():
+            for _ in range(500):
+                time.sleep(0.01)
+
+    assert run(work.dispatch()).reason == "The attempt timed out after 0.6 s."

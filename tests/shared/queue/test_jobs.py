@@ -141,3 +141,21 @@ def test_flags_come_from_typed_parameters():
     for bad, cause in {"typed": "USER_ID", "typed x": "integer", "typed 1 --nope": "nope", "tiped": "typed"}.items():
         with pytest.raises(BadInput, match=cause):
             parse_command(bad)
+
+
+def test_flags_follow_defaults_and_literals_and_never_pass_for_enqueues_own(taskflow):
+    @job("loose", concurrency=1, concurrency_key=lambda days: days)
+    def loose(days=7, level: Literal[1, 2] | None = None, delay: int = 0):
+        pass
+
+    assert parse_command("loose --days 3 --level 2")[1] == {"days": 3, "level": 2}
+    assert "Both enqueue and loose take --delay" in taskflow("enqueue", "loose", "--delay", 5, code=2)
+    run_id = int(taskflow("enqueue", "loose", "--", "--delay", 5))
+    assert unseal(claim(run_id).arguments) == '{"delay":5}'
+
+
+def test_annotation_that_does_not_exist_names_its_job():
+    def work(when: "Missing") -> None: ...  # noqa: F821
+
+    with pytest.raises(BadInput, match=r"Job work: .*Missing"):
+        job("work")(work).signature.check()

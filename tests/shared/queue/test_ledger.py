@@ -179,3 +179,14 @@ def test_lease_judges_others_only_after_half_a_lease_of_its_own_renewals(monkeyp
 
     assert [judges_after(pause) for pause in (0, 3, 3, 3)] == [False, False, False, True]
     assert [judges_after(pause) for pause in (20, 3, 3, 3)] == [False, False, False, True], "as after an outage"
+
+
+def test_broken_callback_refuses_a_retry_but_never_a_cancel(work):
+    work.on_retry(lambda db: 1 / 0)
+    work.on_cancel(lambda db: 1 / 0)
+    run_id = work.dispatch()
+    act(control.cancel, run_id)
+    assert (run(run_id).state, "ZeroDivisionError" in run(run_id).reason) == ("cancelled", True)
+    with pytest.raises(Refused, match="ZeroDivisionError"):
+        act(control.retry, run_id)
+    assert run(run_id).state == "cancelled"
