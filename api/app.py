@@ -16,6 +16,7 @@ from werkzeug.routing import IntegerConverter
 
 from api import health, links, openapi, ops, v1
 from api.bodies import MAX_BODY_BYTES, JsonRequest
+from api.downloads import DownloadSlots
 from api.errors import answer_errors
 from shared.keys import subkey
 from shared.logs import current_request_id, log_context
@@ -39,7 +40,7 @@ class RowIdConverter(IntegerConverter):
     regex = "[0-9]{1,18}"
 
 
-def create_app() -> APIFlask:
+def create_app(threads: int = 1) -> APIFlask:
     load()
     app = APIFlask(__name__, title="TaskFlow", version="1", docs_path=None, json_errors=False)
     app.request_class = JsonRequest
@@ -56,6 +57,7 @@ def create_app() -> APIFlask:
         SESSION_COOKIE_SECURE=settings().app_url.startswith("https://"),
         PERMANENT_SESSION_LIFETIME=LOGIN_LASTS,
     )
+    app.extensions["downloads"] = DownloadSlots(threads)
     answer_errors(app)
     openapi.describe(app)
     for blueprint in (*v1.blueprints, health.blueprint, links.blueprint, *ops.blueprints):

@@ -1,5 +1,7 @@
 """Who is calling."""
 
+import re
+
 from flask import request
 
 from shared.errors import Unauthenticated
@@ -14,4 +16,5 @@ def bearer_token() -> str:
 
 def client_address() -> str:
     """Taken from X-Forwarded-For only as far as TRUSTED_PROXIES says."""
-    return request.remote_addr or "unknown"
+    # Some proxies add the client's port, which would make each connection a new client.
+    return re.sub(r"^(\[.*\]|[\d.]+):\d+$", r"\1", request.remote_addr or "unknown")

@@ -1,13 +1,38 @@
 """An export's file as a response: streamed, named, and resumable."""
 
 import hashlib
+import threading
+from collections import Counter
 
-from flask import Response, request
+from flask import Response, current_app, request
 
 from api.errors import Problem, retry_after
 from shared.exports.formats import FORMATS
 from shared.exports.tables import PENDING, Export
 from shared.storage import Missing, storage
+
+#: A client that takes no chunk in this time has stopped reading.
+STALL_SECONDS = 60
+
+
+class DownloadSlots:
+    """A download holds a thread for as long as its client takes, so some threads are kept from them."""
+
+    def __init__(self, threads: int) -> None:
+        self._total = max(threads * 3 // 4, 1)
+        self._in_use: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    def hold(self, user_id: int, response: Response) -> None:
+        with self._lock:
+            if self._in_use.total() >= self._total or 2 * self._in_use[user_id] >= self._total:
+                raise Problem(503, "Too many downloads are under way. Try again shortly.", retry_after(5))
+            self._in_use[user_id] += 1
+        response.call_on_close(lambda: self._release(user_id))
+
+    def _release(self, user_id: int) -> None:
+        with self._lock:
+            self._in_use -= Counter([user_id])
 
 
 def download(export: Export) -> Response:
@@ -32,6 +57,9 @@ def _send(export: Export, file: str) -> Response:
     response.accept_ranges = "bytes"
     response.set_etag(etag)
     response.headers["Content-Disposition"] = f'attachment; filename="tasks-{export.id}.{export.format}"'
+    if connection := request.environ.get("gunicorn.socket"):
+        current_app.extensions["downloads"].hold(export.user_id, response)
+        connection.settimeout(STALL_SECONDS)
     if part:
         response.headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
     return response

@@ -52,7 +52,12 @@ def develop() -> None:
 
 
 def _write_env_file() -> None:
-    if not ENV_FILE.exists() and os.environ.get("APP_ENV", "local").strip().lower() in ("local", "testing", ""):
+    if ENV_FILE.exists():
+        return
+    environment = os.environ.get("APP_ENV", "").strip().lower()
+    if not environment and os.environ.get("DATABASE_URL"):
+        raise Refused("DATABASE_URL is set and APP_ENV is not, so this may be production. If not, set APP_ENV=local.")
+    if environment in ("local", "testing", ""):
         _write_secret(ENV_FILE, f"APP_ENV=local\nAPP_KEY={generate_key()}\n")
 
 

@@ -24,7 +24,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         self._options = {
             "bind": f"{host}:{settings().port}",
             "workers": workers,
-            # With threads, a slow download holds up nobody, and is not taken for a hung worker.
+            # With threads, a slow download is not taken for a hung worker.
             "worker_class": "gthread",
             "threads": threads,
             "preload_app": True,
@@ -39,4 +39,4 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
     def load(self) -> Any:
-        return create_app()
+        return create_app(self.cfg.threads)

@@ -2,6 +2,7 @@
 
 import re
 import zoneinfo
+from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
 from functools import cache
 
@@ -9,6 +10,12 @@ from shared.errors import BadInput
 
 #: From 1900 until this year, a time exists in every zone, and in a spreadsheet.
 END_OF_TIME = 9000
+# Stricter than fromisoformat, which reads "10.30" as a fraction of a second, and a date's offset as its time.
+_INSTANT = re.compile(
+    r"(\d{4})(?:[-/](?=\d\d?[-/])|(?=\d{4}))(\d\d?)[-/]?(\d\d?)"
+    r"(?:[T ](\d\d?(?=:)|\d\d):?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?( ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)| \d\d:?\d\d)?)?",
+    re.ASCII,
+)
 
 
 def now() -> datetime:
@@ -22,20 +29,20 @@ def iso(instant: datetime) -> str:
 
 def parse_instant(text: str, zone: tzinfo = UTC) -> datetime:
     """Read ISO 8601, with a space or a `T` in the middle. No offset means `zone`."""
-    tidy = re.sub(r" ?(UTC|Z)$", "Z", " ".join(text.upper().split()))
-    tidy = re.sub(r"^(\d{4})[-/](\d\d?)[-/](\d\d?)", lambda date: "{}-{:0>2}-{:0>2}".format(*date.groups()), tidy)
-    tidy = re.sub(r"(?<=[ T])(?=\d:)", "0", tidy)
-    tidy = re.sub(r"(?<=:\d\d) (?=\d\d:\d\d$)", "+", tidy)  # in a query string, a + arrives as a space
-    try:
-        parsed = datetime.fromisoformat(tidy)
-        if not 1900 <= parsed.year < END_OF_TIME:
-            raise ValueError
-        return parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
-    except ValueError:
-        raise BadInput(
-            f"{text[:60]!r} is not a time from 1900 to 8999. Write the year first, as in 2027-03-14 07:00:00 (UTC) "
-            "or 2027-03-14T08:00:00+01:00."
-        ) from None
+    with suppress(ValueError, OverflowError):
+        if match := _INSTANT.fullmatch(" ".join(text.upper().split())):
+            year, month, day, hour, minute, second, fraction, offset = match.groups("0")
+            # In a query string, a + arrives as a space.
+            offset = "" if offset == "0" else re.sub(r"^ (?=\d)", "+", offset).strip().replace("UTC", "Z")
+            spelled = f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction}{offset}"
+            parsed = datetime.fromisoformat(spelled)
+            instant = parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
+            if 1900 <= instant.year < END_OF_TIME:
+                return instant
+    raise BadInput(
+        f"{text[:60]!r} is not a time from 1900 to 8999. Write the year first, as in 2027-03-14 07:00:00 (UTC) "
+        "or 2027-03-14T08:00:00+01:00."
+    )
 
 
 def parse_zone(name: str) -> zoneinfo.ZoneInfo:

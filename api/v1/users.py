@@ -1,10 +1,11 @@
 from pydantic import BaseModel, Field
 
+from api.credentials import bearer_token
 from api.v1.base import Output, PageQuery, api_blueprint, caller
 from shared.database import reading, transaction
 from shared.errors import Forbidden
 from shared.users.accounts import NewUser, OwnChanges, UserChanges, create_user, list_users, update_user
-from shared.users.tokens import login_token
+from shared.users.tokens import is_programs, login_token
 from workers.jobs.welcome import welcome
 
 blueprint = api_blueprint("users")
@@ -47,8 +48,10 @@ def me() -> Profile:
 @blueprint.patch("/me")
 @blueprint.input(OwnChanges, arg_name="given")
 @blueprint.output(ChangedProfile)
+@blueprint.doc(responses={403: "A program's token cannot change the password or the address."})
 def change_me(given: OwnChanges) -> ChangedProfile:
     """Change your profile"""
+    _guard_own_login(caller().id, given)
     with transaction() as db:
         user = update_user(db, caller().id, given)
     return ChangedProfile.model_validate(user).model_copy(
@@ -93,6 +96,7 @@ def create(given: NewUser) -> Profile:
 def change(id: int, given: UserChanges) -> Profile:
     """Change, promote or deactivate a user"""
     _require_admin()
+    _guard_own_login(id, given)
     with transaction() as db:
         return Profile.model_validate(update_user(db, id, given))
 
@@ -100,3 +104,13 @@ def change(id: int, given: UserChanges) -> Profile:
 def _require_admin() -> None:
     if not caller().admin:
         raise Forbidden("Only an admin may do this.")
+
+
+def _guard_own_login(user_id: int, given: OwnChanges) -> None:
+    """Or a leaked token could take the account over, and revoking it would not help."""
+    if (
+        user_id == caller().id
+        and (given.password or given.email not in ("", caller().email))
+        and is_programs(bearer_token())
+    ):
+        raise Forbidden("A program's token cannot change its user's password or address. Log in to do that.")

@@ -28,7 +28,7 @@ def dev() -> None:
 
 @command("serve")
 @click.option("--workers", type=click.IntRange(1), default=2, envvar="WEB_CONCURRENCY", show_default=True)
-@click.option("--threads", type=click.IntRange(1), default=8, show_default=True)
+@click.option("--threads", type=click.IntRange(1), default=16, show_default=True)
 def serve(workers: int, threads: int) -> None:
     """Serve the API and the dashboard on PORT."""
     from cli.web_server import WebServer

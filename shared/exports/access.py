@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from shared.database import lock, reading, transaction
 from shared.errors import Invalid, NotFound, TooMany
 from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
+from shared.exports.transitions import mark_withdrawn
 from shared.fields import Word
 from shared.queue.backlog import any_run
 from shared.queue.control import cancel
@@ -67,6 +68,7 @@ def delete_export(user: User, export_id: int) -> None:
         if run_id := get_export(db, user, export_id).run_id:
             lock_run(db, run_id)
             if any_run(db, runs.c.id == run_id, LIVE):
+                mark_withdrawn(db, export_id)
                 cancel(db, run_id, "Its owner deleted the export.")
     with reading() as db:
         file = db.scalar(select(Export.file).where(Export.id == export_id))

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, delete, select
 from shared import clock
 from shared.database import reading, transaction
 from shared.exports.files import FOLDER, export_id_of
+from shared.exports.scratch import clear_abandoned_scratch
 from shared.exports.stuck import STUCK_AFTER
 from shared.exports.tables import IS_PENDING, IS_STUCK, Export
 from shared.exports.transitions import HAS_LIVE_RUN
@@ -38,6 +39,7 @@ def prune_exports(days: int) -> Pruned:
     stuck = (Export.created_at < now - STUCK_AFTER) & (IS_STUCK | IS_PENDING)
     pruned.stuck = _delete_where(stuck & ~HAS_LIVE_RUN, pruned)
     pruned.old = _delete_where((Export.created_at < now - timedelta(days=days)) & ~IS_PENDING, pruned)
+    clear_abandoned_scratch()
     try:
         _delete_strays(storage().names(FOLDER), pruned)
     except StorageError as error:

@@ -23,6 +23,12 @@ def mark_failed(db: Session, export_id: int, cause: str, *, stuck: bool = False)
     return _change(db, export_id, IS_PENDING & ~HAS_LIVE_RUN, failed)
 
 
+def mark_withdrawn(db: Session, export_id: int) -> bool:
+    """Its owner is deleting it, and needs no mail to say that it has failed."""
+    withdrawn = {"status": FAILED, "error": "The export is being deleted.", "finished_at": clock.now()}
+    return _change(db, export_id, IS_PENDING, withdrawn)
+
+
 def mark_pending(db: Session, export_id: int) -> bool:
     pending = {"status": PENDING, "error": None, "stuck": False, "finished_at": None}
     return _change(db, export_id, Export.status != DONE, pending)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Generator
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from xlsxwriter import Workbook
@@ -12,6 +11,7 @@ from xlsxwriter.exceptions import FileCreateError
 from xlsxwriter.worksheet import Worksheet
 
 from shared.exports.rows import COLUMNS, Snapshot
+from shared.exports.scratch import scratch_folder
 from shared.storage.base import CHUNK
 
 #: Excel's limit, less the header.
@@ -28,7 +28,7 @@ class _Sheet(Worksheet):  # type: ignore[misc]
 
 
 def write_xlsx(snapshot: Snapshot) -> Generator[bytes, None, None]:
-    with TemporaryDirectory(prefix="taskflow-xlsx-") as folder:
+    with scratch_folder() as folder:
         path = Path(folder, "tasks.xlsx")
         book = Workbook(path, {"constant_memory": True, "tmpdir": folder, "remove_timezone": True, "use_zip64": True})
         _fill(book, snapshot)

@@ -1,6 +1,7 @@
 """Mail addresses."""
 
 import email_validator
+import idna
 
 from shared.errors import BadInput
 
@@ -18,7 +19,7 @@ def normalise_address(text: str) -> str:
 
 def on_the_wire(address: str) -> str:
     """With its domain in ASCII, so that only a non-ASCII local part needs SMTPUTF8."""
-    if address.isascii():
-        return address
-    checked = email_validator.validate_email(address, check_deliverability=False, test_environment=True)
-    return checked.ascii_email or address
+    local, _, domain = address.rpartition("@")
+    return (
+        f"{local}@{idna.encode(domain, uts46=True).decode()}" if local.isascii() and not domain.isascii() else address
+    )

@@ -1,5 +1,6 @@
 """SMTP, with connections that are kept for the next mail."""
 
+import base64
 import os
 import smtplib
 import ssl
@@ -92,7 +93,7 @@ class Server:
                 connection.starttls(context=self._tls)
             connection.ehlo_or_helo_if_needed()
             if url.username:
-                connection.login(unquote(url.username), unquote(url.password or ""))
+                _log_in(connection, unquote(url.username), unquote(url.password or ""))
         except BaseException:
             connection.close()
             raise
@@ -111,6 +112,24 @@ def check_mail_server() -> None:
 
 
 os.register_at_fork(after_in_child=server.cache_clear)
+
+
+def _log_in(connection: smtplib.SMTP, user: str, password: str) -> None:
+    """smtplib's own login takes only ASCII, and loses a refusal if the server hangs up after it."""
+
+    def encoded(text: str) -> str:
+        return base64.b64encode(text.encode()).decode()
+
+    if "LOGIN" in (offered := connection.esmtp_features.get("auth", "").upper()) and "PLAIN" not in offered:
+        lines = ["AUTH LOGIN", encoded(user), encoded(password)]
+    else:
+        lines = ["AUTH PLAIN " + encoded(f"\0{user}\0{password}")]
+    for line in lines:
+        code, text = connection.docmd(line)
+        if code >= 500:
+            raise _bad_credentials(code, text)
+        if code not in (235, 334):
+            raise MailDeferred(f"The login was not accepted for now: {_spell(code, text)}")
 
 
 def _begin(connection: smtplib.SMTP, sender: str, international: bool) -> None:
@@ -143,10 +162,6 @@ def _bad_credentials(code: int, text: bytes | str) -> BadMailCredentials:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except smtplib.SMTPAuthenticationError as error:
-        if error.smtp_code < 500:
-            raise MailDeferred(f"The login was not accepted for now: {_spell(*error.args)}") from error
-        raise _bad_credentials(*error.args) from error
     except smtplib.SMTPResponseException as error:
         raise MailServerUnreachable(f"The mail server answered {_spell(error.smtp_code, error.smtp_error)}") from error
     except OSError as error:

@@ -6,7 +6,7 @@ from shared.database import reading, transaction
 from shared.errors import Invalid, Unauthenticated
 from shared.users.accounts import OwnChanges, password_matches, update_user
 from shared.users.tables import User
-from shared.users.throttle import Limit, refund, spend
+from shared.users.throttle import Limit, check, spend
 from shared.users.tokens import user_to_reset
 
 
@@ -18,12 +18,13 @@ def log_in(email: str, password: str, client: str) -> User:
         Limit(f"login {email}", tries=100, seconds=900),
         Limit(f"login from {client}", tries=50, seconds=60),
     ]
-    spend(limits)
+    check(limits)
     with reading() as db:
         user = db.scalar(select(User).where(User.email == email, User.active))
     if not password_matches(user, password) or user is None:
+        spend(limits)
         raise Unauthenticated("The address or the password is wrong.")
-    refund(limits)
+    check(limits)  # again, or guesses sent all at once would each get their answer
     return user
 
 

@@ -4,10 +4,11 @@ import hmac
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
-from sqlalchemy import case, delete, select, update
+from sqlalchemy import case, delete, func, or_, select
 
-from shared.database import transaction, upsert
+from shared.database import reading, transaction, upsert
 from shared.errors import TooMany
 from shared.keys import subkey
 from shared.schema import db_now
@@ -29,10 +30,7 @@ class Limit:
 
 
 def spend(limits: Sequence[Limit]) -> None:
-    """Count a try against each limit before it is made, so that parallel tries count too.
-
-    A try that one limit refuses counts against none.
-    """
+    """Count a try against each limit, or against none if one of them is used up."""
     over = throttles.c.ends_at <= db_now()
     with transaction() as db:
         for limit in limits:
@@ -45,15 +43,21 @@ def spend(limits: Sequence[Limit]) -> None:
             statement = first.on_conflict_do_update(index_elements=[throttles.c.key], set_=counted)
             hits, ends, now = db.execute(statement.returning(throttles.c.hits, throttles.c.ends_at, db_now())).one()
             if hits > limit.tries:
-                wait = max(math.ceil((ends - now).total_seconds()), 1)
-                raise TooMany(f"There have been too many tries. Try again in {wait} seconds.", retry_after=wait)
+                raise _too_many(ends - now)
 
 
-def refund(limits: Sequence[Limit]) -> None:
-    with transaction() as db:
-        for limit in limits:
-            spent = (throttles.c.key == limit.key) & (throttles.c.hits > 0)
-            db.execute(update(throttles).where(spent).values(hits=throttles.c.hits - 1))
+def check(limits: Sequence[Limit]) -> None:
+    """Refuse if one of the limits is used up, without counting a try."""
+    used_up = or_(*((throttles.c.key == limit.key) & (throttles.c.hits >= limit.tries) for limit in limits))
+    with reading() as db:
+        ends, now = db.execute(select(func.max(throttles.c.ends_at), db_now()).where(used_up)).one()
+    if ends and ends > now:
+        raise _too_many(ends - now)
+
+
+def _too_many(left: timedelta) -> TooMany:
+    wait = max(math.ceil(left.total_seconds()), 1)
+    return TooMany(f"There have been too many tries. Try again in {wait} seconds.", retry_after=wait)
 
 
 def prune_throttles() -> None:

@@ -52,6 +52,11 @@ def bearer_of(db: Session, secret: str, scopes: Collection[str] = (API,)) -> Use
     return user
 
 
+def is_programs(secret: str) -> bool:
+    """Of a token that has been verified."""
+    return "jti" in jwt.decode(secret, options={"verify_signature": False})
+
+
 def reset_token(user: User) -> str:
     """Single-use, because using it changes the stamp that it names."""
     return _sign("reset", user, RESET_LASTS, email=user.email)

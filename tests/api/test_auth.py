@@ -73,6 +73,10 @@ def test_programs_token_lasts_until_it_is_revoked(taskflow):
     with time_machine.travel(clock.now() + timedelta(days=400)):
         assert me(token).status_code == 200
     assert token not in taskflow("tokens:list", "--json")
+    for takeover in ({"password": "a new password"}, {"email": "eve@example.com"}):
+        assert (
+            client().patch("/api/v1/me", json=takeover, headers={"Authorization": f"Bearer {token}"}).status_code == 403
+        )
     taskflow("tokens:revoke", 1)
     assert me(token).json == {"error": "The token has been revoked."}
 
@@ -95,7 +99,9 @@ def test_throttle_treats_known_and_unknown_addresses_alike_and_ends():
 
 def test_throttle_holds_for_parallel_tries_through_separate_apps(database):
     apps = [create_app(), create_app()]
+    person()
     with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(lambda app: log_in(client(app=app)).status_code, apps * 8)) == {200}
         statuses = list(threads.map(lambda app: log_in(client(app=app), password="wrong").status_code, apps * 8))
     assert sorted(statuses) == [401] * 5 + [429] * 11
 
@@ -106,7 +112,7 @@ def test_forwarded_address_counts_only_behind_a_configured_proxy(proxies, other_
     person()
     api = client()
     for forged in range(5):
-        log_in(api, password="wrong", headers={"X-Forwarded-For": f"192.0.2.{forged}, 198.51.100.1"})
+        log_in(api, password="wrong", headers={"X-Forwarded-For": f"192.0.2.{forged}, 198.51.100.1:500{forged}"})
     assert log_in(api, headers={"X-Forwarded-For": "198.51.100.1"}).status_code == 429
     assert log_in(api, headers={"X-Forwarded-For": "198.51.100.2"}).status_code == other_client_gets
 

@@ -118,6 +118,8 @@ def test_deployment_refuses_demo_data_and_dropping_without_force(taskflow):
     for command in ("db:seed", "migrate:fresh"):
         assert "--force" in taskflow(command, code=1)
     assert "Set it to local" in taskflow("dev", code=1)
+    configure(APP_ENV=None)
+    assert "may be production" in taskflow("dev", code=1)
     assert not Path(".env").exists()
     assert taskflow("db:seed", "--force", "--users", 2, "--tasks", 3) == "Added 2 users and 3 tasks.\n"
 

@@ -90,13 +90,28 @@ def test_settings_show_no_secret_when_printed():
         "2027-01-05 10:00 +0100",
         "2027/1/5  9:00",
         "2027-01-05 09:00:00 UTC",
+        "2027-01-05T09:00:00.000000 00:00",
+        "20270105T040000-05",
     ],
 )
 def test_times_as_people_write_them(text):
     assert parse_instant(text) == datetime(2027, 1, 5, 9, tzinfo=UTC)
 
 
-@pytest.mark.parametrize("text", ["01/05/2027", "tomorrow", "2027-02-30", "9999-12-31T23:59-23:00", ""])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "01/05/2027",
+        "tomorrow",
+        "2027-01-05 10.30",
+        "2027-01-05-05:00",
+        "2027-11",
+        "1900-01-01T00:00+01:00",
+        "2027-02-30",
+        "9999-12-31T23:59-23:00",
+        "",
+    ],
+)
 def test_times_that_are_ambiguous_or_impossible_are_refused(text):
     with pytest.raises(BadInput, match="year first"):
         parse_instant(text)

@@ -64,7 +64,8 @@ def reopen(db: Session, export_id: int) -> None:
 
 @build.on_cancel
 def abandon(db: Session, export_id: int) -> None:
-    mark_failed(db, export_id, "The export was cancelled.")
+    if mark_failed(db, export_id, "An operator cancelled the export."):
+        notify.dispatch(export_id)
 
 
 @job("exports:mail-owner", queue="mail", internal=True, **PATIENT)

@@ -11,13 +11,14 @@ from sqlalchemy import update
 
 from shared import clock
 from shared.database import transaction
+from shared.exports.scratch import PREFIX, scratch_folder
 from shared.exports.tables import Export
 from shared.mail.sending import outbox
 from shared.queue.attempt import Attempt
 from shared.queue.inline import run_in_caller
 from shared.queue.leases import rescue_expired
 from shared.queue.retention import delete_runs
-from shared.storage import storage
+from shared.storage import StorageError, storage
 from tests.support.ledger import change, claim, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task
@@ -130,13 +131,16 @@ def test_deleting_a_running_export_cancels_it_and_leaves_no_file(api):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(export_job, "write_file", deleted_meanwhile)
         export_job.build(running)
+    work_off()
     assert (run(run_id).state, status(api, export_id), files(), outbox) == ("cancelled", None, [], [])
 
 
 def test_cancelling_its_run_fails_the_export_at_once(api, taskflow):
     export_id, run_id = ask(api)
     taskflow("queue:cancel", run_id)
-    assert api.get(f"/api/v1/exports/{export_id}").json["error"] == "The export was cancelled."
+    assert api.get(f"/api/v1/exports/{export_id}").json["error"] == "An operator cancelled the export."
+    work_off()
+    assert [mail["Subject"] for mail in outbox] == ["Your export failed"]
 
 
 def test_detector_marks_orphans_and_only_reports_those_that_wait(api, taskflow):
@@ -189,3 +193,14 @@ def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
     ask(api, age=timedelta(days=8), finish=True)
     assert "Deleted 1 old exports" in taskflow("exports:prune", code=1)
     assert [each["id"] for each in api.get("/api/v1/exports").json["data"]] == [stubborn]
+
+
+def test_prune_clears_the_scratch_folders_of_dead_workers_only(taskflow, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("shared.exports.scratch.NEW_SECONDS", -1)
+    with scratch_folder() as in_use:
+        (tmp_path / f"{PREFIX}crashed").mkdir()
+        taskflow("exports:prune")
+        assert list(tmp_path.glob(f"{PREFIX}*")) == [Path(in_use)]
+    with pytest.raises(StorageError, match=r"^The worker's disk cannot be written: no space\.$"), scratch_folder():
+        raise OSError(errno.ENOSPC, "No space", "/secret/path")

@@ -33,12 +33,15 @@ def secure(tmp_path):
     configure(SSL_CERT_FILE=tmp_path / "ca.pem")
 
     def check(_server, _session, _envelope, _mechanism, login):
-        return AuthResult(success=(login.login, login.password) == (b"me@example.com", b"p@ss/word"), handled=False)
+        return AuthResult(
+            success=(login.login, login.password) == (b"me@example.com", "p@ss/wörd".encode()), handled=False
+        )
 
     def start(scheme):
         starttls = {"tls_context": context, "require_starttls": True}
         tls = starttls if scheme == "smtp+starttls" else {"ssl_context": context, "auth_require_tls": False}
-        started.append(MailServer(authenticator=check, auth_required=True, **tls))
+        excluded = "PLAIN" if scheme == "smtps" else "LOGIN"
+        started.append(MailServer(authenticator=check, auth_required=True, auth_exclude_mechanism=[excluded], **tls))
         return started[0], f"{scheme}://me%40example.com:{{}}@127.0.0.1:{started[0].port}"
 
     yield start
@@ -56,7 +59,7 @@ def test_tls_and_login_work_and_bad_credentials_lose_no_mail(secure, scheme):
     assert (run(run_id).state, run(run_id).failures) == ("queued", 0)
     assert "refused the credentials in MAIL_URL: 535" in run(run_id).reason
 
-    configure(MAIL_URL=url.format("p%40ss%2Fword"))
+    configure(MAIL_URL=url.format("p%40ss%2Fw%C3%B6rd"))
     work_off()
     assert len(server.mails("ana@example.com")) == 1
 
