@@ -119,8 +119,7 @@ def _celery(rig: Rig, workers: int, *flags: str) -> float:
             celery.noop.delay(number)
         celery.mark.delay("last")
         for number in range(workers):
-            # With its default of 4, the thread pool stalls for a second at a time.
-            start_celery(site, number, "--prefetch-multiplier=0", *flags)
+            start_celery(site, number, "--prefetch-multiplier=64", *flags)  # no other value was faster
         return _rate(rig.sized(JOBS))
 
 
