@@ -1,1 +1,1 @@
-"""What `periodiq` runs: the planner that turns due slots into runs."""
+"""What `periodiq` runs: a tick each second, which has due slots planned."""

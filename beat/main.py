@@ -13,15 +13,14 @@ from typing import Any
 import dramatiq
 import pendulum
 from dramatiq.brokers.stub import StubBroker
-from sqlalchemy.exc import DBAPIError
 
 from beat.planning import Beat
 from shared import clock
-from shared.database import cause_of
 from shared.operations.watcher import Watcher
 from shared.queue.leases import BEAT, Lease
 from shared.schedule import schedule
 from shared.settings import settings
+from shared.trouble import Trouble
 from workers.loading import load_or_exit
 
 log = logging.getLogger("beat")
@@ -43,7 +42,7 @@ class EverySecond:
 class Tick(dramatiq.Actor[[], None]):
     def __init__(self, beat: Beat) -> None:
         self.beat = beat
-        self._failing = False
+        self._trouble = Trouble(log, "plan")
         super().__init__(
             self.plan,
             broker=StubBroker(middleware=[]),
@@ -60,13 +59,9 @@ class Tick(dramatiq.Actor[[], None]):
         try:
             self.beat.tick(clock.now())
         except Exception as error:
-            if not self._failing:
-                log.error("Cannot plan; trying on: %s", cause_of(error), exc_info=not isinstance(error, DBAPIError))
-            self._failing = True
+            self._trouble.failed(error)
         else:
-            if self._failing:
-                log.info("Planning again.")
-            self._failing = False
+            self._trouble.succeeded()
 
 
 def stop(_number: int, _frame: FrameType | None) -> None:
@@ -78,10 +73,7 @@ def stop(_number: int, _frame: FrameType | None) -> None:
 
 def leave() -> None:
     watcher.stop()
-    try:
-        lease.release()
-    except Exception as error:
-        log.warning("The lease could not be released, and will expire: %s", cause_of(error))
+    lease.release()
 
 
 for number in (signal.SIGTERM, signal.SIGINT):

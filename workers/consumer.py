@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 
 import dramatiq
 from sqlalchemy import Connection, select
-from sqlalchemy.exc import DBAPIError
 
-from shared.database import cause_of, engine, reading, transaction
+from shared.database import engine, reading, transaction
 from shared.queue.attempt import Attempt
 from shared.queue.broker import LEDGER
 from shared.queue.executor import log_ending, store
@@ -19,6 +18,7 @@ from shared.queue.ledger import CLAIM_COLUMNS, Claim, Ending, Outcome, end_attem
 from shared.queue.limits import note_starts
 from shared.queue.redis_queue import HELD
 from shared.queue.tables import RUNNING, runs, state_is
+from shared.trouble import Trouble
 from workers.feed import Feed, Offer
 from workers.sweeper import Sweeper
 
@@ -39,14 +39,14 @@ class LedgerConsumer(dramatiq.Consumer):
         #: Once set, nothing more is claimed.
         self.draining = False
         #: Held while the ledger and this process may disagree on what it is running.
-        self.round_lock = threading.Lock()
+        self._round_lock = threading.Lock()
         self._claimed: deque[Attempt] = deque()
         self._ended: deque[Attempt] = deque()
         self._rung: set[str] = set()
         self._wake = threading.Event()
         self._connection: Connection | None = None
         self._audit_at = 0.0
-        self._failing = False
+        self._trouble = Trouble(log, "use the ledger")
         self.feed.listen(self._ring)
 
     @property
@@ -99,19 +99,15 @@ class LedgerConsumer(dramatiq.Consumer):
 
     def _try_round(self) -> bool:
         try:
-            with self.round_lock:
+            with self._round_lock:
                 self._round()
         except Exception as error:
-            if not self._failing:
-                unexpected = not isinstance(error, DBAPIError)
-                log.error("The ledger is unavailable; trying on: %s", cause_of(error), exc_info=unexpected)
-            self._failing, self._audit_at = True, 0.0
+            self._trouble.failed(error)
+            self._audit_at = 0.0
             time.sleep(RETRY_SECONDS)
             self._wake.set()
             return False
-        if self._failing:
-            log.info("The ledger is back.")
-        self._failing = False
+        self._trouble.succeeded()
         return True
 
     def _round(self) -> None:

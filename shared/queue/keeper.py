@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 
 from sqlalchemy import select
-from sqlalchemy.exc import DBAPIError
 
-from shared.database import cause_of, reading, transaction
+from shared.database import reading, transaction
 from shared.queue.attempt import Attempt
 from shared.queue.leases import Lease
 from shared.queue.ledger import Ending, Outcome, Report, save_report
 from shared.queue.tables import RUNNING, runs, state_is
+from shared.trouble import Trouble
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
@@ -27,7 +27,7 @@ class Keeper:
         self._on_tick = on_tick
         self._saved: dict[Attempt, Report] = {}
         self._checked = 0.0
-        self._failing = False
+        self._trouble = Trouble(log, "renew the lease or check on runs")
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
 
@@ -40,10 +40,7 @@ class Keeper:
         self._stopped.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        try:
-            self.lease.release()
-        except Exception as error:
-            log.warning("The lease could not be released, and will expire: %s", cause_of(error))
+        self.lease.release()
 
     def _run(self) -> None:
         while not self._stopped.wait(TICK_SECONDS):
@@ -51,17 +48,14 @@ class Keeper:
                 try:
                     duty()
                 except Exception as error:
-                    if not self._failing:
-                        unexpected = not isinstance(error, DBAPIError)
-                        log.warning("The ledger is unavailable: %s", cause_of(error), exc_info=unexpected)
-                    self._failing = True
+                    self._trouble.failed(error)
 
     def _talk_to_ledger(self) -> None:
         if self._stopped.is_set():
             return
         if self.lease.due:
             self.lease.renew()
-            self._failing = False
+            self._trouble.succeeded()
         now = time.monotonic()
         if now - self._checked >= CHECK_SECONDS:
             self._checked = now

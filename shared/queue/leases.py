@@ -1,5 +1,6 @@
 """Leases: one row for each living process, and the rescue of runs whose process has gone silent."""
 
+import logging
 import os
 import secrets
 import socket
@@ -10,14 +11,16 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import column, delete, exists, func, select, table
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from shared.database import connection_name, on_postgresql, transaction, upsert
+from shared.database import cause_of, connection_name, on_postgresql, transaction, upsert
 from shared.queue.ledger import CLAIM_COLUMNS, Claim, Ending, Outcome, end_attempt
 from shared.queue.tables import RUNNING, leases, runs, state_is
 from shared.schema import db_now
 from shared.settings import settings
 
+log = logging.getLogger(__name__)
 WORKER, BEAT, INLINE = "worker", "beat", "inline"
 RESCUE_BATCH = 200
 
@@ -66,8 +69,11 @@ class Lease:
         self._renewed = asked
 
     def release(self) -> None:
-        with transaction() as db:
-            db.execute(delete(leases).where(leases.c.id == self.id))
+        try:
+            with transaction() as db:
+                db.execute(delete(leases).where(leases.c.id == self.id))
+        except DBAPIError as error:
+            log.warning("The lease could not be released, and will expire: %s", cause_of(error))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from functools import cache
 import redis
 
 from shared.queue.redis_queue import HELD, MAX_MESSAGES, Message, redis_queues
+from shared.trouble import Trouble
 
 log = logging.getLogger(__name__)
 EXIT_WAIT_SECONDS = 0.5
@@ -22,7 +23,7 @@ class Publisher:
         self._messages: list[Message] = []
         self._ring: set[str] = set()
         self._sending = False
-        self._failing = False
+        self._trouble = Trouble(log, "publish to Redis")
         threading.Thread(target=self._run, name="publisher", daemon=True).start()
 
     def submit(self, messages: list[Message], *, held: bool) -> None:
@@ -48,11 +49,10 @@ class Publisher:
     def _send(self, messages: list[Message], ring: set[str]) -> None:
         try:
             redis_queues().publish(messages, ring=ring)
-            self._failing = False
         except redis.RedisError as error:
-            if not self._failing:
-                log.warning("Redis is unreachable, so workers will find new runs in the ledger: %s", error)
-            self._failing = True
+            self._trouble.failed(error)
+        else:
+            self._trouble.succeeded()
 
 
 @cache
