@@ -24,7 +24,8 @@ OUTAGES = (OperationalError, InterfaceError)
 
 # A process has as many connections as its threads need at once, so none waits for the pool.
 _POOL: dict[str, Any] = {"pool_size": 10, "max_overflow": -1, "pool_use_lifo": True, "hide_parameters": True}
-_TIMEOUTS = {
+_CONNECTING = {
+    "client_encoding": "utf8",
     "connect_timeout": "3",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
@@ -111,7 +112,7 @@ def _reader(writer: Engine) -> Engine:
 
 
 def _postgresql_engine(url: URL) -> Engine:
-    created = create_engine(url.set(query=_TIMEOUTS | dict(url.query)), pool_pre_ping=True, **_POOL)
+    created = create_engine(url.set(query=_CONNECTING | dict(url.query)), pool_pre_ping=True, **_POOL)
 
     @event.listens_for(created, "do_connect")
     def name_connection(_dialect: Any, _record: Any, _arguments: Any, parameters: dict[str, Any]) -> None:

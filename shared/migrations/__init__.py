@@ -60,6 +60,11 @@ def alembic_config(connection: Connection) -> Config:
 
 
 def _upgrade(connection: Connection) -> list[str]:
+    if on_postgresql() and (encoding := connection.exec_driver_sql("SHOW server_encoding").scalar()) != "UTF8":
+        raise Refused(
+            f"The database's encoding is {encoding}, which cannot hold every name and title. "
+            "Create it with `createdb --encoding UTF8 --template template0`."
+        )
     pending = _pending(connection)
     command.upgrade(alembic_config(connection), "head")
     return pending

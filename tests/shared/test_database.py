@@ -12,12 +12,20 @@ from shared.errors import Refused
 from shared.migrations import declared_schema, is_behind, migrate, migrate_fresh
 from shared.users.tables import User
 from tests.support.people import person
+from tests.support.site import configure
 
 
 def test_migrations_build_the_declared_schema(database):
     with reading() as db:
         assert compare_metadata(MigrationContext.configure(db.connection()), declared_schema()) == []
     assert migrate() == []
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_that_cannot_hold_all_text_is_refused(postgres, encoding):
+    configure(DATABASE_URL=postgres.url(postgres.new_database(f"template0 ENCODING {encoding}")))
+    with pytest.raises(Refused, match=f"encoding is {encoding}"):
+        migrate()
 
 
 def test_fresh_migration_empties_the_database(database):
