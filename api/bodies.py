@@ -21,7 +21,7 @@ class JsonRequest(Request):
         if len(data) >= MAX_BODY_BYTES:  # a chunked body is cut at the limit, not refused
             raise RequestEntityTooLarge
         try:
-            body = json.loads(data.strip() or b"{}", parse_int=_integer)
+            body = json.loads(data if data.strip() else b"{}", parse_int=_integer)
         except RecursionError:
             raise _too_deep() from None
         except (json.JSONDecodeError, UnicodeDecodeError) as error:

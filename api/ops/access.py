@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Collection
 
 from apiflask import APIBlueprint
-from flask import flash, g, redirect, request, session, url_for
+from flask import flash, redirect, request, session, url_for
 from werkzeug import Response
 
 from api.credentials import bearer_token
@@ -45,7 +45,7 @@ def ops_blueprint(name: str) -> APIBlueprint:
     @blueprint.before_request
     def admit() -> Response | None:
         try:
-            g.operator = operator()
+            operator()
         except Unauthenticated:
             return redirect(url_for("ops_login.form", next=request.full_path if request.method == "GET" else None))
         if request.method == "POST":

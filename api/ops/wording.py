@@ -22,13 +22,9 @@ def moment(instant: datetime | None) -> Markup:
     if instant is None:
         return Markup("")
     ahead = instant - clock.now()
-    words = (
-        "now"
-        if abs(ahead.total_seconds()) < 1
-        else f"in {span(ahead)}"
-        if ahead > timedelta()
-        else f"{span(ahead)} ago"
-    )
+    words = f"in {span(ahead)}" if ahead > timedelta() else f"{span(ahead)} ago"
+    if abs(ahead) < timedelta(seconds=1):
+        words = "now"
     return Markup('<time datetime="{0}" title="{0}">{1}</time>').format(clock.iso(instant), words)
 
 

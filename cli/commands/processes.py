@@ -88,8 +88,8 @@ def doctor(as_json: bool) -> int:
         results = list(examine())
     if as_json:
         show_json([asdict(each) for each in results])
-    for each in () if as_json else results:
-        click.echo(
-            f"{each.status:<12}{each.check}" + (f": {each.problem}\n{'':<12}Fix: {each.fix}" if each.problem else "")
-        )
+    else:
+        for each in results:
+            advice = f": {each.problem}\n{'':<12}Fix: {each.fix}" if each.problem else ""
+            click.echo(f"{each.status:<12}{each.check}{advice}")
     return int(any(each.problem for each in results))

@@ -162,7 +162,8 @@ def schedule_next(what: str, timezone: str | None, after: str | None, count: int
         zone, slots = timing.timezone, list(islice(timing.slots(start), count))
     if as_json:
         show_json(slots)
-    for slot in () if as_json else slots:
+        return
+    for slot in slots:
         click.echo(f"{clock.iso(slot)}  {slot.astimezone(clock.parse_zone(zone)):%a %Y-%m-%d %H:%M:%S %Z}")
 
 

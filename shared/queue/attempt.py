@@ -1,6 +1,5 @@
 """An attempt in progress: what `current_run()` gives a job, and how it is ended from outside."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,6 @@ from shared.queue.ledger import Claim, Ending, Outcome, Report, end_attempt
 from shared.queue.output import Output
 from shared.schema import MAX_ID
 
-log = logging.getLogger(__name__)
 _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 
@@ -41,7 +39,6 @@ class Attempt:
         self._progress: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
         self._thread: int | None = None
-        self._on_interrupt: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
         return f"<run {self.id}, attempt {self.attempt}>"
@@ -84,18 +81,6 @@ class Attempt:
         finally:
             self.committing = self.stored is not None
 
-    @contextmanager
-    def on_interrupt(self, unblock: Callable[[], object]) -> Iterator[None]:
-        """Have `unblock` called from another thread if the attempt is interrupted inside this block.
-
-        An interruption cannot reach a job that waits in a system call: this ends what it waits for.
-        """
-        self._on_interrupt.append(unblock)
-        try:
-            yield
-        finally:
-            self._on_interrupt.remove(unblock)
-
     # For the queue itself.
 
     def end_in(self, db: Session, outcome: Outcome) -> None:
@@ -136,15 +121,9 @@ class Attempt:
             if self.outcome:
                 return
             self.outcome = replace(outcome, report=self.report())
-            unblockers = list(self._on_interrupt)
             if self._thread is not None:
                 self.interrupted_at = time.monotonic()
                 raise_thread_exception(self._thread, Interrupted)  # type: ignore[no-untyped-call]
-        for unblock in unblockers:
-            try:
-                unblock()
-            except Exception:
-                log.exception("Run %d could not be unblocked.", self.id)
         self._on_end(self)
 
 

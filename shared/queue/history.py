@@ -13,6 +13,7 @@ from shared.errors import NotFound
 from shared.keys import Undecryptable, unseal
 from shared.queue.errors import RunFailed
 from shared.queue.leases import WORKER, live_processes
+from shared.queue.policy import queue_name
 from shared.queue.switches import MAINTENANCE, queue_pause, switched_on
 from shared.queue.tables import DONE, QUEUED, RUNNING, attempts, runs, state_is
 from shared.schema import MAX_ID, db_now
@@ -68,6 +69,8 @@ class RunFilter:
 
     def conditions(self) -> list[ColumnElement[bool]]:
         given = {name: value for name, value in vars(self).items() if value is not None and name != "state"}
+        if self.queue:
+            given["queue"] = queue_name(self.queue)
         found = [runs.c[name] == value for name, value in given.items()]
         if self.state:
             found.append(state_is(self.state))

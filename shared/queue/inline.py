@@ -31,9 +31,12 @@ def run_in_caller(run_id: int) -> None:
             if claimed is None:
                 return
             attempt = Attempt(claimed, on_end=lambda _: None)
-            _call(keeper, attempt)
+            try:
+                _call(keeper, attempt)
+            finally:
+                state = _store(attempt) if attempt.outcome else None  # even as a KeyboardInterrupt passes through
             # A postponed run would spin here, so it stays queued.
-            if _store(attempt) != QUEUED or (attempt.outcome and attempt.outcome.ending is Ending.HANDED_BACK):
+            if state != QUEUED or (attempt.outcome and attempt.outcome.ending is Ending.HANDED_BACK):
                 return
 
 

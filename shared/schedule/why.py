@@ -59,9 +59,7 @@ class _Inquiry:
         if moved := self._moved(at):
             return moved
         text = f"{iso(at)} is no slot of this entry ({timing.words()}, {timing.timezone})."
-        if (at - _CLOCK_CHANGE).astimezone(timing.zone).utcoffset() != (at + _CLOCK_CHANGE).astimezone(
-            timing.zone
-        ).utcoffset():
+        if len({(at + shift).astimezone(timing.zone).utcoffset() for shift in (-_CLOCK_CHANGE, _CLOCK_CHANGE)}) > 1:
             text += " Daylight saving changed the clocks about then."
         if self.stored and at < self.stored.since:
             text += f" It has had these times since {iso(self.stored.since)}."
@@ -135,9 +133,8 @@ class _Inquiry:
                 change = "skipped" if first > second else "repeated"
                 actual = self.about(instant)
                 text = f"Daylight saving {change} {wall:%H:%M} in {self.entry.timing.timezone} that day"
-                return replace(
-                    actual, at=at, verdict="moved", explanation=f"{text}. Its one slot: {actual.explanation}"
-                )
+                text += f". Its one slot: {actual.explanation}"
+                return replace(actual, at=at, verdict="moved", explanation=text)
         return None
 
     def _skipped_wall_times(self, slot: datetime) -> list[datetime]:

@@ -104,7 +104,7 @@ def test_bad_address_gets_a_4xx(database):
     assert (api.put(TASKS).status_code, "POST" in api.put(TASKS).headers["Allow"]) == (405, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_body_as_windows_saves_it_and_curl_sends_it(encoding):
     body = '{\r\n "title": "Größe"\r\n}\r\n'.encode(encoding)
     reply = client(person()).post(TASKS, data=body, content_type="application/x-www-form-urlencoded")

@@ -54,6 +54,7 @@ def test_job_as_a_command_runs_once_here_and_is_recorded(taskflow):
 def test_enqueue_takes_the_jobs_flags_and_its_own(taskflow):
     queued = run(int(taskflow("enqueue", "tasks:remind", "--hours", 4, "--queue", "slow", "--delay", 30)))
     assert (queued.queue, (queued.run_at - queued.created_at).seconds) == ("slow", 30)
+    assert [row["id"] for row in json.loads(taskflow("runs:list", "--queue", " Slow", "--json"))] == [queued.id]
 
 
 def test_retry_and_forget_go_past_an_id_that_is_refused(taskflow):

@@ -1,10 +1,7 @@
 """Looking at runs, and moving them one step at a time."""
 
-from datetime import timedelta
-
 from sqlalchemy import func, select, update
 
-from shared import clock
 from shared.database import reading, transaction
 from shared.queue import history, ledger
 from shared.queue.history import RunFilter

@@ -12,8 +12,8 @@ def prune() -> None:
     days = settings().history_days
     longer = max(days, settings().failed_history_days)
     runs = prune_history(days=days, failed_days=longer)
-    # Kept as long as a failed run, whose retry asks them what was sent.
-    deliveries = prune_deliveries(days=longer)
     prune_incidents(days=longer)
     prune_throttles()
+    # Kept as long as a failed run, whose retry asks them what was sent.
+    deliveries = prune_deliveries(days=longer)
     print(f"Deleted {runs:,} runs and {deliveries:,} mail deliveries.")
