@@ -1,5 +1,6 @@
 """Instants and zones, as TaskFlow reads and writes them. The host's zone never matters."""
 
+import calendar
 import re
 import zoneinfo
 from contextlib import suppress
@@ -16,6 +17,13 @@ _INSTANT = re.compile(
     r"(?:[T ](\d\d?(?=:)|\d\d):?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?( ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)| \d\d:?\d\d)?)?",
     re.ASCII,
 )
+_MONTHS = {
+    name.upper(): number
+    for number in range(1, 13)
+    for name in (calendar.month_abbr[number], calendar.month_name[number])
+}
+_MONTH = "|".join(_MONTHS)
+_NAMED_DATE = re.compile(rf"^(?:(\d\d?) ({_MONTH})|({_MONTH}) (\d\d?)),? (\d{{4}})\b,?", re.ASCII)
 
 
 def now() -> datetime:
@@ -28,9 +36,9 @@ def iso(instant: datetime) -> str:
 
 
 def parse_instant(text: str, zone: tzinfo = UTC) -> datetime:
-    """Read ISO 8601, with a space or a `T` in the middle. No offset means `zone`."""
+    """Read ISO 8601, with a space or a `T` in the middle, or with the month by name. No offset means `zone`."""
     with suppress(ValueError, OverflowError):
-        if match := _INSTANT.fullmatch(" ".join(text.upper().split())):
+        if match := _INSTANT.fullmatch(_NAMED_DATE.sub(_year_first, " ".join(text.upper().split()))):
             year, month, day, hour, minute, second, fraction, offset = match.groups("0")
             # In a query string, a + arrives as a space.
             offset = "" if offset == "0" else re.sub(r"^ (?=\d)", "+", offset).strip().replace("UTC", "Z")
@@ -51,6 +59,10 @@ def parse_zone(name: str) -> zoneinfo.ZoneInfo:
     if key is None:
         raise BadInput(f"{name[:60]!r} is not a time zone. Use a name such as Europe/Berlin or UTC.")
     return zoneinfo.ZoneInfo(key)
+
+
+def _year_first(date: re.Match[str]) -> str:
+    return f"{date[5]}-{_MONTHS[date[2] or date[3]]}-{date[1] or date[4]}"
 
 
 @cache

@@ -92,6 +92,8 @@ def test_settings_show_no_secret_when_printed():
         "2027-01-05 09:00:00 UTC",
         "2027-01-05T09:00:00.000000 00:00",
         "20270105T040000-05",
+        "5 jan 2027 9:00",
+        "January 5, 2027, 10:00 +01:00",
     ],
 )
 def test_times_as_people_write_them(text):
@@ -108,6 +110,8 @@ def test_times_as_people_write_them(text):
         "2027-11",
         "1900-01-01T00:00+01:00",
         "2027-02-30",
+        "30 Feb 2027",
+        "5 Jan 27",
         "9999-12-31T23:59-23:00",
         "",
     ],
