@@ -1,0 +1,125 @@
+"""The examples in the docs load, and do what the docs say."""
+
+import re
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import time_machine
+
+from beat.planning import Beat
+from shared import clock
+from shared.database import reading, transaction
+from shared.mail.sending import outbox
+from shared.queue.leases import BEAT, Lease
+from shared.schedule import schedule
+from shared.schedule.registry import Schedule
+from shared.settings import Settings
+from shared.storage import storage
+from shared.users.tables import User
+from tests.support.ledger import all_runs, claim, end, output, run, work_off
+from tests.support.people import person
+from tests.support.site import ROOT
+
+DOCS = ROOT / "docs"
+INTERFACE = ROOT.parent / "shared/interface.md"
+FRIDAY_NOON = clock.parse_instant("2027-01-08 12:00")
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def load(page, **names):
+    for example in examples(page):
+        exec(example, names)
+    return names
+
+
+def upcoming(name, count):
+    return [f"{slot:%a %H:%M:%S}" for slot in islice(schedule.entries()[name].timing.slots(FRIDAY_NOON), count)]
+
+
+def test_scheduling_examples():
+    load(DOCS / "scheduling.md")
+    assert upcoming("daily", 1) == ["Sat 08:00:00"]
+    assert upcoming("tasks:remind --hours 4", 6)[-2:] == ["Fri 17:00:00", "Mon 08:00:00"]
+    assert upcoming("clear_cache", 2) == ["Fri 12:00:30", "Fri 12:01:00"]
+    assert upcoming("exports:prune --days 7", 1) == ["Sat 06:00:00"]
+    assert upcoming("morning", 1) == ["Mon 12:00:00"]
+    assert "exports:prune" not in schedule.entries()
+
+    beat = Beat(schedule.entries(), Lease(BEAT))
+    for day in ("2027-01-08 12:00", "2027-01-11 12:00"):
+        with time_machine.travel(clock.parse_instant(day)):
+            beat.tick(clock.now())
+            work_off()
+    ran = {each.schedule: each for each in all_runs(state="done")}
+    assert ran.keys() >= schedule.entries().keys()
+    assert (ran["daily"].queue, output(ran["daily"].id)) == ("reports", "1 days up to 2027-01-11 08:00:00+00:00\n")
+    assert (ran["df -h ."].tries, "Filesystem" in output(ran["df -h ."].id)) == (2, True)
+    followers = [output(each.id) for each in all_runs(parent_id=ran["backup"].id)]
+    assert followers == ["It printed 18 characters.\n", "30 days up to None\n"]
+    assert (storage().read("logs/backup.log"), outbox) == (b"cleared\nbacked up\n", [])
+
+
+def test_table_of_frequencies():
+    table = (DOCS / "scheduling.md").read_text().partition("| Frequency |")[2].partition("\n\n")[0]
+    rows = re.findall(r"^\| `(.+?)`.* \| `(.+)` \|$", table, re.MULTILINE)
+    assert len(rows) == len(table.splitlines()) - 2
+    for chain, cron in rows:
+        assert eval(f"definition.{chain}", {"definition": Schedule().call(print)}).build().timing.expression == cron
+
+
+def test_jobs_examples():
+    names = load(DOCS / "jobs.md")
+    ana = person()
+    bad = names["build"].dispatch(days=-1)
+    for each in all_runs(job="reports:build")[2:-1]:
+        end(claim(each.id))
+    names["rename"].dispatch(ana.id, "stasia")
+    work_off()
+
+    assert (output(names["run_id"]), run(names["run_id"]).progress) == ("This is kept as the run's output.\n", 10)
+    assert output(all_runs(parent_id=bad)[0].id) == "No report for -1 days: Permanent: days must not be negative\n"
+    with reading() as db:
+        assert db.get_one(User, ana.id).name == "Anastasia"
+
+
+def test_testing_example_passes_in_a_project_of_its_own(site):
+    for name, example in zip(["conftest.py", "test_welcome.py"], examples(DOCS / "testing.md"), strict=True):
+        Path(name).write_text(example)
+    result = site.run("pytest", "-q", PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, APP_KEY=None, MAIL_URL=None)
+    assert "1 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.skipif(not INTERFACE.exists(), reason="the interface's specification is kept outside this project")
+def test_example_of_the_interface():
+    def some_function():
+        pass
+
+    with transaction() as db:
+        load(INTERFACE, db=db, some_function=some_function, aware_datetime=FRIDAY_NOON)
+    work_off()
+    assert [(each.queue, each.state) for each in all_runs()] == [
+        ("default", "done"),
+        ("slow", "done"),
+        ("default", "done"),
+    ]
+    assert upcoming("daily-report", 1) == ["Sat 08:00:00"]
+    assert upcoming("exports:prune", 1) == ["Sat 06:00:00"]
+    assert upcoming("some_function", 1) == ["Fri 12:00:01"]
+    assert upcoming("pg_dump -f backup.sql", 1) == ["Sat 03:00:00"]
+
+
+def test_every_setting_is_documented_and_every_link_leads_somewhere():
+    assert [
+        name for name in Settings.model_fields if f"`{name.upper()}`" not in (DOCS / "settings.md").read_text()
+    ] == []
+    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+        for path, _, anchor in re.findall(r"\]\(([^)#]*)(#([^)]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+                assert anchor in [each.lower().replace(" ", "-") for each in headings], (page.name, anchor)
