@@ -32,6 +32,8 @@ _CONNECTING = {
     "keepalives_count": "3",
     "tcp_user_timeout": "10000",
 }
+# Process ids repeat across containers.
+_LAUNCH = secrets.token_hex(6)
 _open: ContextVar[Session | None] = ContextVar("transaction", default=None)
 
 
@@ -100,10 +102,9 @@ def cause_of(error: BaseException) -> str:
     return f"{line}. Run `taskflow migrate`." if unmigrated else line
 
 
-@cache
 def connection_name() -> str:
     """What PostgreSQL calls this process's connections."""
-    return f"taskflow {os.getpid()} {secrets.token_hex(6)}"
+    return f"taskflow {os.getpid()} {_LAUNCH}"
 
 
 @cache
@@ -168,7 +169,6 @@ def _close_idle_connections() -> None:
 
 def _start_afresh() -> None:
     _open.set(None)
-    connection_name.cache_clear()
     if engine.cache_info().currsize:
         engine().dispose(close=False)
 

@@ -116,17 +116,19 @@ def rescue_expired(db: Session) -> list[Claim]:
 
 
 def _drop_expired(db: Session) -> None:
+    expired = select(leases.c.id).where(~_ALIVE).with_for_update(skip_locked=True)
+    dropped = db.scalars(delete(leases).where(leases.c.id.in_(expired)).returning(leases.c.connection_name)).all()
     if on_postgresql():
         # A frozen process keeps the locks of its open transactions, which would block its successor.
+        # One of them may be on its own lease, which is then still there.
         sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "usename", "xact_start")))
-        silent = select(leases.c.connection_name).where(~_ALIVE).except_(select(leases.c.connection_name).where(_ALIVE))
+        name, names = sessions.c.application_name, select(leases.c.connection_name)
         db.execute(
             select(func.pg_terminate_backend(sessions.c.pid)).where(
-                sessions.c.application_name.in_(silent),
-                sessions.c.application_name != connection_name(),
+                name.in_(dropped) | name.in_(names.where(~_ALIVE)),
+                name.not_in(names.where(_ALIVE)),
+                name != connection_name(),
                 sessions.c.usename == func.current_user(),
                 sessions.c.xact_start.is_not(None),
             )
         )
-    expired = select(leases.c.id).where(~_ALIVE).with_for_update(skip_locked=True)
-    db.execute(delete(leases).where(leases.c.id.in_(expired)))

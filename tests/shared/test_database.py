@@ -1,4 +1,6 @@
 import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -7,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import func, select, text
 from sqlalchemy.exc import DBAPIError
 
-from shared.database import after_commit, reading, transaction
+from shared.database import after_commit, connection_name, reading, transaction
 from shared.errors import Refused
 from shared.migrations import declared_schema, is_behind, migrate, migrate_fresh
 from shared.users.tables import User
@@ -83,3 +85,21 @@ def test_no_connection_is_shared_with_a_forked_child(postgres):
             child.join()
         assert backend() == busy, "the parent's transaction is unharmed"
     assert len(theirs - {idle, busy}) == 4
+
+
+def name_from_many_threads(answers):
+    together = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        answers.put(set(pool.map(lambda _: (together.wait(), connection_name())[1], range(4))))
+
+
+def test_each_process_gives_its_connections_one_name_of_its_own():
+    """A frozen worker's transactions are found by it."""
+    forking = multiprocessing.get_context("fork")
+    answers, names = forking.SimpleQueue(), [connection_name()]
+    for _ in range(50):
+        child = forking.Process(target=name_from_many_threads, args=(answers,))
+        child.start()
+        names += answers.get()
+        child.join()
+    assert len(names) == len(set(names)) == 51
