@@ -5,7 +5,10 @@ periodiq is the clock and nothing else: it sends one actor every second, and sen
 
 import atexit
 import logging
+import os
 import signal
+import threading
+import time
 from datetime import datetime
 from types import FrameType
 from typing import Any
@@ -26,6 +29,8 @@ from workers.loading import load_or_exit
 log = logging.getLogger("beat")
 #: periodiq may sleep for four seconds as it starts.
 MIN_LEASE_SECONDS = 5
+STOP_SECONDS = 5
+stopping = threading.Event()
 
 
 class EverySecond:
@@ -56,6 +61,8 @@ class Tick(dramatiq.Actor[[], None]):
         self.plan()
 
     def plan(self) -> None:
+        if stopping.is_set():
+            raise SystemExit(0)
         try:
             self.beat.tick(clock.now())
         except Exception as error:
@@ -65,10 +72,17 @@ class Tick(dramatiq.Actor[[], None]):
 
 
 def stop(_number: int, _frame: FrameType | None) -> None:
-    """A tick is one transaction, so it may be dropped at any point: the next beat plans the same slots."""
+    """The next tick exits. An exception raised from here could land in a finalizer or a rollback, and be lost."""
     for each in (signal.SIGTERM, signal.SIGINT):
         signal.signal(each, signal.SIG_IGN)
-    raise SystemExit(0)
+    stopping.set()
+
+
+def abandon_a_stuck_tick() -> None:
+    """A tick is one transaction, so it may be dropped at any point: the next beat plans the same slots."""
+    stopping.wait()
+    time.sleep(STOP_SECONDS)
+    os._exit(0)
 
 
 def leave() -> None:
@@ -78,6 +92,7 @@ def leave() -> None:
 
 for number in (signal.SIGTERM, signal.SIGINT):
     signal.signal(number, stop)
+threading.Thread(target=abandon_a_stuck_tick, name="stopper", daemon=True).start()
 load_or_exit()
 logging.getLogger("periodiq").setLevel(logging.ERROR)
 lease = Lease(BEAT, seconds=max(settings().lease_seconds, MIN_LEASE_SECONDS))
