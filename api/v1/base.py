@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from apiflask import APIBlueprint
-from flask import g
+from flask import g, request
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from api.credentials import bearer_token
 from api.errors import Problem, retry_after
 from shared.database import reading
+from shared.errors import Invalid
 from shared.queue.switches import MAINTENANCE, is_on
 from shared.schema import MAX_ID
 from shared.users.tables import User
@@ -57,8 +58,17 @@ def api_blueprint(name: str, *, needs_token: bool = True) -> APIBlueprint:
                 raise Problem(503, "TaskFlow is down for maintenance.", retry_after(60))
             if needs_token:
                 g.caller = bearer_of(db, bearer_token())
+        _refuse_what_would_be_ignored()
 
     return blueprint
+
+
+def _refuse_what_would_be_ignored() -> None:
+    if request.method in ("POST", "PATCH") and request.args:
+        raise Invalid("query", "This route reads its fields from a JSON body, not from the query string.")
+    for name, values in request.args.lists():
+        if len(set(values)) > 1:
+            raise Invalid(name[:60], "It takes one value, and was given several.")
 
 
 def caller() -> User:

@@ -70,6 +70,7 @@ BAD_BODIES = [
     ('{"title": "a", "status": "later"}', 422, "in_progress"),
     ('{"title": "a", "due_at": "2020-01-01 00:00:00"}', 422, "future"),
     ('{"title": "a", "due_at": "01/02/2099"}', 422, "year first"),
+    ('{"title": "a", "due_at": "2099-02-30 10:00"}', 422, "does not exist"),
     ('{"title": "a", "due_at": 4102444800}', 422, "due_at"),
     ('{"title": "a", "assigned_to": 999}', 422, "No active user"),
     ('{"title": "a", "assigned_to": true}', 422, "assigned_to"),
@@ -109,6 +110,14 @@ def test_body_as_windows_saves_it_and_curl_sends_it(encoding):
     body = '{\r\n "title": "Größe"\r\n}\r\n'.encode(encoding)
     reply = client(person()).post(TASKS, data=body, content_type="application/x-www-form-urlencoded")
     assert reply.json["title"] == "Größe"
+
+
+def test_fields_that_would_be_ignored_are_refused():
+    ana = client(person())
+    twice, misplaced = ana.get(f"{TASKS}?status=todo&status=done"), ana.post("/api/v1/exports?status=done")
+    assert (twice.status_code, list(twice.json["fields"])) == (422, ["status"])
+    assert (misplaced.status_code, list(misplaced.json["fields"])) == (422, ["query"])
+    assert ana.get("/api/v1/exports").json["data"] == []
 
 
 def test_maintenance_closes_the_api_but_not_the_operators_routes(taskflow):
