@@ -35,6 +35,8 @@ class Dispatcher(Generic[P]):
         """Queue a run for each mapping of arguments: all of them, or none if one is wrong."""
         options = {**_origin(), **self.options}
         requests = [replace(self.request(each), **options) for each in arguments]
+        if len(requests) > 1 and requests[0].unique_key is not None:
+            raise ValueError("A `unique` key stands for one run, so it cannot be given to several at once.")
         if db := self.db or open_transaction():
             return record(db, requests)
         with transaction() as db:

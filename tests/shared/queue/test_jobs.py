@@ -50,6 +50,8 @@ def test_bulk_dispatch_returns_ids_in_order_or_queues_nothing(database, report):
     assert [unseal(stored[run_id]) for run_id in ids] == [f'{{"days":{days}}}' for days in range(2500)]
     with pytest.raises(TypeError):
         report.using().dispatch_many([{"days": 1}, {"days": "two"}])
+    with pytest.raises(ValueError, match="stands for one run"):
+        report.using(unique="weekly").dispatch_many([{"days": 1}, {"days": 2}])
     assert len(all_runs()) == 2500
 
 
