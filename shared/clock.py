@@ -35,21 +35,30 @@ def iso(instant: datetime) -> str:
     return instant.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="seconds") + "Z"
 
 
+def aware(instant: datetime) -> datetime:
+    """For times from Python callers, where no zone could mean the host's as well as UTC."""
+    if instant.utcoffset() is None:
+        raise BadInput(f"{instant} has no time zone. Give an aware datetime.")
+    return instant
+
+
 def parse_instant(text: str, zone: tzinfo = UTC) -> datetime:
     """Read ISO 8601, with a space or a `T` in the middle, or with the month by name. No offset means `zone`."""
+    problem = "is not a time from 1900 to 8999"
     with suppress(ValueError, OverflowError):
         if match := _INSTANT.fullmatch(_NAMED_DATE.sub(_year_first, " ".join(text.upper().split()))):
             year, month, day, hour, minute, second, fraction, offset = match.groups("0")
             # In a query string, a + arrives as a space.
             offset = "" if offset == "0" else re.sub(r"^ (?=\d)", "+", offset).strip().replace("UTC", "Z")
+            if not (1 <= int(month) <= 12 and 1 <= int(day) <= calendar.monthrange(int(year), int(month))[1]):
+                problem = "is a day that does not exist"
             spelled = f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction}{offset}"
             parsed = datetime.fromisoformat(spelled)
             instant = parsed.replace(tzinfo=parsed.tzinfo or zone).astimezone(UTC)
             if 1900 <= instant.year < END_OF_TIME:
                 return instant
     raise BadInput(
-        f"{text[:60]!r} is not a time from 1900 to 8999. Write the year first, as in 2027-03-14 07:00:00 (UTC) "
-        "or 2027-03-14T08:00:00+01:00."
+        f"{text[:60]!r} {problem}. Write the year first, as in 2027-03-14 07:00:00 (UTC) or 2027-03-14T08:00:00+01:00."
     )
 
 

@@ -52,6 +52,8 @@ def normalise(expression: str) -> str:
     try:
         CronSim(fields, _ANY_TIME)
     except CronSimError as error:
+        if str(error) == "Bad day-of-month" and re.fullmatch("3[01]([,-]31)?", day):
+            raise BadInput(f"The day-of-month field of {expression!r} names a day that its months lack.") from None
         raise _bad_field(expression, str(error).removeprefix("Bad "), typed) from None
     return fields
 

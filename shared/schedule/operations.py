@@ -97,7 +97,7 @@ def trigger(name: str) -> int:
 def backfill(name: str, start: datetime, end: datetime) -> list[int]:
     """Queue the past slots from `start` to `end`, both included, that have no run. They go in slot order."""
     now = clock.now()
-    if start > end or start > now:
+    if clock.aware(start) > clock.aware(end) or start > now:
         raise BadInput("A backfill must start in the past, and end no earlier than it starts.")
     with transaction() as db:
         entry = _runnable(find_entry(db, name))

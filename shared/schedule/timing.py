@@ -146,10 +146,8 @@ def next_slots(
     expression: str, *, timezone: str = "UTC", after: datetime | None = None, count: int = 1
 ) -> list[datetime]:
     """The next slots of a cron expression, in UTC. Raises ValueError if it is invalid or never falls due."""
-    if after is not None and after.tzinfo is None:
-        raise BadInput("`after` must be an aware datetime.")
     timing = Timing(parse_period(expression), clock.parse_zone(timezone).key)
-    found = list(islice(timing.slots(after or clock.now()), count))
+    found = list(islice(timing.slots(clock.aware(after or clock.now())), count))
     if count and not found:
         raise BadInput(f"The day-of-month, month and day-of-week of {expression!r} never coincide.")
     return found

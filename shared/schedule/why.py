@@ -39,7 +39,9 @@ def why(name: str, at: datetime | None = None) -> Answer:
     now = clock.now()
     with reading() as db:
         entry = find_entry(db, name)
-        return _Inquiry(db, entry, now).about((at or entry.timing.latest_slot(now) or now).replace(microsecond=0))
+        return _Inquiry(db, entry, now).about(
+            clock.aware(at or entry.timing.latest_slot(now) or now).replace(microsecond=0)
+        )
 
 
 class _Inquiry:

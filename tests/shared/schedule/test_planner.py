@@ -2,7 +2,7 @@ import pytest
 
 from shared import clock
 from shared.database import reading, transaction
-from shared.errors import Refused
+from shared.errors import BadInput, Refused
 from shared.queue import job
 from shared.queue.jobs import known_jobs
 from shared.queue.leases import rescue_expired
@@ -363,3 +363,12 @@ def test_why_explains_daylight_saving(entry, clockwork, time, slot, asked, words
     answer = why("it", clock.parse_instant(asked))
     assert (answer.verdict, answer.run_id) == ("moved", all_runs()[0].id)
     assert f"Daylight saving {words}" in answer.explanation
+
+
+def test_a_time_without_a_zone_is_refused(entry):
+    entry.hourly()
+    naive = clock.now().replace(tzinfo=None)
+    with pytest.raises(BadInput, match="no time zone"):
+        why("it", naive)
+    with pytest.raises(BadInput, match="no time zone"):
+        operations.backfill("it", naive, clock.now())

@@ -122,3 +122,8 @@ def test_slots_are_the_times_that_the_limits_allow_from_any_start(change, period
     assert stored_timing(timing.stored) == timing
     if expected:
         assert timing.latest_slot(end) == expected[-1]
+
+
+def test_a_day_that_the_month_lacks_is_named_as_that():
+    with pytest.raises(ValueError, match="a day that its months lack"):
+        next_slots("0 0 31 4 *")
