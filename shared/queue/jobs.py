@@ -32,15 +32,15 @@ class Job(dramatiq.Actor[P, Any]):
         function: Callable[P, Any],
         name: str,
         *,
-        queue: str = "default",
-        tries: int = 3,
-        backoff: float | Sequence[float] = (2, 8),
-        timeout: float = 3600,
-        concurrency: int | None = None,
-        concurrency_key: str | Callable[..., object] | None = None,
-        rate: str | None = None,
-        hook_queue: str | None = None,
-        internal: bool = False,
+        queue: str,
+        tries: int,
+        backoff: float | Sequence[float],
+        timeout: float,
+        concurrency: int | None,
+        concurrency_key: str | Callable[..., object] | None,
+        rate: str | None,
+        hook_queue: str | None,
+        internal: bool,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w:.-]{0,119}", name, re.ASCII):
             raise BadInput(f'A job needs a name of letters, digits and :._-, as in @job("reports:build"): {name!r}')
@@ -102,7 +102,7 @@ class Job(dramatiq.Actor[P, Any]):
         def call(*_: Any, **arguments: Any) -> None:
             function(failure_of(current_run().parent_id), **self._wanted(function, arguments))
 
-        self.failure_hook = Job(self.fn, f"{self.name}:on_failure", queue=self.queue_name, internal=True)
+        self.failure_hook = job(f"{self.name}:on_failure", queue=self.queue_name, internal=True)(self.fn)
         self.failure_hook.fn = call  # the hook has the job's signature, and so reads its stored arguments
         return function
 
