@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from shared.queue.jobs import known_jobs
 from shared.queue.leases import WORKER, live_processes
 from shared.queue.switches import NOT_SWITCHED_OFF, paused_queues
-from shared.queue.tables import FAILED, QUEUED, RUNNING, runs, state_is
+from shared.queue.tables import FAILED, QUEUED, RUNNING, ended_as, runs, state_is
 from shared.schema import db_now
 
 DUE = runs.c.run_at <= db_now()
@@ -71,10 +71,7 @@ def queue_statuses(db: Session) -> list[QueueStatus]:
     ):
         status = found.setdefault(name, QueueStatus(name))
         status.waiting, status.delayed, status.oldest = waiting, delayed, oldest
-    for state, condition in (
-        (RUNNING, state_is(RUNNING)),
-        (FAILED, state_is(FAILED) & runs.c.finished_at.is_not(None)),
-    ):
+    for state, condition in ((RUNNING, state_is(RUNNING)), (FAILED, ended_as(FAILED))):
         for name, count in db.execute(select(runs.c.queue, func.count()).where(condition).group_by(runs.c.queue)):
             setattr(found.setdefault(name, QueueStatus(name)), state, count)
     workers = live_processes(db, WORKER)

@@ -15,7 +15,7 @@ from shared.queue.errors import RunFailed
 from shared.queue.leases import WORKER, live_processes
 from shared.queue.policy import queue_name
 from shared.queue.switches import MAINTENANCE, queue_pause, switched_on
-from shared.queue.tables import DONE, QUEUED, RUNNING, attempts, runs, state_is
+from shared.queue.tables import DONE, QUEUED, RUNNING, attempts, ended_as, runs, state_is
 from shared.schema import MAX_ID, db_now
 
 UNREADABLE = "(encrypted with a key that this process lacks)"
@@ -73,9 +73,7 @@ class RunFilter:
             given["queue"] = queue_name(self.queue)
         found = [runs.c[name] == value for name, value in given.items()]
         if self.state:
-            found.append(state_is(self.state))
-        if self.state not in (None, QUEUED, RUNNING):
-            found.append(runs.c.finished_at.is_not(None))  # implied, but it names the index to use
+            found.append(state_is(self.state) if self.state in (QUEUED, RUNNING) else ended_as(self.state))
         return found
 
 

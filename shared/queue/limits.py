@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from shared.database import lock, reading, transaction
 from shared.keys import unseal
-from shared.queue.backlog import of_jobs
+from shared.queue.backlog import DUE, of_jobs
 from shared.queue.jobs import Job, known_jobs
 from shared.queue.leases import WORKER, live_processes
 from shared.queue.ledger import Claim, still
@@ -25,7 +25,7 @@ BATCH = 200
 
 _EVERY_QUEUE = true()
 _GATED = runs.c.gate.is_not(None) & LIVE
-_WAITING = runs.c.held & (runs.c.run_at <= db_now())
+_WAITING = runs.c.held & DUE
 _other = runs.alias("other")
 _ITS_TURN = ~runs.c.in_turn | ~exists().where(
     _other.c.schedule == runs.c.schedule,
@@ -75,7 +75,7 @@ def admit(
 
 def hold_stranded() -> None:
     """Take back the places of admitted runs whose queue has since been paused or lost its workers."""
-    admitted = _GATED & ~runs.c.held & still(QUEUED) & (runs.c.run_at <= db_now())
+    admitted = _GATED & ~runs.c.held & still(QUEUED) & DUE
     with reading() as db:
         rows = db.execute(select(runs.c.id, runs.c.queue, NOT_SWITCHED_OFF).where(admitted).limit(10 * BATCH)).all()
         workers = live_processes(db, WORKER) if rows else []
