@@ -16,6 +16,7 @@ from sqlalchemy.orm import Session
 from shared.database import reading
 from shared.operations.watcher import Watcher
 from shared.queue import broker
+from shared.queue.attempt import UNWIND_SECONDS
 from shared.queue.backlog import DUE, any_run
 from shared.queue.jobs import known_jobs
 from shared.queue.keeper import Keeper
@@ -29,8 +30,6 @@ from workers.consumer import LedgerConsumer
 log = logging.getLogger(__name__)
 #: Set by `queue:work --stop-when-empty`, to the Unix time from which an empty queue ends the worker.
 STOP_WHEN_EMPTY = "TASKFLOW_STOP_WHEN_EMPTY"
-#: How long an interrupted job may take to clean up before its process exits without it.
-UNWIND_SECONDS = 3
 
 
 class Lifecycle(dramatiq.Middleware):

@@ -17,6 +17,8 @@ from shared.queue.ledger import Claim, Ending, Outcome, Report, end_attempt
 from shared.queue.output import Output
 from shared.schema import MAX_ID
 
+#: How long an interrupted job may take to clean up before its process exits without it.
+UNWIND_SECONDS = 3
 _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 

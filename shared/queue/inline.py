@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shared.database import OUTAGES, transaction
-from shared.queue.attempt import Attempt
+from shared.queue.attempt import UNWIND_SECONDS, Attempt
 from shared.queue.executor import store
 from shared.queue.jobs import Job, known_jobs
 from shared.queue.keeper import Keeper
@@ -17,9 +17,6 @@ from shared.queue.ledger import Claim, Ending, Outcome, claim
 from shared.queue.limits import note_starts
 from shared.queue.requests import record_unannounced
 from shared.queue.tables import QUEUED
-
-#: How long an interrupted job may take to clean up before its command exits without it.
-UNWIND_SECONDS = 3
 
 
 def run_in_caller(run_id: int) -> None:

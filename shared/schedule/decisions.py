@@ -57,6 +57,12 @@ def obstacle(entry: Entry, switches: Mapping[str, datetime]) -> tuple[str, datet
     return None
 
 
+def present_obstacle(entry: Entry, switches: Mapping[str, datetime]) -> str | None:
+    """Its reason, in the present tense."""
+    blocked = obstacle(entry, switches)
+    return blocked[0].replace(" was ", " is ") if blocked else None
+
+
 def decide(
     entry: Entry,
     slots: Sequence[datetime],

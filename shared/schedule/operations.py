@@ -15,7 +15,7 @@ from shared.queue.requests import record
 from shared.queue.switches import MAINTENANCE, switched_on, turn_off, turn_on
 from shared.queue.tables import TAKES_SLOT, forgotten, horizons, runs
 from shared.schedule.catalogue import all_entries, find_entry
-from shared.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle
+from shared.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle
 from shared.schedule.definitions import insert_missing
 from shared.schedule.entry import Entry
 from shared.schedule.overlap import lift_all
@@ -51,7 +51,7 @@ def list_entries(*, only: slice = slice(None), containing: str = "") -> list[Lis
 
 
 def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> Listing:
-    timing, blocked = entry.timing, obstacle(entry, switches)
+    timing = entry.timing
     return Listing(
         name=entry.name,
         job=entry.job.name,
@@ -60,7 +60,7 @@ def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> List
         words=timing.words(),
         description=entry.description,
         paused=entry_pause(entry.name) in switches or (SCHEDULE_PAUSE in switches and not entry.when_paused),
-        skipped_because=blocked and blocked[0].replace(" was ", " is "),
+        skipped_because=present_obstacle(entry, switches),
         next_due=timing.next_slot(now),
         added=entry.added,
     )

@@ -16,7 +16,7 @@ from shared.queue.switches import switched_on
 from shared.queue.tables import DONE, QUEUED, RUNNING, SKIPPED, TAKES_SLOT, forgotten, horizons, runs, state_is
 from shared.schedule import cron
 from shared.schedule.catalogue import find_entry
-from shared.schedule.decisions import HICCUP, MISSED, obstacle
+from shared.schedule.decisions import HICCUP, MISSED, present_obstacle
 from shared.schedule.entry import Entry
 from shared.schedule.tables import entries
 
@@ -109,9 +109,9 @@ class _Inquiry:
             text = "is not a time that the running beat has for this entry. Restart the beat with this code."
             verdict = "not scheduled yet"
         elif at > self.now - HICCUP:
-            blocked = obstacle(self.entry, switched_on(self.db))
+            blocked = present_obstacle(self.entry, switched_on(self.db))
             verdict, text = "upcoming", "is still to come."
-            text += f" As things stand it will be skipped. {blocked[0].replace(' was ', ' is ')}" if blocked else ""
+            text += f" As things stand it will be skipped. {blocked}" if blocked else ""
         elif horizon and at <= horizon:
             verdict, text = "pruned", f"is no longer known: the history up to {iso(horizon)} is pruned."
         elif self.stored is None:

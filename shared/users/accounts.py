@@ -81,6 +81,11 @@ def user_by_email(db: Session, email: str) -> User:
     raise NotFound(f"No user has the address {email.strip()}.")
 
 
+def active_user(db: Session, email: str) -> User | None:
+    """`email` is normalised."""
+    return db.scalar(select(User).where(User.email == email, User.active))
+
+
 def list_users(db: Session, *, after: int, limit: int, inactive_too: bool) -> list[User]:
     query = select(User).where(User.id > after).order_by(User.id).limit(limit)
     return list(db.scalars(query if inactive_too else query.where(User.active)))

@@ -1,10 +1,8 @@
 """Logging in and resetting a password, in ways that do not reveal which addresses exist."""
 
-from sqlalchemy import select
-
 from shared.database import reading, transaction
 from shared.errors import Invalid, Unauthenticated
-from shared.users.accounts import OwnChanges, password_matches, update_user
+from shared.users.accounts import OwnChanges, active_user, password_matches, update_user
 from shared.users.tables import User
 from shared.users.throttle import Limit, check, spend
 from shared.users.tokens import user_to_reset
@@ -20,7 +18,7 @@ def log_in(email: str, password: str, client: str) -> User:
     ]
     check(limits)
     with reading() as db:
-        user = db.scalar(select(User).where(User.email == email, User.active))
+        user = active_user(db, email)
     if not password_matches(user, password) or user is None:
         spend(limits)
         raise Unauthenticated("The address or the password is wrong.")

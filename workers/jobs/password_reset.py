@@ -1,10 +1,8 @@
-from sqlalchemy import select
-
 from shared.database import reading
 from shared.mail.sending import PATIENT, render, send
 from shared.queue import Skip, job
 from shared.settings import settings
-from shared.users.tables import User
+from shared.users.accounts import active_user
 from shared.users.tokens import reset_token
 
 
@@ -12,7 +10,7 @@ from shared.users.tokens import reset_token
 def mail_reset_link(email: str) -> None:
     """The look-up happens here, so that the request takes as long whether or not the address exists."""
     with reading() as db:
-        user = db.scalar(select(User).where(User.email == email, User.active))
+        user = active_user(db, email)
     if user is None:
         raise Skip("No active user has that address.")
     token = reset_token(user)
