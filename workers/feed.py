@@ -72,8 +72,8 @@ class Feed:
 
     def offer(self, room: Callable[[str], int]) -> Offer | None:
         """Take the queues in turn, so that a backlog in one holds up no other."""
-        wanted = {queue: most for queue in self.queues if queue not in self.paused and (most := room(queue)) > 0}
-        wanted = {queue: most for queue, most in wanted.items() if queue in self._unread}
+        worth_asking = self._unread - self.paused
+        wanted = {queue: most for queue in self.queues if queue in worth_asking and (most := room(queue)) > 0}
         if wanted and self.uses_redis:
             try:
                 return self._from_redis(wanted)
