@@ -13,6 +13,7 @@ from benchmarks.rig import Rig, timed, worker_child
 from benchmarks.rows import Row, compare_times
 from shared.exports.formats import FORMATS
 from shared.seeding import seed
+from shared.storage.privacy import make_folder
 from shared.users.tables import User
 from shared.users.tokens import login_token
 from taskflow.database import reading
@@ -115,7 +116,7 @@ def pruning(rig: Rig) -> Iterator[Row]:
                 FROM generate_series(1, {count}) n
             """)
             rig.sql("ANALYZE")
-            Path("storage/app/exports").mkdir(parents=True)
+            make_folder(Path("storage/app/exports"))  # in an open one, the worker would first close every file
             for number in range(1, count + 1):
                 Path(f"storage/app/exports/tasks-{number}-0123456789abcdef.csv").touch()
             child = worker_child(site.worker().pid)
