@@ -16,8 +16,10 @@ from taskflow.keeper.shelf import Shelf
 from taskflow.ledger.claims import Claim
 
 MAX_RUNS = 256
-#: A job is short if its last attempt took less. A process holds work for this long, and for two rounds.
-SHORT_SECONDS = 0.05
+#: A job is short if its last attempt took less.
+SHORT_SECONDS = 0.1
+#: A process holds work for this long, and for two rounds.
+AHEAD_SECONDS = 0.05
 #: A run that has not started by then goes back to the queue.
 HOLD_SECONDS = 0.2
 #: What a round takes beyond this counts as held, since its runs may have been cancelled or paused meanwhile.
@@ -60,7 +62,7 @@ class Ahead:
     def room(self) -> int:
         """How many more to claim now, going by how many have lately ended."""
         ends = list(self._ends.copy())
-        lately = SHORT_SECONDS + min(2 * self._round_seconds, HOLD_SECONDS / 2)
+        lately = AHEAD_SECONDS + min(2 * self._round_seconds, HOLD_SECONDS / 2)
         self._pace = len(ends) - bisect(ends, time.monotonic() - lately)
         return self._pace - len(self) if self.is_low() else 0
 

@@ -22,7 +22,7 @@ from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.tables import RUNNING, runs, state_is, stopping
 from taskflow.ledger.transitions import mark_stopped
-from taskflow.worker.ahead import SHORT_SECONDS, Ahead
+from taskflow.worker.ahead import AHEAD_SECONDS, Ahead
 from taskflow.worker.feed import Claimer, Feed
 from taskflow.worker.unstored import Unstored
 
@@ -105,9 +105,9 @@ class LedgerConsumer(dramatiq.Consumer):
         while len(self._monitor.attempts) < self._threads and self._start_one_held():
             pass
         self._audit_at = audit_at
-        if claimer and self._feed.has_more():
+        if claimer and self._feed.has_more() and self._ahead.is_low():
             return 0
-        return SHORT_SECONDS if self.holds_runs else REST_SECONDS
+        return AHEAD_SECONDS if self.holds_runs else REST_SECONDS
 
     def hand_back_held(self, *, every: bool) -> None:
         """Undo the claims that have waited too long for a thread, or else every one."""
