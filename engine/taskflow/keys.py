@@ -50,7 +50,8 @@ def _derive(key: str, purpose: str) -> bytes:
 
 
 def _cipher() -> MultiFernet:
-    return _cipher_of(settings().app_key, *settings().app_previous_keys)
+    current = settings()
+    return _cipher_of(current.app_key, *current.app_previous_keys)
 
 
 @cache

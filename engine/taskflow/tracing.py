@@ -58,7 +58,7 @@ def trace_attempt(attempt: Attempted) -> AbstractContextManager[None]:
 
 
 def trace_step(claim: Claim, name: str) -> AbstractContextManager[object]:
-    if not is_tracing():
+    if not (claim.trace and is_tracing()):  # a traced attempt has given its claim one
         return _UNTRACED
     return span(f"step {name}", "INTERNAL", {"taskflow.job": claim.job, "taskflow.step": name})
 

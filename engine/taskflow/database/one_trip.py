@@ -21,6 +21,7 @@ from taskflow.database.transactions import reading, transaction
 from taskflow.deadlines import Deadline
 
 DEADLINE_SECONDS = 10
+_CURSOR = "taskflow.cursor"
 Statement = ReturningInsert[*tuple[Any, ...]] | Update | Select[*tuple[Any, ...]]
 
 
@@ -43,8 +44,9 @@ def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequ
         held = connection_in_a_hurry(ours)
         connection: Any = held.dbapi_connection
         connection.autocommit = True
+        # A cursor keeps what it has looked up for its last statement.
+        cursor = held.info[_CURSOR] = held.info.get(_CURSOR) or connection.cursor()
         with (deadline := Deadline(connection.fileno, DEADLINE_SECONDS)):
-            cursor = connection.cursor()
             cursor.execute(sql, parameters)
         rows: list[Sequence[Any]] = cursor.fetchall()
         connection.autocommit = False

@@ -32,7 +32,7 @@ class Call:
         self._replay, self._function, self._args, self._kwargs = replay, function, args, kwargs
         if not callable(function):
             raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
-        with _about(name):  # before the function has had its effect
+        with _About(name):  # before the function has had its effect
             self._type = returned_by(function)
         self._began = time.monotonic()
 
@@ -62,7 +62,7 @@ class Call:
                 with self._calling(step):
                     value = call(self._function, db, *self._args, **self._kwargs)
                 _refuse_to_lose_the_apps_changes(step.name)
-                with _about(step.name):
+                with _About(step.name):
                     self._record(step, value=(stored := self._type.dump(value)) and seal(stored))
         return self._value(step)
 
@@ -111,13 +111,13 @@ class Cursor:
     def __init__(self, replay: Replay, step: Step, start: Any) -> None:
         self._replay, self._step = replay, step
         annotation: Any = Any if start is None else type(start)
-        with _about(step.name):
+        with _About(step.name):
             self._type = value_type(annotation)
         self.value: Any = _stored_value(step.name, self._type, step.recorded) if step.recorded else start
 
     def move(self, to: Any) -> None:
         """Inside `transaction()`, it commits with that block's writes, which then happen exactly once."""
-        with _about(self._step.name):
+        with _About(self._step.name):
             stored = self._type.dump(to)
         last = self._step.recorded
         with transaction() as db:
@@ -137,13 +137,19 @@ def _refuse_to_lose_the_apps_changes(name: str) -> None:
 
 
 def _stored_value(name: str, kind: ValueType, recorded: Recorded) -> Any:
-    with _about(name):
+    with _About(name):
         return kind.load(recorded.value and unseal(recorded.value))
 
 
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Unstorable as error:
-        raise Permanent(f"The value of {name!r} {error}.") from None
+class _About:
+    """Names the step whose value cannot be stored or read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Unstorable):
+            raise Permanent(f"The value of {self._name!r} {error}.") from None

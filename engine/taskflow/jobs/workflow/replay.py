@@ -1,7 +1,6 @@
 """One pass through a workflow's function, against the steps that earlier passes recorded."""
 
 import json
-import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -34,7 +33,7 @@ from taskflow.ledger.workflow_tables import Kind
 MAX_STEPS = 10_000
 #: A run that waits for a rename to be settled looks again this often, and whenever a worker starts.
 RENAME_SECONDS = 300
-#: For this long after a step has been recorded, the ledger is not asked again whether the attempt owns its run.
+#: For this long after its start or a recorded step, the ledger is not asked again whether the attempt owns its run.
 OWNED_SECONDS = 0.05
 _WAITS = {Kind.GATHER, Kind.SLEEP, Kind.SIGNAL}
 _CALLS = {Kind.STEP, Kind.COMMIT}
@@ -42,6 +41,7 @@ _CALLS = {Kind.STEP, Kind.COMMIT}
 
 class Owner(Protocol):
     claim: Claim
+    began: float
     stored: str | None
 
 
@@ -65,7 +65,7 @@ class Replay:
         #: Once it is set, this is how the attempt ends, even if the job catches `Suspended`.
         self.suspension: Outcome | None = None
         self.under_way: set[Step] = set()
-        self._owned_at = -math.inf
+        self._owned_at = owner.began
         self._recorded: dict[str, Recorded] = {}
         if owner.claim.attempt > 1:
             with reading() as db:
