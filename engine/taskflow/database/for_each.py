@@ -8,15 +8,25 @@ from sqlalchemy import JSON, Row, Select, Text, bindparam, cast, column, func, s
 from sqlalchemy.orm import Session
 from sqlalchemy.types import TypeEngine
 
+Query = Callable[..., Select[*tuple[Any, ...]]]
+
+
+def for_all(query: Query, **key: TypeEngine[Any]) -> Select[*tuple[Any, ...]]:
+    """On PostgreSQL. `query` is given an expression for each part of the key, and `keys` is bound as JSON."""
+    listed = func.json_to_recordset(cast(bindparam("keys", "[]", type_=Text), JSON))
+    keys = listed.table_valued(*(column(name, kind) for name, kind in key.items())).render_derived(with_types=True)
+    found = query(**{name: keys.c[name] for name in key}).lateral()
+    return select(found).join_from(keys, found, true())
+
+
+def for_one(query: Query, **key: TypeEngine[Any]) -> Select[*tuple[Any, ...]]:
+    """The same for one key, whose parts are bound by name."""
+    return query(**{name: bindparam(name, None, type_=kind) for name, kind in key.items()})
+
 
 class ForEach:
-    def __init__(self, query: Callable[..., Select[*tuple[Any, ...]]], **key: TypeEngine[Any]) -> None:
-        """`query` is given an expression for each part of the key, by name."""
-        listed = func.json_to_recordset(cast(bindparam("keys", type_=Text), JSON))
-        keys = listed.table_valued(*(column(name, kind) for name, kind in key.items())).render_derived(with_types=True)
-        found = query(**{name: keys.c[name] for name in key}).lateral()
-        self._for_all = select(found).join_from(keys, found, true())
-        self._for_one = query(**{name: bindparam(name, type_=kind) for name, kind in key.items()})
+    def __init__(self, query: Query, **key: TypeEngine[Any]) -> None:
+        self._for_all, self._for_one = for_all(query, **key), for_one(query, **key)
 
     def rows(self, db: Session, keys: Sequence[Mapping[str, Any]], **parameters: Any) -> list[Row[*tuple[Any, ...]]]:
         connection = db.connection()

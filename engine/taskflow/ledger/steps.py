@@ -1,15 +1,18 @@
 """Recording a workflow's steps. Every write is fenced by the attempt."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Float, Row, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, Float, Row, Select, bindparam, delete, func, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import on_postgresql, upsert
+from taskflow.database.for_each import Query, for_all, for_one
 from taskflow.database.one_trip import Statement, execute_alone
 from taskflow.database.schema import among, db_now
+from taskflow.database.together import Together
 from taskflow.errors import Interrupted
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import RUNNING, runs, state_guard
@@ -19,9 +22,19 @@ from taskflow.ledger.workflow_tables import steps
 #: A row of `steps`, and whether its `until` has passed.
 Recorded = Row[*tuple[Any, ...]]
 _COLUMNS = (*steps.c, func.coalesce(steps.c.until <= db_now(), False).label("overdue"))
-_FENCE = (runs.c.id == bindparam("run", 0)) & (runs.c.attempt == bindparam("by", 0)) & state_guard(RUNNING)
-_OWNED = select(runs.c.id).where(_FENCE)
 _OF_A_CALL = ("name", "kind", "origin", "after", "value", "error", "raised")
+#: All that the pass which has made a call goes on to read of its row.
+_OF_ITS_END = steps.c["id", "run_id", "name", "value", "error", "raised", "finished_at"]
+_CALL = {"run": runs.c.id.type, "by": runs.c.attempt.type, "began": Float()} | {
+    name: steps.c[name].type for name in _OF_A_CALL
+}
+
+
+def _owned(run: ColumnElement[int], by: ColumnElement[int]) -> ColumnElement[bool]:
+    return (runs.c.id == run) & (runs.c.attempt == by) & state_guard(RUNNING)
+
+
+_OWNED = select(runs.c.id).where(_owned(bindparam("run", 0), bindparam("by", 0)))
 
 
 def recorded_steps(db: Session, run_id: int) -> Sequence[Recorded]:
@@ -37,23 +50,39 @@ def record_step(db: Session, claim: Claim, name: str, new: dict[str, Any], **cha
 
 
 def record_call(db: Session | None, claim: Claim, took: float, **columns: Any) -> Recorded:
-    """Record a function's end, with no `db` as a transaction by itself. It leaves the run's tries as they are."""
-    given = dict.fromkeys(_OF_A_CALL) | columns | {"run": claim.run_id, "by": claim.attempt, "began": -took}
-    statement = _recording_a_call(on_postgresql())
-    recorded = db.connection().execute(statement, given).all() if db else execute_alone(statement, given)
+    """Record a function's end, with no `db` outside any transaction. It leaves the run's tries as they are."""
+    call = dict.fromkeys(_OF_A_CALL) | columns | {"run": claim.run_id, "by": claim.attempt, "began": -took}
+    if not db and on_postgresql() and (shared := _together.write(call)):
+        return shared
+    statement = _recording(on_postgresql(), for_one, skip_locked=False)
+    recorded = db.connection().execute(statement, call).all() if db else execute_alone(statement, call)
     if not recorded:
         raise Interrupted
     return recorded[0]
 
 
+def _record_unless_locked(calls: list[dict[str, Any]]) -> list[Recorded | None]:
+    # A row does not say which attempt wrote it, so of two that record the same step only one takes part.
+    chosen = {(call["run"], call["name"]): call for call in calls}
+    given = calls[0] if len(calls) == 1 else {"keys": json.dumps(list(chosen.values()))}
+    rows = execute_alone(_recording(True, for_one if len(calls) == 1 else for_all, skip_locked=True), given)
+    recorded = {id(chosen[row.run_id, row.name]): row for row in rows}
+    return [recorded.get(id(call)) for call in calls]
+
+
+_together = Together(_record_unless_locked)
+
+
 @cache
-def _recording_a_call(_on_postgresql: bool) -> Statement:
-    given = [bindparam(name, None, type_=steps.c[name].type) for name in _OF_A_CALL]
-    row = select(runs.c.id, db_now(bindparam("began", 0, type_=Float)), db_now(), *given)
-    names = ["run_id", "started_at", "finished_at", *_OF_A_CALL]
-    new = upsert(steps).from_select(names, row.where(_FENCE).with_for_update(key_share=True))
+def _recording(_on_postgresql: bool, for_calls: Query, *, skip_locked: bool) -> Statement:
+    def row(**call: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+        values = select(runs.c.id, db_now(call["began"]), db_now(), *(call[name] for name in _OF_A_CALL))
+        owned = values.where(_owned(call["run"], call["by"]))
+        return owned.with_for_update(key_share=True, skip_locked=skip_locked, of=runs)
+
+    new = upsert(steps).from_select(["run_id", "started_at", "finished_at", *_OF_A_CALL], for_calls(row, **_CALL))
     again = {name: new.excluded[name] for name in ("value", "error", "raised", "started_at", "finished_at")}
-    return new.on_conflict_do_update(index_elements=["run_id", "name"], set_=again).returning(*_COLUMNS)
+    return new.on_conflict_do_update(index_elements=["run_id", "name"], set_=again).returning(*_OF_ITS_END)
 
 
 def renew_tries(db: Session, claim: Claim) -> None:
