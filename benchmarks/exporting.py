@@ -8,15 +8,18 @@ from pathlib import Path
 
 import httpx
 import psutil
+from sqlalchemy import exists, select
 
 from benchmarks.rig import Rig, timed, worker_child
 from benchmarks.rows import Row, compare_times
 from shared.exports.formats import FORMATS
+from shared.exports.tables import IS_PENDING
 from shared.seeding import seed
 from shared.storage.privacy import make_folder
 from shared.users.tables import User
 from shared.users.tokens import login_token
 from taskflow.database import reading
+from taskflow.database.transactions import autocommit
 from tests.support.ledger import output, reaches
 from tests.support.servers import postgres_folder
 from tests.support.site import Site
@@ -139,9 +142,11 @@ def pruning(rig: Rig) -> Iterator[Row]:
 
 def _export(client: httpx.Client, kind: str) -> None:
     location = client.post("/api/v1/exports", json={"format": kind}).raise_for_status().headers["Location"]
-    while (export := client.get(location).json())["status"] == "pending":
-        time.sleep(0.05)
-    assert export["status"] == "done", export
+    # To poll the API would take a tenth of a core from the export.
+    with autocommit() as connection:
+        while connection.scalar(select(exists().where(IS_PENDING))):
+            time.sleep(0.01)
+    assert (export := client.get(location).json())["status"] == "done", export
 
 
 def _psql(rig: Rig, command: str) -> None:
