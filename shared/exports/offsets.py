@@ -15,6 +15,8 @@ from shared.tasks.tables import Task
 _STEP = 3 * 86400
 # As an offset, since a name would be looked up for each value.
 _UTC: ColumnElement[Any] = literal_column("interval '0'")
+_SECOND: ColumnElement[Any] = literal_column("interval '1 second'")
+_ORIGIN: ColumnElement[Any] = literal_column("timestamp '0001-01-01'")
 
 
 class Offsets:
@@ -22,6 +24,8 @@ class Offsets:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._zone = snapshot.zone
+        # It saves a tenth of a CSV's time, since `date_trunc` takes each value apart.
+        self._has_date_bin = (snapshot.connection.dialect.server_version_info or ()) >= (14,)
         self._changes: list[datetime] = []
         #: East of UTC: before the first change, and after each.
         self.seconds = [0]
@@ -37,8 +41,9 @@ class Offsets:
         return found
 
     def wall_time(self, instant: Any) -> ColumnElement[datetime]:
-        in_utc = func.date_trunc("second", func.timezone(_UTC, instant))
-        return in_utc if self.seconds == [0] else in_utc + self.at(instant) * literal_column("interval '1 second'")
+        exact = func.timezone(_UTC, instant)
+        in_utc = func.date_bin(_SECOND, exact, _ORIGIN) if self._has_date_bin else func.date_trunc("second", exact)
+        return in_utc if self.seconds == [0] else in_utc + self.at(instant) * _SECOND
 
     def _find_changes(self, first: int, last: int) -> None:
         self.seconds = [_offset(self._zone, first)]

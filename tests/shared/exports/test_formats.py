@@ -19,7 +19,7 @@ from shared.tasks.filters import TaskFilter
 from shared.tasks.tables import Task
 from shared.users.tables import User
 from taskflow import clock
-from taskflow.database import transaction
+from taskflow.database import engine, transaction
 from tests.support.people import person, task
 from tests.support.site import configure
 
@@ -242,10 +242,12 @@ def test_single_column_loses_no_row(database):
     assert export(ana, "csv", {"columns": ["due_at"]}).decode() == '\ufeffdue_at\n""\n""\n""\n'
 
 
-def test_copy_places_times_as_python_does_around_every_clock_change(postgres):
+@pytest.mark.parametrize("version", [13, 14])
+def test_copy_places_times_as_python_does_around_every_clock_change(postgres, monkeypatch, version):
     ana, start = person(), datetime(2030, 3, 1, tzinfo=UTC)
+    monkeypatch.setattr(engine().dialect, "server_version_info", (version,))
     halves = [start + timedelta(days=day, minutes=30 * half) for day in (9, 30, 36, 218, 240) for half in range(48)]
-    times = [datetime(1900, 1, 1, tzinfo=UTC), *halves, *(each - timedelta(microseconds=1) for each in halves)]
+    times = [MOMENT.replace(year=1900), *halves, *(each - timedelta(microseconds=1) for each in halves)]
     with transaction() as db:
         db.execute(insert(Task), [{"title": "a", "created_by": ana.id, "due_at": each} for each in times])
     for name in ("CET", "America/St_Johns", "Australia/Lord_Howe", "Asia/Tokyo"):
