@@ -5,7 +5,7 @@ from datetime import datetime
 
 from sqlalchemy import delete, select
 
-from taskflow.database import reading, transaction
+from taskflow.database import lock, reading, transaction
 from taskflow.errors import Refused
 from taskflow.ledger.requests import record
 from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
@@ -86,8 +86,10 @@ def trigger(name: str, *, unless_since: datetime | None = None) -> int:
     """
     with transaction() as db:
         entry = runnable(find_entry(db, name))
+        # A beat must see this run before it queues a slot, or this run must see the slot's.
+        lock_entries(db, entries.c.name == entry.name, wait=True)
         if unless_since:
-            lock_entries(db, entries.c.name == entry.name, wait=True)
+            lock(db, f"trigger {entry.name}")  # the entry has no row to lock until a beat has stored it
             since = (runs.c.schedule == entry.name) & TRIGGERED & (runs.c.created_at > unless_since)
             if earlier := db.scalar(select(runs.c.id).where(since).limit(1)):
                 raise Refused(f"{entry.name} has just been triggered, as run {earlier}. It was not triggered again.")
