@@ -1,6 +1,8 @@
 """The record of deliveries."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from email import message_from_bytes, policy
 from email.message import EmailMessage
 from typing import Any
@@ -8,11 +10,12 @@ from typing import Any
 from sqlalchemy import Row, delete, select
 from sqlalchemy.orm import Session
 
+from shared.mail.errors import SENT
 from shared.mail.tables import deliveries
 from shared.storage import Missing, storage
 from shared.storage.owners import owner_of, this_owner
 from taskflow.database import reading, transaction
-from taskflow.database.schema import db_now
+from taskflow.database.schema import among, db_now
 from taskflow.errors import NotFound
 
 BATCH = 2000
@@ -27,6 +30,14 @@ def list_deliveries(db: Session, *, limit: int, before: int | None = None, to: s
     if to:
         query = query.where(deliveries.c.recipient.icontains(to, autoescape=True))
     return list(db.execute(query.where(deliveries.c.id < before) if before else query))
+
+
+def accepted_by_recipient(db: Session, run_ids: Sequence[int], *, since: datetime) -> dict[str, bool]:
+    """For each address that these runs tried, whether a try succeeded. Only `since` has an index."""
+    theirs = among(deliveries.c.run_id, "ids", run_ids) & (deliveries.c.created_at >= since)
+    tries = db.execute(select(deliveries.c.recipient, deliveries.c.status).where(theirs)).all()
+    sent = {recipient for recipient, status in tries if status == SENT}
+    return {recipient: recipient in sent for recipient, _ in tries}
 
 
 def caught_mail(db: Session, delivery_id: int) -> EmailMessage:

@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from sqlalchemy import func, select
+from sqlalchemy import case, func, select
 
 from shared.mail.errors import MailError
+from shared.mail.history import accepted_by_recipient
 from shared.mail.message import Mail
 from shared.mail.sending import PATIENT, run_series, send
 from shared.tasks.reminder_mails import mark_as_told, reminders
 from shared.tasks.reminders import Assignee
-from taskflow import Part, RunFailed, Skip, current_run, job
+from taskflow import Part, Postpone, RunFailed, Skip, current_run, job
 from taskflow.database import reading
 from taskflow.database.schema import among
-from taskflow.ledger.tables import runs
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.tables import FAILED, IS_STOPPING, runs
+from taskflow.ledger.trees import parts_of
 
 CROWD = 500
 BATCH = 25
@@ -66,18 +69,33 @@ def mails_to(assignees: Sequence[Assignee], series: str | None, claimed_by: int 
 
 
 def tally(endings: Sequence[object]) -> Tally:
-    """A batch that was cancelled or has failed counts as all its mails."""
     counts = Counter[str]()
+    cut_short: dict[str, list[int]] = defaultdict(list)
     for each in endings:
         if isinstance(each, dict):
             counts.update(each)
+        elif isinstance(each, RunFailed):
+            cut_short["refused" if each.state == FAILED else "skipped"].append(each.run_id)
         else:
             counts["refused" if isinstance(each, Exception) else "sent" if each else "skipped"] += 1
-    if failed := [each.run_id for each in endings if isinstance(each, RunFailed)]:
-        batches = select(func.count()).where(among(runs.c.id, "ids", failed), runs.c.job == mail_batch.name)
-        with reading() as db:
-            counts["refused"] += db.execute(batches).scalar_one() * (BATCH - 1)
+    for untried, run_ids in cut_short.items():
+        counts.update(_from_deliveries(run_ids, untried))
     return {ending: counts[ending] for ending in ("sent", "refused", "skipped")}
+
+
+def _from_deliveries(run_ids: list[int], untried: str) -> Counter[str]:
+    """What became of the mails of runs that gave no result. Those that were never tried count as `untried`."""
+    with reading() as db:
+        theirs = among(runs.c.id, "ids", run_ids)
+        size = case((runs.c.job == mail_batch.name, BATCH), else_=1)
+        mails, since = db.execute(select(func.sum(size), func.min(runs.c.created_at)).where(theirs)).one()
+        senders = [*run_ids, *db.scalars(select(runs.c.id).where(parts_of(db, run_ids)))]
+        if any_run(db, among(runs.c.id, "ids", senders), IS_STOPPING):
+            raise Postpone("a mail's run is still stopping, and may yet send.", seconds=1)
+        accepted = accepted_by_recipient(db, senders, since=since)
+    counts = Counter("sent" if each else "refused" for each in accepted.values())
+    counts[untried] += mails - len(accepted)
+    return counts
 
 
 def _try_each(

@@ -8,7 +8,10 @@ from shared.mail.sending import outbox
 from shared.users.tables import User
 from taskflow import clock, control, result_of
 from taskflow.database import reading, transaction
-from tests.support.ledger import all_runs, one_attempt, output, work_off
+from taskflow.ledger.leases import WORKER, Lease
+from taskflow.ledger.transitions import mark_stopped
+from taskflow.ledger.waking import WAIT_IS_OVER, wake
+from tests.support.ledger import all_runs, change, claim, one_attempt, output, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import task
 from workers.jobs import mail_reminders
@@ -87,10 +90,48 @@ def test_batch_that_dies_and_goes_on_past_midnight_sends_the_new_days_mails(crow
     assert recipients(outbox) == marked() == "abcdefg"
 
 
-def test_slow_batch_hands_its_mails_on_and_a_cancelled_one_counts_them_all(crowd, monkeypatch):
-    monkeypatch.setattr(mail_reminders, "BATCH_SECONDS", 0)
+def cancel(run_id):
     with transaction() as db:
-        control.cancel(db, all_runs(job="tasks:mail-reminders")[0].id)
+        control.cancel(db, run_id)
+
+
+def test_slow_batch_hands_its_mails_on_and_those_cancelled_before_a_try_are_skipped(crowd, monkeypatch):
+    monkeypatch.setattr(mail_reminders, "BATCH_SECONDS", 0)
+    for job in ("tasks:mail-reminders", "tasks:mail-reminder"):
+        cancel(all_runs(job=job)[0].id)
     work_off()
-    assert (recipients(outbox), len(all_runs(job="tasks:mail-reminder"))) == ("defg", 4)
-    assert result_of(crowd) == {"sent": 4, "refused": 3, "skipped": 0}
+    assert (recipients(outbox), len(all_runs(job="tasks:mail-reminder"))) == ("def", 4)
+    assert result_of(crowd) == {"sent": 3, "refused": 0, "skipped": 4}
+
+
+def test_batch_that_is_cancelled_halfway_counts_what_became_of_each_mail(database, smtp, crowd):
+    smtp.answers["b@example.com"] = ["451 4.7.1 Greylisted"]
+    smtp.answers["c@example.com"] = ["550 5.1.1 No such user"]
+    one_attempt(batch := all_runs(job="tasks:mail-reminders")[0].id)
+    one_attempt(all_runs(job="tasks:mail-reminder")[1].id)
+    cancel(batch)
+    work_off()
+    assert (recipients(smtp.mails()), result_of(crowd)) == ("abdefg", {"sent": 6, "refused": 1, "skipped": 0})
+
+
+def test_batch_that_fails_counts_only_its_unsent_mails_as_refused(crowd, monkeypatch):
+    send = mail_reminders.send
+    monkeypatch.setattr(mail_reminders, "send", lambda mail: 1 / 0 if mail.name == "b" else send(mail))
+    change(all_runs(job="tasks:mail-reminders")[0].id, tries=1)
+    work_off()
+    assert (recipients(outbox), result_of(crowd)) == ("adefg", {"sent": 5, "refused": 2, "skipped": 0})
+
+
+def test_count_waits_for_a_cancelled_batch_that_may_still_be_sending(crowd):
+    (lease := Lease(WORKER, {"queues": ["elsewhere"]})).renew()
+    sending = claim(all_runs(job="tasks:mail-reminders")[0].id, lease.id)
+    cancel(sending.run_id)
+    for each in all_runs(state="queued"):
+        one_attempt(each.id)
+    wake(WAIT_IS_OVER)
+    one_attempt(crowd)
+    assert "still stopping" in run(crowd).reason
+    with transaction() as db:
+        mark_stopped(db, sending.run_id, sending.attempt)
+    work_off()
+    assert result_of(crowd) == {"sent": 4, "refused": 0, "skipped": 3}
