@@ -14,10 +14,10 @@ from shared.users.accounts import OwnChanges
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.switches import switched_on
+from taskflow.ledger.switches import MAINTENANCE, switched_on
 from taskflow.schedule import operations
-from taskflow.schedule.catalogue import entry_names
-from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause
+from taskflow.schedule.catalogue import entries_named, entry_names
+from taskflow.schedule.decisions import present_obstacle
 from taskflow.text_table import text_table
 from workers.jobs.mail_reminders import Tally, mails_to, send_one, tally
 
@@ -41,13 +41,13 @@ def remind(hours: Annotated[float, Field(gt=0, le=24 * 366)] = 24) -> Tally:
 def remind_at(time: str, timezone: str) -> Tally:
     """The daily reminder of those who have chosen this time in this zone."""
     mails = _daily_mails((User.reminder_time == time) & (User.timezone == timezone))
-    return _gather(_unless_paused(mails) if current_run().slot else mails)
+    return _gather(_unless_stopped(mails) if current_run().slot else mails)
 
 
 @job("tasks:remind-today", internal=True)
 def remind_today(user_id: int) -> Tally:
     """The daily reminder of someone who has moved it to a time that is over for today."""
-    return _gather(_unless_paused(_daily_mails(User.id == user_id)))
+    return _gather(_unless_stopped(_daily_mails(User.id == user_id)))
 
 
 def follow_reminder_time(db: Session, user: User, given: OwnChanges) -> None:
@@ -81,14 +81,13 @@ def _gather(mails: Iterator[Part]) -> Tally:
     return _counted(run.gather("mails", mails, allow_failures=True))
 
 
-def _unless_paused(mails: Iterator[Part]) -> Iterator[Part]:
-    """An operator who pauses the reminders means all of them, whatever times people have chosen."""
+def _unless_stopped(mails: Iterator[Part]) -> Iterator[Part]:
+    """An operator who stops the reminders means all of them, whatever times people have chosen."""
     with reading() as db:
-        switches = switched_on(db)
-    if entry_pause(DEFAULT_ENTRY) in switches:
-        raise Skip(f"{DEFAULT_ENTRY} is paused, which stops every daily reminder.")
-    if SCHEDULE_PAUSE in switches:
-        raise Skip("The schedule is paused.")
+        switches, found = switched_on(db), entries_named(db, [DEFAULT_ENTRY])
+    switches.pop(MAINTENANCE, None)  # it only delays a run that is queued already
+    if cause := present_obstacle(found[0], switches) if found else "The entry is not in the schedule.":
+        raise Skip(f"Every daily reminder stops with {DEFAULT_ENTRY}. {cause}")
     yield from mails
 
 

@@ -181,20 +181,33 @@ def test_newcomer_who_chooses_a_time_that_has_passed_still_gets_todays(site):
     assert (times(ana), listed(outbox[0])) == (["04 08:30"], ["Today"])
 
 
-@pytest.mark.parametrize("paused", ["tasks:remind", None])
-def test_pause_stops_every_daily_reminder_but_not_a_triggered_one(site, paused):
+def only_in_production():
+    schedule.remove("tasks:remind")
+    schedule.command("tasks:remind").daily_at("09:00").environments("production")
+
+
+@pytest.mark.parametrize(
+    ("stop", "cause"),
+    [
+        (lambda: operations.pause("tasks:remind"), "paused"),
+        (operations.pause, "paused"),
+        (lambda: schedule.remove("tasks:remind"), "not in the schedule"),
+        (only_in_production, "production"),
+    ],
+)
+def test_stopping_the_entry_stops_every_daily_reminder_but_not_a_triggered_one(site, stop, cause):
+    stop()
     site.start()
     people = _, ben, cleo = person(), person("Ben"), person("Cleo")
     for user in people:
         task(user, to=user, due_at=at("04 15:00"))
     choose(ben, reminder_time="08:00")
     choose(cleo, reminder_time="08:00")
-    operations.pause(paused)
     site.run_until(at("04 07:00"))
     choose(cleo, reminder_time="06:00")
     site.run_until(at("05 00:00"))
     assert outbox == []
-    assert all("paused" in each.reason for each in all_runs())
+    assert all(cause in each.reason for each in all_runs())
 
     operations.trigger("tasks:remind-at 08:00 UTC")
     task(ben, "Soon", to=ben, hours=1)
