@@ -102,8 +102,7 @@ _NO_SECRET = re.compile(r"""["']?\*\*\*\W*|"?\$(?:[A-Z_][A-Z0-9_]*|\{\w+\}|\(.*)
 
 def redact(text: str, *, passwords: Iterable[str] = ()) -> str:
     """The text with each password as ***. `passwords` are masked too, wherever they stand."""
-    for password in sorted(passwords, key=len, reverse=True):
-        text = text.replace(password, MASK)
+    text = without(passwords, text)
     if not _ANY_SIGN.search(text.lower()):
         return text
     parts, position = [], 0
@@ -112,6 +111,13 @@ def redact(text: str, *, passwords: Iterable[str] = ()) -> str:
             parts += [text[position:start], MASK]
         position = max(position, end)
     return "".join([*parts, text[position:]])
+
+
+def without(passwords: Iterable[str], text: str) -> str:
+    """The text with just these as ***."""
+    for password in sorted(passwords, key=len, reverse=True):
+        text = text.replace(password, MASK)
+    return text
 
 
 def passwords_in(line: str) -> set[str]:

@@ -43,10 +43,12 @@ def call_function(entry: str) -> None:
 
 @job(EXEC_JOB, tries=1, internal=True)
 def execute(entry: str) -> None:
-    command = _defined(entry).target.shell
-    if command is None:
+    defined = _defined(entry)
+    if (command := defined.target.shell) is None:
         raise Permanent(f"The entry {redact(entry)!r} no longer runs a shell command.")
     run = current_run()
+    # Not left to whoever shows the output, since by then the entry may have another password.
+    run.output.passwords = defined.passwords
     # Empty rather than unset, so that a run with no slot never inherits one.
     run_shell(command, {"TASKFLOW_SLOT": clock.iso(run.slot) if run.slot else "", "TASKFLOW_RUN_ID": str(run.id)})
 

@@ -5,9 +5,11 @@ import os
 import select
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar
+
+from taskflow.redaction import without
 
 HEAD = 16_000
 TAIL = 48_000
@@ -47,6 +49,8 @@ class Output:
         self.echo = echo
         #: What the job has put in place of sys.stdout and sys.stderr.
         self.streams: dict[str, Any] = {}
+        #: Masked in the text that is kept, but not in a copy.
+        self.passwords: Collection[str] = ()
         self._lent: deque[_Descriptor] = deque(maxlen=8)
         self._lock = threading.RLock()
         self._text = ""
@@ -157,6 +161,8 @@ class Output:
             self._trim()
 
     def _trim(self) -> None:
+        if self.passwords:  # first, since the cut could leave half of one
+            self._text = without(self.passwords, self._text)
         if (excess := len(self._text) - HEAD - TAIL) > 0:
             self._text = self._text[:HEAD] + self._text[-TAIL:]
             self._cut += excess

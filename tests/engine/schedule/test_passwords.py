@@ -11,6 +11,7 @@ from taskflow import job
 from taskflow.clock import parse_instant
 from taskflow.database import reading
 from taskflow.errors import BadInput, Refused
+from taskflow.jobs.output import HEAD, TAIL
 from taskflow.monitoring.watcher import Watcher
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.why import why
@@ -74,7 +75,19 @@ def test_failing_command_leaks_its_password_nowhere(database, clockwork, caplog)
     mails = [f"{mail['Subject']} {text_of(mail)} {text_of(mail, 'html')}" for mail in outbox]
     assert (len(mails), "Runs have failed" in mails[-1], NAME in mails[-1]) == (4, True, True)
     assert "hunter2" not in f"{everything_stored()} {mails} {[vars(each) for each in caplog.records]}"
-    assert output(all_runs(schedule=NAME)[0].id) == "hunter2\n", "the command itself got it"
+    assert output(all_runs(schedule=NAME)[0].id) == "***\n"
+
+
+def test_password_that_a_command_prints_is_masked_in_its_run_for_good_but_not_in_its_file(taskflow, tmp_path):
+    # The second time, it lies across the place at which a long output is cut.
+    line = f"DB_PASS=hunter2; echo $DB_PASS; printf %{HEAD - 12}s; echo $DB_PASS; printf %{TAIL + 9}s"
+    schedule.exec(line).name("it").yearly().send_output_to(str(tmp_path / "all.log"))
+    run_id = operations.trigger("it")
+    work_off()
+    schedule.remove("it")
+    shown = taskflow("runs:show", str(run_id)) + taskflow("runs:show", str(run_id), "--json")
+    assert ("***" in shown, "characters cut" in shown, "hunt" in shown) == (True, True, False)
+    assert (tmp_path / "all.log").read_text().split() == ["hunter2"] * 2
 
 
 @pytest.mark.parametrize("line", ["exports:prune --password hunter2", "exports:prune --password 'hunter2"])
