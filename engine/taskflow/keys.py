@@ -45,6 +45,15 @@ def unseal(sealed: str) -> str:
         raise Undecryptable from None
 
 
+def has_current_key(sealed: str) -> bool:
+    """Whether it would still open if the previous keys were dropped."""
+    try:
+        _cipher_of(settings().app_key).decrypt(sealed)
+    except InvalidToken:
+        return False
+    return True
+
+
 def _derive(key: str, purpose: str) -> bytes:
     return hmac.digest(key.encode(), purpose.encode(), "sha256")
 

@@ -11,6 +11,7 @@ from taskflow.schedule import schedule_clock
 from taskflow.schedule.definitions import forget_removed, store_definitions
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.planner import Plan, plan_due
+from taskflow.schedule.resealing import reseal_entries
 from taskflow.schedule.rewinding import rewind_cursors
 
 log = BackgroundLog(__name__)
@@ -28,6 +29,7 @@ class Beat:
             self.lease.renew()
         if self._stored_at is None:
             rewind_cursors()
+            reseal_entries()
             self._store(schedule_clock.now(), overrule=True)
         now = schedule_clock.now()
         plan = plan_due(self.defined, now)

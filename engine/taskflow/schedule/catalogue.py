@@ -10,9 +10,10 @@ from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.errors import BadInput, NotFound, Refused
+from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, find_job, known_jobs
 from taskflow.jobs.flags import parse_command
-from taskflow.keys import seal, unseal
+from taskflow.keys import Undecryptable, seal, unseal
 from taskflow.redaction import passwords_in, redact
 from taskflow.schedule.entry import Entry, Target
 from taskflow.schedule.registry import schedule
@@ -38,6 +39,9 @@ def added_entry(row: Row[*tuple[Any, ...]]) -> Entry:
     text = ""
     try:
         job, arguments = _read_call(text) if (text := unseal(row.command)).startswith("{") else parse_command(text)
+    except Undecryptable:
+        previous = settings().variable("app_previous_keys")
+        return replace(entry, broken=f"Its key is gone. If you have it, add it to {previous} and restart the beat.")
     except Refused as error:
         return replace(entry, broken=redact(str(error), passwords=passwords_in(text)))
     return replace(entry, target=Target(job=job, arguments=arguments))

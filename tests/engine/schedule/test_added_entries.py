@@ -9,9 +9,12 @@ from shared.migrations import migrate
 from taskflow import clock, job
 from taskflow.database import transaction
 from taskflow.errors import BadInput
+from taskflow.hosting import settings
+from taskflow.keys import generate_key
 from taskflow.schedule import catalogue, operations, schedule
 from tests.support.ledger import all_runs, output, work_off
 from tests.support.release import on_first_release
+from tests.support.site import configure
 
 pytestmark = pytest.mark.usefixtures("no_entries")
 
@@ -40,6 +43,18 @@ def test_arguments_arrive_as_the_values_that_were_given(database, clockwork, gre
     operations.add("it", " Greet" if by_name else greet, "@hourly", arguments=arguments)
     clockwork.tick("01:00")
     assert ran() == [("01:00", "O'Brien --day \"x datetime.date(2027, 5, 1)")]
+
+
+def test_entry_outlives_its_key_once_a_beat_has_started_with_the_next(database, clockwork, greet):
+    operations.add("lost", "greet Ben", "@hourly")
+    configure(APP_KEY=generate_key())
+    operations.add("kept", "greet Ana", "@hourly")
+    configure(APP_KEY=generate_key(), APP_PREVIOUS_KEYS=settings().app_key)
+    clockwork.tick("00:30")
+    configure(APP_PREVIOUS_KEYS="")
+    clockwork.tick("01:00")
+    assert ran() == [("01:00", "Ana")]
+    assert "APP_PREVIOUS_KEYS and restart the beat" in all_runs(schedule="lost")[0].reason
 
 
 def test_internal_job_can_be_added_only_as_itself(clockwork):
