@@ -26,6 +26,7 @@ from tests.support.ledger import all_runs, attempts, change, count_runs, expire_
 def warm(parts, monkeypatch):
     """Makes a worker that has just ended three runs of a job. No time passes for it."""
     monkeypatch.setattr("taskflow.worker.ahead.SHORT_SECONDS", 1000)
+    monkeypatch.setattr("taskflow.worker.ahead.AHEAD_SECONDS", 1000)
     monkeypatch.setattr("taskflow.worker.ahead.HOLD_SECONDS", 1000)
 
     def make(threads=1):
