@@ -112,7 +112,7 @@ def test_forked_child_exits_as_in_a_script(execute):
     done = execute("plain:forks")
     assert done.state == "done", done.reason
     expected = {"WARNING from the child", "exit 3", "KeyError: 'in the child'", "raise 1", "return 0", "completing 1"}
-    assert expected <= set(output(done.id).splitlines())
+    assert expected | {"reading 1"} <= set(output(done.id).splitlines())
     assert {"exit 3", "await 1"} <= set(output(execute("plain:async-forks").id).splitlines())
 
 

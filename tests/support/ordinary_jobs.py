@@ -13,8 +13,10 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 
 import dramatiq
+from sqlalchemy import event
 
 from taskflow import broker, current_run, job
+from taskflow.database import reading
 from tests.support.jobs import note, square
 
 
@@ -85,9 +87,16 @@ def forks() -> None:
             raise KeyError("in the child")
         else:
             return
-    with current_run().completing():
+    with reading() as db:
+        if child := os.fork():
+            print("reading", status_of(child))
+        else:
+            event.listen(db, "before_commit", lambda _: os._exit(7))
+    with current_run().completing() as db:
         if child := os.fork():
             print("completing", status_of(child))
+        else:
+            event.listen(db, "do_orm_execute", lambda _: os._exit(7))  # the connection is its parent's
 
 
 @job("plain:async-forks", tries=1, timeout=20)

@@ -23,7 +23,7 @@ os.register_at_fork(after_in_child=lambda: _open.set(None))
 #: The session of each `transaction` block that is open, with its thread.
 _threads: dict[Session, int] = {}
 os.register_at_fork(after_in_child=_threads.clear)
-_NOT_THE_CHILDS = "A forked child cannot end its parent's transaction. Fork outside it, or call sys.exit() inside."
+NOT_THE_CHILDS = "A forked child cannot end its parent's transaction. Fork outside it, or call sys.exit() inside."
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
     """
     given = None if on is None or isinstance(on, Connection) else joined(on)
     if (outer := _open.get()) and given in (None, outer):
-        with outer.begin_nested(), ForkEndsHere(_NOT_THE_CHILDS):
+        with outer.begin_nested(), ForkEndsHere(NOT_THE_CHILDS):
             yield outer
     elif given:
         try:
@@ -58,7 +58,7 @@ def _opened(db: Session) -> Iterator[None]:
     token = _open.set(db)
     try:
         _threads[db] = threading.get_ident()
-        with ForkEndsHere(_NOT_THE_CHILDS):
+        with ForkEndsHere(NOT_THE_CHILDS):
             yield
     finally:
         _threads.pop(db, None)
@@ -85,7 +85,7 @@ def open_transaction() -> Session | None:
 def reading() -> Iterator[Session]:
     """Read what is committed, on a connection of its own, without blocking any writer."""
     # It ends with a commit, because a rollback makes psycopg drop the connection's prepared statements.
-    with OwnSession(current_pool().reader, expire_on_commit=False) as db, db.begin():
+    with OwnSession(current_pool().reader, expire_on_commit=False) as db, db.begin(), ForkEndsHere(NOT_THE_CHILDS):
         yield db
 
 

@@ -16,7 +16,9 @@ from taskflow.calling import running_loop, while_waiting
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.joining import AnySession
 from taskflow.database.schema import MAX_ID
+from taskflow.database.transactions import NOT_THE_CHILDS
 from taskflow.errors import Interrupted, Suspended
+from taskflow.forks import ForkEndsHere
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow import Workflow
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
@@ -93,7 +95,8 @@ class Attempt(Workflow):
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
         try:
             with transaction(session) as db:
-                yield db
+                with ForkEndsHere(NOT_THE_CHILDS):
+                    yield db
                 if unfinished := self.unfinished():
                     raise Suspended(unfinished.reason)
                 self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
