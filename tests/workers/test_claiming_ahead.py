@@ -13,12 +13,13 @@ from taskflow.database import engine, transaction
 from taskflow.execution.outcomes import store_or_fail
 from taskflow.execution.rescue import rescue
 from taskflow.keeper.connection import Connection
+from taskflow.keeper.shelf import Shelf
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.tables import IS_STOPPING
 from taskflow.ledger.tallies import roll_up
 from taskflow.messages.publisher import flush_publisher
 from taskflow.monitoring.job_figures import figures_by_job
-from tests.support.jobs import quick, slow_export
+from tests.support.jobs import notes, quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, count_runs, expire_leases, run
 
 
@@ -37,6 +38,30 @@ def warm(parts, monkeypatch):
         return worker
 
     return make
+
+
+@pytest.fixture
+def stand_still(monkeypatch):
+    """Call it to have more time pass than a run is held for, as when a job has the GIL."""
+    stalls = []
+    stalled = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(stalls))
+    for module in ("worker.ahead", "worker.consumer", "keeper.shelf", "jobs.attempt", "jobs.workflow.replay"):
+        monkeypatch.setattr(f"taskflow.{module}.time", stalled)
+    return lambda *_: stalls.append(2000)
+
+
+@pytest.fixture
+def keeper(monkeypatch):
+    """Hands back what a worker's shelf gives, with the keeper's own statement."""
+    monkeypatch.setattr("taskflow.ledger.leases.FORSAKEN_SECONDS", 0)
+
+    def hand_back(worker):
+        orders = json.loads(json.dumps(worker.lease.keepers_orders(may_kill=True)))
+        connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["unclaim"]
+        for run_id in worker.shelf.forsaken():
+            connection.execute(sql, parameters | {"run": run_id})
+
+    return hand_back
 
 
 def take(worker):
@@ -205,13 +230,12 @@ def test_slow_queue_has_its_turn_amid_a_backlog_of_short_jobs(driver, warm):
     assert (run(waiting).state, len(worker.ahead) > 0) == ("queued", True)
 
 
-def test_run_that_was_claimed_before_the_process_stood_still_does_not_start_after_its_cancel(warm, monkeypatch):
+def test_run_that_was_claimed_before_the_process_stood_still_does_not_start_after_its_cancel(
+    warm, stand_still, monkeypatch
+):
     worker = warm()
     _, held = quick.using().dispatch_many([{}] * 2)
-    # As when a job takes the GIL while the round is committing.
-    stalls = []
-    monkeypatch.setattr("taskflow.worker.consumer.note_starts", lambda *_: stalls.append(2000))
-    monkeypatch.setattr("taskflow.worker.ahead.time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(stalls)))
+    monkeypatch.setattr("taskflow.worker.consumer.note_starts", stand_still)
     first = take(worker)
     with transaction() as db:
         control.cancel(db, held)
@@ -250,16 +274,70 @@ def test_handing_back_twice_leaves_another_workers_stopping_thread_on_record(dat
     assert count_runs(IS_STOPPING) == 1
 
 
-def test_keeper_hands_back_only_what_has_not_started(database, warm, monkeypatch):
+def test_keeper_hands_back_only_what_has_not_started(database, warm, keeper, stand_still, monkeypatch):
     worker = warm()
     ids = quick.using().dispatch_many([{}] * 4)
     worker.execute(*take(worker).values())
     monkeypatch.setattr("taskflow.keeper.shelf.FORSAKEN_SECONDS", 1000)
     assert worker.shelf.forsaken() == []
-    for module in ("keeper.shelf", "ledger.leases"):
-        monkeypatch.setattr(f"taskflow.{module}.FORSAKEN_SECONDS", 0)
-    orders = json.loads(json.dumps(worker.lease.keepers_orders(may_kill=True)))
-    connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["unclaim"]
-    for run_id in worker.shelf.forsaken():
-        connection.execute(sql, parameters | {"run": run_id})
+    stand_still()
+    keeper(worker)
     assert [(each.state, each.attempt) for each in map(run, ids[1:])] == [("running", 1), ("queued", 0), ("queued", 0)]
+
+
+def test_keeper_hands_back_runs_whose_process_loses_the_gil_as_it_gives_them_up(warm, keeper, stand_still, monkeypatch):
+    worker = warm()
+    ids, seen = quick.using().dispatch_many([{}] * 3), []
+    first = take(worker)
+    stand_still()
+    worker.execute(*first.values())
+
+    def lose_the_gil():
+        keeper(worker)
+        seen.extend(states(ids[1:]))
+        return transaction()
+
+    monkeypatch.setattr("taskflow.worker.consumer.transaction", lose_the_gil)
+    worker.consumer.hand_back_held(every=False)
+    assert (seen, worker.consumer.holds_runs) == (["queued"] * 2, False)
+
+
+def test_shelf_gives_new_runs_at_once_and_the_same_ones_only_after_a_while(stand_still, monkeypatch):
+    monkeypatch.setattr("taskflow.keeper.shelf.AGAIN_SECONDS", 100_000)
+    shelf = Shelf()
+    for run_id in (7, 8):
+        [place] = shelf.put([run_id])
+        stand_still()
+        assert (shelf.forsaken(), shelf.forsaken()) == ([run_id], [])
+        shelf.clear(place)
+
+
+@pytest.mark.parametrize("has_started", [True, False])
+def test_run_that_the_keeper_handed_back_and_that_is_claimed_again_runs_once(
+    warm, keeper, stand_still, monkeypatch, has_started
+):
+    worker = warm()
+    _, held = quick.using().dispatch_many([{}] * 2)
+    first, feed = take(worker), worker.consumer._feed
+
+    def choose_and_lose_the_gil(busy):
+        feed.turns.notice({"default": [0]})
+        claimer = type(feed).choose(feed, busy)
+        stand_still()
+        keeper(worker)
+        return claimer
+
+    with monkeypatch.context() as patch:
+        patch.setattr(feed, "choose", choose_and_lose_the_gil)
+        worker.take()
+    assert [each.run_id for each in worker.ahead.claims()] == [held, held]
+    if has_started:
+        monkeypatch.setattr(worker.ahead, "has_held_too_long", lambda: False)  # as if that was only just so
+        worker.execute(*first.values())
+    worker.consumer.hand_back_held(every=False)
+    assert states([held]) == ["running"]
+    messages = worker.handed_over() if has_started else first
+    while messages:
+        worker.execute(*messages.values())
+        messages = take(worker)
+    assert (notes("quick").count(str(held)), states([held])) == (1, ["done"])

@@ -38,7 +38,8 @@ class Shelf:
     def forsaken(self) -> list[int]:
         """For the supervisor. It gives them again after a while, in case they could not be handed back."""
         now = time.monotonic()
-        if now - self._given_at < AGAIN_SECONDS or not (ids := list(filter(None, self._ids))):
+        just_given = self._filled_at[0] < self._given_at and now - self._given_at < AGAIN_SECONDS
+        if just_given or not (ids := list(filter(None, self._ids))):
             return []
         if now - self._filled_at[0] < FORSAKEN_SECONDS:  # read last, since it is written first
             return []

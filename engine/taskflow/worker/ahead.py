@@ -8,7 +8,7 @@ import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from taskflow.execution.rates import jobs_with_a_rate
 from taskflow.jobs.attempt import Attempt
@@ -98,6 +98,19 @@ class Ahead:
             return None
         self._shelf.clear(place)  # before the time is read, so that the keeper hands back none that starts
         return claim, time.monotonic() - since <= HOLD_SECONDS
+
+    @contextmanager
+    def giving_up(self, *, every: bool) -> Iterator[list[Claim]]:
+        """Takes those held too long, or else every one. They stay on the shelf, in case the block loses the GIL."""
+        taken = []
+        with suppress(IndexError):
+            while every or self.has_held_too_long():
+                taken.append(self._waiting.popleft())
+        try:
+            yield [claim for claim, _, _ in taken]
+        finally:
+            for _, _, place in taken:
+                self._shelf.clear(place)
 
     def has_held_too_long(self) -> bool:
         try:

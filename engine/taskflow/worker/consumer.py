@@ -111,12 +111,15 @@ class LedgerConsumer(dramatiq.Consumer):
 
     def hand_back_held(self, *, every: bool) -> None:
         """Undo the claims that have waited too long for a thread, or else every one."""
-        while (every or self._ahead.has_held_too_long()) and (taken := self._ahead.take()):
-            self._unwanted.append(taken[0])
-        if not (claims := list(self._unwanted.copy())):
-            return
-        with transaction() as db:
-            locked = unclaim(db, claims, self._monitor.lease.id)
+        with self._ahead.giving_up(every=every) as given_up:
+            self._unwanted += given_up
+            if not (claims := list(self._unwanted.copy())):
+                return
+            # The keeper may have undone one, and a round claimed it again. The ledger cannot tell the two apart.
+            wanted = self._wanted()
+            with transaction() as db:
+                unwanted = [claim for claim in claims if (claim.run_id, claim.attempt) not in wanted]
+                locked = unclaim(db, unwanted, self._monitor.lease.id)
         for claim in (each for each in claims if each.run_id not in locked):
             with suppress(ValueError):  # a stand-in may have been at it too
                 self._unwanted.remove(claim)
@@ -142,7 +145,7 @@ class LedgerConsumer(dramatiq.Consumer):
             self._unstored.stored(attempt, state)
 
     def _start_one_held(self) -> bool:
-        if not self._may_claim():
+        if self._ahead.has_held_too_long() or not self._may_claim():
             return False
         with self._moving:
             while (taken := self._ahead.take()) and not taken[1]:
@@ -158,16 +161,17 @@ class LedgerConsumer(dramatiq.Consumer):
         if attempt.interrupted:  # its thread may not be free for a while
             self.duty.wake()
 
-    def _known(self) -> set[tuple[int, int]]:
+    def _wanted(self) -> set[tuple[int, int]]:
+        """The attempts that have started here, or are to."""
         with self._moving:
-            held = [*self._ahead.claims(), *self._unwanted.copy()]
+            held = self._ahead.claims()
             begun = [each.claim for each in (*self._monitor.attempts, *self._unstored.attempts())]
         return {(claim.run_id, claim.attempt) for claim in (*held, *begun)}
 
     def _audit(self) -> None:
         """Let go of what the ledger holds in this process's name, and this process knows nothing of."""
         me = self._monitor.lease.id
-        known = self._known()
+        known = self._wanted() | {(claim.run_id, claim.attempt) for claim in self._unwanted.copy()}
         with reading() as db:
             claimed = db.execute(select(*CLAIM_COLUMNS).where(state_is(RUNNING), runs.c.worker == me)).all()
             ended = db.execute(select(stopping.c.run_id, stopping.c.attempt).where(stopping.c.worker == me)).all()
