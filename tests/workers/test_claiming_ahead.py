@@ -341,3 +341,19 @@ def test_run_that_the_keeper_handed_back_and_that_is_claimed_again_runs_once(
         worker.execute(*messages.values())
         messages = take(worker)
     assert (notes("quick").count(str(held)), states([held])) == (1, ["done"])
+
+
+@pytest.mark.parametrize("was_frozen", [True, False])
+def test_first_step_trusts_its_claim_unless_the_process_stood_still_meanwhile(
+    parts, stand_still, monkeypatch, was_frozen
+):
+    for limit in ("worker.consumer.ROUND_SECONDS", "jobs.workflow.replay.OWNED_SECONDS"):
+        monkeypatch.setattr(f"taskflow.{limit}", 1000)
+    if was_frozen:
+        monkeypatch.setattr("taskflow.worker.consumer.note_starts", stand_still)
+    called = []
+    run_id = job("flow")(lambda: current_run().step("charge", called.append, 1)).dispatch()
+    [message] = take(worker := parts()).values()
+    change(run_id, attempt=2)
+    worker.execute(message)
+    assert called == ([] if was_frozen else [1])

@@ -1,5 +1,6 @@
 """An attempt in progress: what `current_run()` gives a job, and how it is ended from outside."""
 
+import math
 import os
 import threading
 import time
@@ -32,12 +33,17 @@ _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 
 class Attempt(Workflow):
-    def __init__(self, claim: Claim, on_end: Callable[["Attempt"], None], *, by_hand: bool = False) -> None:
+    def __init__(
+        self, claim: Claim, on_end: Callable[["Attempt"], None], *, by_hand: bool = False, is_fresh: bool = False
+    ) -> None:
+        """`is_fresh` says that the claim is too recent for the run to have been given to another worker since."""
         self.claim = claim
         #: Whether a person started this as a command, and is watching its output.
         self.by_hand = by_hand
         self.output = Output(echo=by_hand)
         self.began = time.monotonic()
+        #: When it was last known to own its run.
+        self.owned_at = self.began if is_fresh else -math.inf
         #: Set once, by whichever comes first: the job's end, its timeout, a cancel or a shutdown.
         self.outcome: Outcome | None = None
         #: The run's state, once `completing()` has committed it, and the report that went with it.

@@ -22,7 +22,7 @@ from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.tables import RUNNING, runs, state_is, stopping
 from taskflow.ledger.transitions import mark_stopped
-from taskflow.worker.ahead import AHEAD_SECONDS, Ahead
+from taskflow.worker.ahead import AHEAD_SECONDS, ROUND_SECONDS, Ahead
 from taskflow.worker.feed import Claimer, Feed
 from taskflow.worker.unstored import Unstored
 
@@ -125,6 +125,7 @@ class LedgerConsumer(dramatiq.Consumer):
                 self._unwanted.remove(claim)
 
     def _exchange(self, ended: list[Attempt], claimer: Claimer | None) -> None:
+        began = time.monotonic()
         try:
             with self._ahead.claiming() as hold, transaction() as db:
                 states = store(db, ended)
@@ -137,7 +138,8 @@ class LedgerConsumer(dramatiq.Consumer):
             self._unstored.set_apart(ended)
             self.duty.wake()
             return
-        if attempts := [Attempt(claim, self._on_end) for claim in at_once]:
+        is_fresh = time.monotonic() - began < ROUND_SECONDS  # or else the process may have been frozen, and replaced
+        if attempts := [Attempt(claim, self._on_end, is_fresh=is_fresh) for claim in at_once]:
             self._monitor.add(*attempts)
         for attempt in attempts:
             self._deliver(message_for(attempt))
@@ -152,7 +154,7 @@ class LedgerConsumer(dramatiq.Consumer):
                 self._unwanted.append(taken[0])
             if not taken:
                 return False
-            self._monitor.add(attempt := Attempt(taken[0], self._on_end))
+            self._monitor.add(attempt := Attempt(taken[0], self._on_end, is_fresh=True))
         self._deliver(message_for(attempt))
         return True
 

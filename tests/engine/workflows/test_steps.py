@@ -43,8 +43,7 @@ def test_each_step_is_called_once_and_renews_the_tries(database):
     assert seen == [(date(2027, 1, 2), [1, 2])] * 5, "the first pass sees the stored form too"
 
 
-def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.replay.OWNED_SECONDS", 0)
+def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database):
     create_effects()
     called = []
 

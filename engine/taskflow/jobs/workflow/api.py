@@ -27,7 +27,7 @@ P = ParamSpec("P")
 
 class Workflow:
     claim: Claim
-    began: float
+    owned_at: float
     stored: str | None
     #: A plain job may be executed by async code, as with the sync driver. That does not make it async.
     _callers_loop: asyncio.AbstractEventLoop | None = None

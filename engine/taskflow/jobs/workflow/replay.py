@@ -33,7 +33,7 @@ from taskflow.ledger.workflow_tables import Kind
 MAX_STEPS = 10_000
 #: A run that waits for a rename to be settled looks again this often, and whenever a worker starts.
 RENAME_SECONDS = 300
-#: For this long after its start or a recorded step, the ledger is not asked again whether the attempt owns its run.
+#: For this long after its claim or a recorded step, the ledger is not asked again whether the attempt owns its run.
 OWNED_SECONDS = 0.05
 _WAITS = {Kind.GATHER, Kind.SLEEP, Kind.SIGNAL}
 _CALLS = {Kind.STEP, Kind.COMMIT}
@@ -41,7 +41,7 @@ _CALLS = {Kind.STEP, Kind.COMMIT}
 
 class Owner(Protocol):
     claim: Claim
-    began: float
+    owned_at: float
     stored: str | None
 
 
@@ -65,7 +65,6 @@ class Replay:
         #: Once it is set, this is how the attempt ends, even if the job catches `Suspended`.
         self.suspension: Outcome | None = None
         self.under_way: set[Step] = set()
-        self._owned_at = owner.began
         self._recorded: dict[str, Recorded] = {}
         if owner.claim.attempt > 1:
             with reading() as db:
@@ -100,7 +99,7 @@ class Replay:
         if step.origin and not step.recorded:
             self._refuse_a_rename(step.name, step.origin)
             # A worker that was frozen may have been replaced since it read the steps.
-            if time.monotonic() - self._owned_at > OWNED_SECONDS:
+            if time.monotonic() - self.owner.owned_at > OWNED_SECONDS:
                 confirm_owner(self.owner.claim)
 
     def leave(self, step: Step) -> None:
@@ -155,7 +154,7 @@ class Replay:
         return {"name": name, "kind": step.kind.value, "origin": origin, "after": step.after}
 
     def _committed(self, step: Step, recorded: Recorded, asked_at: float) -> None:
-        step.recorded, self._owned_at = recorded, asked_at
+        step.recorded, self.owner.owned_at = recorded, asked_at
         if self.owner.claim.failures:
             self.owner.claim = self.owner.claim._replace(failures=0)
 
