@@ -2,12 +2,13 @@
 
 import pytest
 from flask import Flask
-from sqlalchemy import create_engine, make_url, text
+from sqlalchemy import create_engine, func, make_url, select, text
 from sqlalchemy.orm import Session
 
 from shared.settings import settings
 from taskflow import clock, current_run, job
 from taskflow.database import engine, reading
+from taskflow.database.one_trip import execute_alone
 from taskflow.database.pools import Pool
 from taskflow.database.postgresql import connection_name
 from taskflow.flask import TaskFlow
@@ -128,5 +129,7 @@ def test_upkeep_has_its_limits_and_its_name_and_leaves_no_setting_behind(pgbounc
             assert (db.scalar(text("SHOW lock_timeout")), db.scalar(text("SHOW jit"))) == ("100ms", "off")
             # A frozen process's transactions are found by it.
             assert db.scalar(text("SHOW application_name")) == connection_name()
+        with pool.in_use():
+            assert execute_alone(select(func.current_setting("lock_timeout")), {}) == [("100ms",)]
         pool.close()
     assert on_each_server_connection(asked) == {"0 iso_8601"}

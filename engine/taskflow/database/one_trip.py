@@ -16,7 +16,7 @@ from sqlalchemy.types import TypeDecorator, TypeEngine
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.joining import prepare_to_write
 from taskflow.database.pools import engine
-from taskflow.database.postgresql import connection_in_a_hurry, silence
+from taskflow.database.postgresql import OWN_LIMITS, connection_in_a_hurry, silence
 from taskflow.database.transactions import reading, transaction
 from taskflow.deadlines import Deadline
 
@@ -43,12 +43,17 @@ def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequ
     try:
         held = connection_in_a_hurry(ours)
         connection: Any = held.dbapi_connection
-        connection.autocommit = True
+        limits = held.info.get(OWN_LIMITS)
+        connection.autocommit = not limits
         # A cursor keeps what it has looked up for its last statement.
         cursor = held.info[_CURSOR] = held.info.get(_CURSOR) or connection.cursor()
         with (deadline := Deadline(connection.fileno, DEADLINE_SECONDS)):
+            if limits:
+                cursor.execute(limits)
             cursor.execute(sql, parameters)
-        rows: list[Sequence[Any]] = cursor.fetchall()
+            rows: list[Sequence[Any]] = cursor.fetchall()
+            if limits:
+                connection.commit()
         connection.autocommit = False
         return rows
     except BaseException as error:

@@ -18,6 +18,8 @@ from taskflow.deadlines import Deadline
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25
 _USED_AT = "taskflow.used_at"
+#: Where the `info` of a duty's connection to a pooler has the statement that each transaction must begin with.
+OWN_LIMITS = "taskflow.own_limits"
 _in_a_hurry = ContextVar("in_a_hurry", default=False)
 #: Long enough for a lock that is about to be released, and too short to hold up any other work.
 LOCK_MILLISECONDS = 100
@@ -151,7 +153,9 @@ def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     @event.listens_for(engine, "connect", insert=True)
     def connected(dbapi_connection: Any, record: Any) -> None:
         # A pooler would hand a session's settings on to others, so there each transaction pays a trip for its own.
-        if not record.info[POOLED]:
+        if record.info[POOLED]:
+            record.info[OWN_LIMITS] = for_a_transaction
+        else:
             _ask(dbapi_connection, for_good)
         record.info["deadline"] = Deadline(dbapi_connection.fileno, seconds + 1)
         record.info["deadline"].start()
