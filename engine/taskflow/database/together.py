@@ -52,7 +52,7 @@ class Together(Generic[T, R]):
             mine.wait(PATIENCE_SECONDS)
         if not mine.taken:
             self._write_for_everyone()
-        if not mine.over:
+        if mine.taken and not mine.over:  # an interrupted thread may have dropped it
             mine.wait(DEADLINE_SECONDS)
         return mine.result
 
@@ -72,11 +72,14 @@ class Together(Generic[T, R]):
             self._expected = len(taken) + 1
             for each, result in zip(taken, self._write_all([each.item for each in taken]), strict=True):
                 each.result = result
-        except Exception as error:
-            if affects_every_row(error):
+            self._release(taken)
+        except BaseException as error:
+            self._release(taken)  # not in a `finally`, where an interruption could cut it short
+            if not isinstance(error, Exception) or affects_every_row(error):
                 raise
-        finally:
-            self._expected = len(taken) + len(self._waiting)
-            for each in taken:
-                each.over = True
-                each.wake_ups.put(None)
+
+    def _release(self, taken: list[_Write[T, R]]) -> None:
+        self._expected = len(taken) + len(self._waiting)
+        for each in taken:
+            each.over = True
+            each.wake_ups.put(None)
