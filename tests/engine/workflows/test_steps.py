@@ -3,6 +3,7 @@ from contextlib import suppress
 from datetime import date
 
 import pytest
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from shared.storage import storage
@@ -10,6 +11,7 @@ from taskflow import current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import current_host
+from taskflow.jobs.workflow import replay
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
 from taskflow.step_history import steps_of
@@ -60,6 +62,26 @@ def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database):
 
     run_in_caller(flow.dispatch(True), flow.dispatch(False))
     assert (called, effects()) == ([], [])
+
+
+@pytest.mark.parametrize("statement", ["confirm_owner", "record_call"])
+def test_outage_between_steps_costs_no_try(monkeypatch, statement):
+    real, faults = getattr(replay, statement), [OperationalError("", {}, None)]
+
+    def fail_once(*arguments, **columns):
+        if faults:
+            raise faults.pop()
+        return real(*arguments, **columns)
+
+    @job("flow", tries=1)
+    def flow():
+        with suppress(ValueError):
+            current_run().step("parse", int, "x")
+        return current_run().step("count", len, "abc")
+
+    monkeypatch.setattr(replay, statement, fail_once)
+    run_in_caller(run_id := flow.dispatch())
+    assert (result_of(run_id, timeout=0), faults) == (3, [])
 
 
 def test_step_whose_value_cannot_be_stored_is_not_called_again_until_it_is_forgotten(operate):

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from taskflow import options
 from taskflow.database import after_commit, open_transaction, reading, transaction
+from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
 from taskflow.errors import BadInput, Permanent, Suspended
 from taskflow.jobs.workflow.exceptions import chain_of
@@ -95,12 +96,12 @@ class Replay:
 
     def admit(self, step: Step) -> None:
         for settle in step.owed:
-            settle()
+            outlast_outage(settle)
         if step.origin and not step.recorded:
             self._refuse_a_rename(step.name, step.origin)
             # A worker that was frozen may have been replaced since it read the steps.
             if time.monotonic() - self.owner.owned_at > OWNED_SECONDS:
-                confirm_owner(self.owner.claim)
+                outlast_outage(partial(confirm_owner, self.owner.claim))
 
     def leave(self, step: Step) -> None:
         self._latest = max(self._latest, step.recorded.id if step.recorded and step.kind != Kind.CURSOR else 0)
