@@ -103,6 +103,7 @@ def test_adopting_app_dispatches_in_its_own_transactions(theirs):
 def test_lone_dispatches_steps_and_claims_ahead_work_and_leave_nothing_behind(theirs, parts, monkeypatch):
     for limit in ("SHORT_SECONDS", "AHEAD_SECONDS", "HOLD_SECONDS"):
         monkeypatch.setattr(f"taskflow.worker.ahead.{limit}", 1000)
+    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 1000)
     flow = job("flow")(lambda: current_run().step("100%s", len, "é"))
     worker, most_held = parts(threads=1, ahead=3), 0
     for _ in range(OFTEN):

@@ -2,7 +2,9 @@
 
 import json
 import time
+from contextvars import Context
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from sqlalchemy import text
 
 from taskflow import Permanent, clock, control, current_run, job
 from taskflow.database import engine, transaction
+from taskflow.execution.duty import Duty
 from taskflow.execution.outcomes import store_or_fail
 from taskflow.execution.rescue import rescue
 from taskflow.keeper.connection import Connection
@@ -21,6 +24,7 @@ from taskflow.messages.publisher import flush_publisher
 from taskflow.monitoring.job_figures import figures_by_job
 from tests.support.jobs import notes, quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, count_runs, expire_leases, run
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -29,6 +33,7 @@ def warm(parts, monkeypatch):
     monkeypatch.setattr("taskflow.worker.ahead.SHORT_SECONDS", 1000)
     monkeypatch.setattr("taskflow.worker.ahead.AHEAD_SECONDS", 1000)
     monkeypatch.setattr("taskflow.worker.ahead.HOLD_SECONDS", 1000)
+    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 1000)
 
     def make(threads=1):
         worker = parts(threads=threads, ahead=3)
@@ -357,3 +362,20 @@ def test_first_step_trusts_its_claim_unless_the_process_stood_still_meanwhile(
     change(run_id, attempt=2)
     worker.execute(message)
     assert called == ([] if was_frozen else [1])
+
+
+def test_claim_that_a_gil_hog_cuts_in_half_frees_its_runs_for_others(postgres, warm, parts, monkeypatch):
+    def lose_the_gil(*_):
+        monkeypatch.setattr("taskflow.worker.consumer.note_starts", lambda *_: None)
+        taken.update(Context().run(wait_for, lambda: take(idle), seconds=30))  # outside this transaction
+
+    monkeypatch.setattr("taskflow.worker.consumer.Duty", partial(Duty, deadline=1000))
+    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 0.1)
+    worker, idle, taken = parts(threads=1, ahead=3), parts(), {}
+    monkeypatch.setattr(worker.ahead, "room", lambda: 3)
+    monkeypatch.setattr(worker.ahead, "may_hold", lambda _: True)
+    ids = quick.using().dispatch_many([{}] * 4)
+    monkeypatch.setattr("taskflow.worker.consumer.note_starts", lose_the_gil)
+
+    assert (take(worker), len(worker.ahead), sorted(taken)) == ({}, 0, ids)
+    assert {(each.attempt, each.worker) for each in map(run, ids)} == {(1, idle.lease.id)}

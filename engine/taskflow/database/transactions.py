@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import ColumnElement, Connection, Table, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -107,6 +107,12 @@ def try_lock(db: Session, name: str) -> bool:
     return not on_postgresql() or bool(
         db.scalar(select(func.pg_try_advisory_xact_lock(func.hashtextextended(name, 0))))
     )
+
+
+def ended_if_idle_for(seconds: float) -> ColumnElement[bool]:
+    """A true condition. Once it is evaluated, PostgreSQL ends the transaction if its client falls silent so long."""
+    limit = func.set_config("idle_in_transaction_session_timeout", str(int(seconds * 1000)), True)
+    return select(limit).scalar_subquery().is_not(None) if on_postgresql() else true()
 
 
 def upsert(table: Table | type[Any]) -> postgresql.Insert | sqlite.Insert:

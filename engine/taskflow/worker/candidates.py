@@ -4,10 +4,14 @@ from sqlalchemy import Select
 from sqlalchemy.orm import Session
 
 from taskflow.database.one_trip import execute_alone
+from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.claiming import claiming, claiming_locked
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.tables import runs
 from taskflow.messages.redis_queues import Message
+
+#: A job may take the GIL while the runs to claim ahead are locked. After this long, the database frees them.
+IDLE_SECONDS = 1
 
 
 class Candidates:
@@ -18,7 +22,7 @@ class Candidates:
         self._claim_locked = claiming_locked(worker)
         next_attempt = [each + 1 if each is runs.c.attempt else each for each in CLAIM_COLUMNS]
         columns = ids.with_only_columns(*next_attempt, runs.c.run_at, runs.c.priority)
-        self._lock = columns.with_for_update(skip_locked=True, of=runs)
+        self._lock = columns.where(ended_if_idle_for(IDLE_SECONDS)).with_for_update(skip_locked=True, of=runs)
 
     def claim(self, db: Session, **parameters: object) -> list[Claim]:
         return list(map(Claim._make, db.connection().execute(self._claim, parameters).all()))
