@@ -22,6 +22,7 @@ from taskflow.keys import generate_key
 from taskflow.schedule import schedule
 from tests.support.browser import log_in_as, running_chromium, served_app
 from tests.support.forking import ForkServer, Popen
+from tests.support.lazy_routes import compile_builders_on_first_use
 from tests.support.mail_server import MailServer
 from tests.support.ordering import in_order
 from tests.support.parts import Parts
@@ -38,6 +39,7 @@ KEY = generate_key()
 #: A pytest that a test starts would spend longer loading these than testing.
 UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
 gc.set_threshold(50_000)  # as in the processes that tests start
+compile_builders_on_first_use()
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

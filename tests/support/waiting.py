@@ -6,11 +6,11 @@ import psutil
 
 def wait_for(condition, *, seconds=60, what=None):
     """Return the condition's first true value. The limit is generous: it only bounds a failing test."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise AssertionError(f"Still not so after {seconds} s: {what or condition.__code__}")
-        time.sleep(0.05)
+        time.sleep(min(0.05 + waited / 20, 0.25))  # asking takes processor time from what it waits for
     return value
 
 
