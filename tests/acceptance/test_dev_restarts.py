@@ -3,11 +3,10 @@
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.ledger import all_runs, output
-from tests.support.waiting import free_port, is_gone, wait_for
+from tests.support.waiting import children_with, free_port, is_gone, wait_for
 
 ENTRY = """
 from taskflow.schedule import schedule
@@ -39,7 +38,7 @@ def test_dev_follows_new_changed_broken_and_deleted_files(site):
     new = Path("taskflow_jobs/new.py")
     new.write_text("def broken(:")
     wait_for(lambda: "SyntaxError" in dev.log and "new.py" in dev.log)
-    [beat] = [each for each in psutil.Process(dev.pid).children() if "schedule:work" in each.cmdline()]
+    [beat] = children_with("schedule:work", dev.pid)
     beat.kill()
     wait_for(lambda: is_gone(beat.pid))
     assert restarts() == 1

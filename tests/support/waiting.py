@@ -36,3 +36,15 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def children_with(word, pid):
+    """The living children of that process whose command has this word."""
+    return [each for each in psutil.Process(pid).children() if word in _command_of(each)]
+
+
+def _command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
