@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
 
 import click
+import psutil
 
 from cli.sources import Sources
 from taskflow.cli.base import TASKFLOW
+from taskflow.keeper.descendants import descendants, kill_all
 
 PROCESSES = {
     "API": ["serve", "--workers", "1"],
@@ -66,8 +67,10 @@ class Supervisor:
             child.terminate()
         deadline = time.monotonic() + STOP_SECONDS
         for child in self._children.values():
-            with suppress(subprocess.TimeoutExpired):
+            try:
                 child.wait(max(deadline - time.monotonic(), 0))
-            child.kill()
-            child.wait()
+            except subprocess.TimeoutExpired:
+                stuck = psutil.Process(child.pid)
+                kill_all([stuck, *descendants(stuck)])
+                child.wait()
         self._children.clear()

@@ -13,6 +13,7 @@ from typing import Any
 
 from gunicorn import util
 from gunicorn.http.unreader import SocketUnreader
+from gunicorn.workers.base import Worker
 from gunicorn.workers.gthread import ThreadWorker
 from werkzeug.exceptions import RequestTimeout
 
@@ -55,6 +56,10 @@ class _TimedReader(SocketUnreader):  # type: ignore[misc]
 class WebWorker(ThreadWorker):  # type: ignore[misc]
     def get_thread_pool(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(self.cfg.worker_connections)  # they start only as they are needed
+
+    def handle_quit(self, sig: int, frame: Any) -> None:
+        """The stock one takes the pool's lock, which the thread that the signal has interrupted may be holding."""
+        Worker.handle_quit(self, sig, frame)
 
     def handle(self, conn: Any) -> bool:
         if not conn.initialized:
