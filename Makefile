@@ -17,7 +17,7 @@ test: $(UV)
 	@$(SYNC)
 	@.venv/bin/python -m compileall -q engine/taskflow api beat cli shared workers tests/support
 	@.venv/bin/pytest --collect-only >/dev/null || true
-	.venv/bin/pytest --numprocesses 5 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(UV)
 	@$(SYNC)

@@ -53,6 +53,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         items[:] = in_order(items)
+    gc.freeze()
 
 
 def plain_environment():
@@ -174,20 +175,18 @@ def smtp():
     server.stop()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def fork_server(request):
     if request.config.getoption("cold_starts") or sys.platform != "linux":
         yield
         return
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(STARTUP))
-        Popen.server = ForkServer(Site().environment())
+    Popen.server = ForkServer(Site().environment() | {"PYTHONPATH": str(STARTUP)})
     yield
     Popen.server.close()
 
 
 @pytest.fixture
-def site(fork_server):
+def site():
     """Real processes, with a short lease and the jobs of `tests.support.jobs`."""
     configure(LEASE_SECONDS=4, TASKFLOW_MODULES="tests.support.jobs")
     running = Site()

@@ -9,6 +9,7 @@ import runpy
 import socket
 import sys
 import time
+import types
 from pathlib import Path
 
 #: None of TaskFlow's own, and none that reads the working folder or a setting as it loads, as gunicorn does.
@@ -55,21 +56,39 @@ def become(request, streams):
         new = io.TextIOWrapper(file, old.encoding, old.errors, write_through=True)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
+    sys.path[: len(folders_of(os.environ))] = folders_of(request["env"])
     os.environ.clear()
     os.environ.update(request["env"])
     time.tzset()
     os.chdir(request["cwd"])
     os.umask(request["umask"])
-    sys.argv = request["argv"]
-    sys.path.insert(0, str(Path(sys.argv[0]).parent))
     importlib.invalidate_caches()
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    execute(*request["argv"])
+
+
+def folders_of(env):
+    return list(dict.fromkeys(filter(None, env.get("PYTHONPATH", "").split(os.pathsep))))
+
+
+def execute(program, *words):
+    sys.path.insert(0, str(Path.cwd() if program == sys.executable else Path(program).parent))
+    if program != sys.executable:
+        sys.argv = [program, *words]
+        runpy.run_path(program, run_name="__main__")
+    elif words[0] == "-m":
+        sys.argv = list(words[1:])
+        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = ["-c", *words[2:]]
+        sys.modules["__main__"] = main = types.ModuleType("__main__")
+        exec(words[1], vars(main))
 
 
 if __name__ == "__main__":
     for name in LIBRARIES.split():
         importlib.import_module(name)
     gc.collect()
+    gc.freeze()
     with socket.socket(fileno=os.dup(0)) as connection:
         order = serve(connection)
     become(*order)

@@ -1,4 +1,4 @@
-"""Starting TaskFlow's commands from a process that has imported the libraries, which are most of a start's cost.
+"""Starting Python and TaskFlow's commands from a process that has the libraries, which are most of a start's cost.
 
 The result is an ordinary child of this process, which runs the installed script and imports all of TaskFlow itself.
 What such a command starts in turn, and every other program, starts cold. `pytest --cold-starts` turns this off.
@@ -15,6 +15,7 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 COMMANDS = ("taskflow", "dramatiq", "periodiq")
+PYTHONS = ([sys.executable, "-c"], [sys.executable, "-m"])
 #: A command that has its own value for one of these starts cold, since they are read before the fork.
 READ_EARLY = ("PYTHON", "LANG", "LC_", "LD_", "OTEL_", "PSYCOPG_", "PYDANTIC_", "dramatiq_")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,7 +32,8 @@ class ForkServer:
 
     def suits(self, command, env):
         installed = command[0] in COMMANDS and env["PATH"].startswith(f"{BIN}{os.pathsep}")
-        return installed and all(env.get(n) == self._env.get(n) for n in env | self._env if n.startswith(READ_EARLY))
+        early = [name for name in env | self._env if name.startswith(READ_EARLY) and name != "PYTHONPATH"]
+        return (installed or command[:2] in PYTHONS) and all(env.get(name) == self._env.get(name) for name in early)
 
     def fork(self, command, env, streams, own_group):
         """The server forks twice and the middle process exits, which leaves the other to this one to wait on."""

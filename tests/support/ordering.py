@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 #: Whole files that start at once, since they would otherwise end last.
-FIRST = 4
+FIRST = 5
 SITES = {"site", "either_site"}
 
 

@@ -2,20 +2,24 @@
 
 import re
 from datetime import timedelta
+from functools import cache
+from unittest.mock import patch
 
 from api.app import create_app
 from shared.tasks.tables import Task
 from shared.users.accounts import NewUser, create_user
+from shared.users.passwords import hash_password
 from shared.users.tokens import login_token
 from taskflow import clock
 from taskflow.database import transaction
 
 PASSWORD = "correct horse"
+_hashed_once = cache(hash_password)
 
 
 def person(name="Ana", **fields):
     given = {"email": f"{name.lower()}@example.com", "password": PASSWORD} | fields
-    with transaction() as db:
+    with transaction() as db, patch("shared.users.accounts.hash_password", _hashed_once):
         return create_user(db, NewUser(name=name, **given))
 
 

@@ -1,11 +1,15 @@
 """The first release, taken from this repository's history, for tests of what it stored."""
 
+import atexit
 import io
+import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import textwrap
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 from shared.environment.guard import guard_lifted, mark_local
@@ -15,13 +19,13 @@ from tests.support.site import ROOT, Site
 COMMIT = "2d85542"
 
 
+@cache
 def release_folder():
-    """Its source, unpacked in the test's own folder."""
-    folder = Path("first-release").absolute()
-    if not folder.exists():
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
+    """Its source. The tests of a process share it, so that it is compiled once."""
+    atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="taskflow-release-")))
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
     return folder
 
 
