@@ -4,13 +4,13 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import click
 import psutil
 
 from cli.sources import Sources
 from taskflow.cli.base import TASKFLOW
-from taskflow.keeper.descendants import descendants, kill_all
 
 PROCESSES = {
     "API": ["serve", "--workers", "1"],
@@ -71,6 +71,8 @@ class Supervisor:
                 child.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
                 stuck = psutil.Process(child.pid)
-                kill_all([stuck, *descendants(stuck)])
+                for each in (stuck, *stuck.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
                 child.wait()
         self._children.clear()
