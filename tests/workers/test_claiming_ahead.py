@@ -379,3 +379,16 @@ def test_claim_that_a_gil_hog_cuts_in_half_frees_its_runs_for_others(postgres, w
 
     assert (take(worker), len(worker.ahead), sorted(taken)) == ({}, 0, ids)
     assert {(each.attempt, each.worker) for each in map(run, ids)} == {(1, idle.lease.id)}
+
+
+def test_rounds_are_smaller_for_a_while_after_another_queue_was_served(warm, monkeypatch, stand_still):
+    monkeypatch.setattr("taskflow.worker.ahead.MAX_WHEN_SHARED", 1)
+    monkeypatch.setattr("taskflow.worker.ahead.SHARED_SECONDS", 1000)
+    worker = warm()
+    monkeypatch.setattr("taskflow.worker.ahead.AHEAD_SECONDS", 10_000)
+    alone = worker.ahead.room()
+    quick.using(queue="other").dispatch()
+    worker.execute(*take(worker).values())
+    shared = worker.ahead.room()
+    stand_still()
+    assert (alone, shared, worker.ahead.room()) == (3, 1, 3)

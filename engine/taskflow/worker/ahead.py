@@ -16,6 +16,9 @@ from taskflow.keeper.shelf import Shelf
 from taskflow.ledger.claims import Claim
 
 MAX_RUNS = 256
+#: Another queue's run waits for up to two rounds. So for a while after it has served two queues, a process holds fewer.
+MAX_WHEN_SHARED = 80
+SHARED_SECONDS = 2
 #: A job is short if its last attempt took less.
 SHORT_SECONDS = 0.1
 #: A process holds work for this long, and for two rounds.
@@ -37,6 +40,8 @@ class Ahead:
         self._short: set[str] = set()
         self._with_a_rate = jobs_with_a_rate()
         self._pace = 0
+        self._last_queue: str | None = None
+        self._shared_until = 0.0
         self._round_seconds = 0.0
 
     def __len__(self) -> int:
@@ -47,6 +52,9 @@ class Ahead:
 
     def note(self, ended: Attempt) -> None:
         now, claim = time.monotonic(), ended.claim
+        if self._last_queue not in (None, claim.queue):
+            self._shared_until = now + SHARED_SECONDS
+        self._last_queue = claim.queue
         if now - ended.began > SHORT_SECONDS:
             self._short.discard(claim.job)
             return
@@ -61,9 +69,10 @@ class Ahead:
 
     def room(self) -> int:
         """How many more to claim now, going by how many have lately ended."""
-        ends = list(self._ends.copy())
+        now, ends = time.monotonic(), list(self._ends.copy())
         lately = AHEAD_SECONDS + min(2 * self._round_seconds, HOLD_SECONDS / 2)
-        self._pace = len(ends) - bisect(ends, time.monotonic() - lately)
+        most = MAX_WHEN_SHARED if now < self._shared_until else MAX_RUNS
+        self._pace = min(len(ends) - bisect(ends, now - lately), most)
         return self._pace - len(self) if self.is_low() else 0
 
     def is_low(self) -> bool:
