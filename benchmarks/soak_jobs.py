@@ -12,7 +12,8 @@ from sqlalchemy.exc import OperationalError
 from taskflow import Permanent, current_run, job
 from taskflow.database import engine
 from taskflow.jobs.definition import JobOptions
-from tests.support.jobs import hold_the_gil, note, write_effect
+from tests.support.gil import hold_the_gil
+from tests.support.jobs import note, write_effect
 
 # Tries to spare: the soak asks whether runs get lost, and a run may meet many faults.
 PERSISTENT: JobOptions = {"tries": 25, "backoff": 0.5}

@@ -241,7 +241,6 @@ def test_slow_or_deadly_run_among_short_ones_keeps_none_of_them_waiting_nor_fail
 
 
 def test_runs_claimed_ahead_go_back_while_a_job_holds_the_gil(postgres, site):
-    """On SQLite the job may take the GIL while its process has the one write lock."""
     jobs.mostly_short.using().dispatch_many([{}] * 200 + [{"unless": "gil"}])
     after = jobs.mostly_short.using().dispatch_many([{}] * 200)
     site.worker(threads=1)

@@ -1,6 +1,5 @@
 """Jobs for real workers. They leave notes in files, and wait for files, in the working folder."""
 
-import ctypes
 import json
 import logging
 import multiprocessing
@@ -18,6 +17,7 @@ from sqlalchemy.exc import OperationalError
 
 from taskflow import current_run, job
 from taskflow.database import engine, reading, transaction
+from tests.support.gil import hold_the_gil
 
 
 def note(name, line):
@@ -184,14 +184,9 @@ def wedge_the_log() -> None:
     threading.Thread(target=logging.getLogger().handlers[0].acquire).start()
 
 
-def hold_the_gil(seconds):
-    ctypes.PyDLL(None).sleep(seconds)
-
-
 @job("test:gil", tries=1)
 def gil(seconds: int) -> None:
-    note("gil", os.getpid())
-    hold_the_gil(seconds)
+    hold_the_gil(seconds, first=lambda: note("gil", os.getpid()))
 
 
 @job("test:parse", tries=1)
