@@ -17,9 +17,10 @@ from taskflow.history import failure_of
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import Attempt, current_run
 from taskflow.jobs.broker import LedgerMessage, broker
-from taskflow.jobs.dispatch import Dispatcher, Using, request_fields
+from taskflow.jobs.dispatch import Dispatcher
 from taskflow.jobs.executor import execute
 from taskflow.jobs.key_text import key_text
+from taskflow.jobs.using import Using, request_fields
 from taskflow.jobs.workflow import Part
 from taskflow.keys import seal
 from taskflow.ledger.requests import Request, hook
