@@ -11,7 +11,7 @@ import dramatiq
 
 from taskflow import options
 from taskflow.calling import call, is_generator
-from taskflow.database.joining import AnySession, joined
+from taskflow.database.joining import AnySession
 from taskflow.errors import BadInput
 from taskflow.history import failure_of
 from taskflow.jobs.arguments import Signature
@@ -48,6 +48,8 @@ class JobOptions(TypedDict, total=False):
     hook_queue: str | None
     #: An internal job is only dispatched by code: it is no command, and no listing shows it.
     internal: bool
+    #: Whether a program may start it over HTTP, where the host has such a route.
+    http: bool
 
 
 class Job(dramatiq.Actor[P, Any]):
@@ -86,10 +88,10 @@ class Job(dramatiq.Actor[P, Any]):
         """A run for `gather` or `call` to queue, and wait for."""
         return self.using().part(*args, **kwargs)
 
-    def using(self, *, db: AnySession | None = None, **chosen: Unpack[Using]) -> Dispatcher[P]:
+    def using(self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]) -> Dispatcher[P]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields = request_fields(chosen) if chosen else {}
-        return Dispatcher(self.signature, self.request, None if db is None else joined(db), fields)
+        return Dispatcher.choosing(self.signature, self.request, fields, db=db, at_once=at_once)
 
     def message_with_options(self, **given: Any) -> dramatiq.Message[Any]:
         return LedgerMessage.of(super().message_with_options(**given))
@@ -133,6 +135,11 @@ class Job(dramatiq.Actor[P, Any]):
     def _take(self, given: JobOptions) -> None:
         options.refuse_unknown(given, JobOptions.__annotations__)
         self.internal = given.get("internal", False)
+        self.http = given.get("http", False)
+        if type(self.http) is not bool:
+            raise BadInput(f"http must be True or False, not {self.http!r}.")
+        if self.http and self.internal:
+            raise BadInput("an internal job is only dispatched by code, so it takes no http=True.")
         self.hook_queue = (hook_queue := given.get("hook_queue")) and options.queue_name(hook_queue)
         self.tries = options.count("tries", given.get("tries", 3))
         self.backoff = options.backoff(given.get("backoff", (2, 8)))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, Self
 
 from sqlalchemy.orm import Session
 
 from taskflow.database import open_transaction
+from taskflow.database.joining import AnySession, joined
 from taskflow.errors import BadInput
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
@@ -26,6 +27,21 @@ class Dispatcher(Generic[P]):
     request: Callable[[Mapping[str, Any]], Request]
     db: Session | None
     options: Mapping[str, Any]
+    at_once: bool = False
+
+    @classmethod
+    def choosing(
+        cls,
+        signature: Signature,
+        request: Callable[[Mapping[str, Any]], Request],
+        options: Mapping[str, Any],
+        *,
+        db: AnySession | None,
+        at_once: bool,
+    ) -> Self:
+        if at_once and db is not None:
+            raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
+        return cls(signature, request, None if db is None else joined(db), options, at_once)
 
     def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
         return self.dispatch_many([self.signature.bind(args, kwargs)])[0]
@@ -38,7 +54,7 @@ class Dispatcher(Generic[P]):
         return trace_dispatch(requests, self._record)
 
     def _record(self, requests: Sequence[Request]) -> list[int]:
-        if db := self.db or open_transaction():
+        if db := self.db or (not self.at_once and open_transaction()):
             return record(db, requests)
         return record_alone(requests)
 
