@@ -12,7 +12,9 @@ from pydantic import ValidationError
 from taskflow.calling import call, innermost, must_be_awaited
 from taskflow.errors import BadInput, Permanent
 from taskflow.jobs.codec import Codec, Unstorable, first_problem
+from taskflow.jobs.ordered_sets import in_stored_order
 from taskflow.jobs.values import ValueType, returned_by
+from taskflow.stored_values import as_json
 
 _SUPPLIED = "If a decorator supplies one, give its wrapper a `__signature__` without it."
 
@@ -100,7 +102,7 @@ class Signature:
             raise self._explain(error) from None
         if missing := self._required - arguments.keys():
             raise BadArguments(f"{self.job}: missing a required argument: {min(missing)!r}.")
-        return arguments
+        return in_stored_order(arguments, as_json(stored)) if self._may_replay_sets else arguments
 
     def convert(self, typed: Mapping[str, Any]) -> dict[str, Any]:
         """Turn values typed on a command line into the parameters' types."""
@@ -112,6 +114,12 @@ class Signature:
     @property
     def _annotated(self) -> Any:
         return self._function if inspect.isroutine(inspect.unwrap(self._function)) else innermost(self._function)
+
+    @cached_property
+    def _may_replay_sets(self) -> bool:
+        """Only a workflow needs a set to iterate alike in each attempt. Other jobs get Python's own class."""
+        code = getattr(innermost(self._function), "__code__", None)
+        return self._codec.holds_sets and code is not None and "current_run" in code.co_names
 
     @cached_property
     def _positional(self) -> list[str]:

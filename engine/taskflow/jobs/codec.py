@@ -1,7 +1,9 @@
 """Values of annotated types as JSON, so that they arrive exactly as they were given."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
+import typing
+from collections.abc import Mapping, Sequence, Set
 from enum import Enum
 from functools import cache, cached_property
 from typing import Any
@@ -22,7 +24,9 @@ class Codec:
     """For some named values. A value that does not fit its type raises pydantic's `ValidationError`."""
 
     def __init__(self, types: Mapping[str, Any]) -> None:
-        self._types = types
+        self._classes = classes_in(types.values())
+        for each in self._classes.values():
+            _suit_pydantic(each)
         try:
             shape = TypedDict("Values", types, total=False)  # type: ignore[misc]
             # Only the outermost configuration says how infinity is written, and a TypedDict takes none from outside.
@@ -31,24 +35,30 @@ class Codec:
         except PydanticUserError as error:
             raise Unstorable(f"has a type that JSON cannot carry: {str(error).partition('. ')[0]}") from None
 
-    def dump(self, values: Mapping[str, Any], *, exactly: bool = True) -> str:
-        """Unless `exactly`, a value may be converted to its type, or come back in JSON's form where it has none."""
-        checked = self.adapter.validate_python(dict(values), strict=exactly)
+    def dump(self, values: Mapping[str, Any]) -> str:
+        checked = self.adapter.validate_python(dict(values), strict=True)
+        stored, found = self.mend(checked, self.write(checked))
+        if changed := next((each for each in found if not each.harmless), None):
+            raise Unstorable(f"would not survive as JSON: {changed}")
+        return stored
+
+    def mend(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
+        """What `write` gave, with notes on what the annotations can put right, and the differences that remain."""
+        found = self._differences(checked, stored)
+        if mends := [[each.path, *how] for each in found if (how := self._how_to_mend(each))]:
+            found = self._differences(checked, stored := _within_limit(with_notes(stored, mends=mends)))
+        return stored, found
+
+    def write(self, checked: dict[str, Any]) -> str:
+        """Without asking whether it would come back the same."""
         try:
             writable, notes = set_apart(checked)
-            stored = self.adapter.dump_json(writable, warnings="error", by_alias=False, round_trip=True).decode()
+            written = self.adapter.dump_json(writable, warnings="error", by_alias=False, round_trip=True).decode()
         except Unstorable:
             raise
         except Exception as error:
             raise Unstorable(f"cannot be stored as JSON ({type(error).__name__})") from None
-        found = self._differences(checked, _joined(notes, stored))
-        wanted = [each for each in found if exactly or each.kind == "fields set" or isinstance(each.given, Enum)]
-        if mends := [[each.path, *how] for each in wanted if (how := self._how_to_mend(each))]:
-            notes["mends"] = mends
-            found = self._differences(checked, _joined(notes, stored)) if exactly else []
-        if exactly and (changed := next((each for each in found if not each.harmless), None)):
-            raise Unstorable(f"would not survive as JSON: {changed}")
-        return _joined(notes, stored)
+        return _within_limit(with_notes(written, **notes))
 
     def load(self, stored: str) -> dict[str, Any]:
         noted, values = split_notes(stored)
@@ -63,8 +73,6 @@ class Codec:
         }
 
     def _differences(self, given: dict[str, Any], stored: str) -> list[Difference]:
-        if len(stored) > MAX_BYTES // 4 and len(stored.encode()) > MAX_BYTES:
-            raise Unstorable(f"exceeds {MAX_BYTES:,} bytes. Pass an id instead")
         try:
             arrived = self.load(stored)
         except ValidationError as error:
@@ -96,8 +104,8 @@ class Codec:
         return part
 
     @cached_property
-    def _classes(self) -> dict[str, Any]:
-        return classes_in(self._types.values())
+    def holds_sets(self) -> bool:
+        return any(issubclass(each, Set) for each in self._classes.values())
 
     @cached_property
     def _by_alias(self) -> bool:
@@ -113,8 +121,29 @@ def _codec_of(kind: type) -> Codec:
     return Codec({"value": kind})
 
 
-def _joined(notes: Notes, values: str) -> str:
-    return f"{NOTES}{json.dumps(notes, separators=(',', ':'))}}}\n{values}" if notes else values
+def notes_in(stored: str) -> Notes:
+    noted, _ = split_notes(stored)
+    return dict(json.loads(noted)["$notes"]) if noted else {}
+
+
+def with_notes(stored: str, **more: Any) -> str:
+    if not more:
+        return stored
+    return f"{NOTES}{json.dumps(notes_in(stored) | more, separators=(',', ':'))}}}\n{split_notes(stored)[1]}"
+
+
+def _within_limit(stored: str) -> str:
+    if len(stored) > MAX_BYTES // 4 and len(stored.encode()) > MAX_BYTES:
+        raise Unstorable(f"exceeds {MAX_BYTES:,} bytes. Pass an id instead")
+    return stored
+
+
+def _suit_pydantic(kind: Any) -> None:
+    """Before Python 3.12 it takes only the TypedDict of typing_extensions, so one of typing's gets such a twin."""
+    if sys.version_info < (3, 12) and typing.is_typeddict(kind):
+        twin = TypedDict(kind.__name__, typing.get_type_hints(kind, include_extras=True))  # type: ignore[misc]
+        twin.__required_keys__ -= kind.__optional_keys__  # type: ignore[misc]
+        kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
 
 
 def _unreadable(error: ValidationError) -> str:

@@ -68,7 +68,7 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
 def _done_with(value: object, signature: Signature) -> Outcome:
     """The job has succeeded, whatever it returned."""
     try:
-        return _DONE if value is None else Outcome(Ending.DONE, result=signature.result.dump(value))
+        return _DONE if value is None else Outcome(Ending.DONE, result=signature.result.dump(value, exactly=False))
     except Unstorable as error:
         return Outcome(Ending.DONE, "Its result was not kept", f"It {error}.", cause=Cause.NO_RESULT)
 
