@@ -103,10 +103,13 @@ _NO_SECRET = re.compile(r"""["']?\*\*\*\W*|"?\$(?:[A-Z_][A-Z0-9_]*|\{\w+\}|\(.*)
 def redact(text: str, *, passwords: Iterable[str] = ()) -> str:
     """The text with each password as ***. `passwords` are masked too, wherever they stand."""
     text = without(passwords, text)
-    if not _ANY_SIGN.search(text.lower()):
-        return text
+    return without_spans(_spans(text), text) if _ANY_SIGN.search(text.lower()) else text
+
+
+def without_spans(spans: Iterable[tuple[int, int]], text: str) -> str:
+    """The text with these stretches as ***. Those that overlap become one."""
     parts, position = [], 0
-    for start, end in sorted(_spans(text)):
+    for start, end in sorted(spans):
         if start >= position:
             parts += [text[position:start], MASK]
         position = max(position, end)

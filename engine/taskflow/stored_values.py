@@ -1,9 +1,11 @@
 """Reading stored arguments and results without their types. A line of notes may stand before their JSON."""
 
+import base64
 import json
+from contextlib import suppress
 from typing import Any
 
-from taskflow.masking import named_secrets
+from taskflow.masking import MAX_STORED_VALUES, secrets_among
 
 # No parameter can have this name.
 NOTES = '{"$notes":'
@@ -17,8 +19,11 @@ def as_json(stored: str) -> dict[str, Any]:
     return dict(json.loads(split_notes(stored)[1]))
 
 
-def secrets_in(stored: str) -> list[str]:
-    """The contents of its values of secret types, bytes in base64, and of those that are named like secrets."""
-    noted, _ = split_notes(stored)
-    typed = json.loads(noted)["$notes"].get("secrets", ()) if noted else ()
-    return [*typed, *named_secrets(as_json(stored))]
+def secrets_in(stored: str, name: str = "") -> list[str]:
+    """Those of any stored JSON, with or without notes. `name` is that of the whole, if it has one."""
+    noted, values = split_notes(stored)
+    typed = json.loads(noted)["$notes"].get("secrets", []) if noted else []
+    for each in typed.copy():
+        with suppress(ValueError):  # the notes do not say which of them are bytes
+            typed.append(base64.b64decode(each, validate=True))
+    return secrets_among({"secret notes": typed, name: json.loads(values)}, most=MAX_STORED_VALUES)
