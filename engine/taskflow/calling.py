@@ -15,6 +15,7 @@ from types import CodeType
 from typing import Any
 
 from taskflow.errors import Permanent
+from taskflow.event_loop import EventLoop, Scope, scope
 from taskflow.forks import ForkEndsHere
 
 #: Entered around each wait for a task, with the function that cancels it. An attempt sets this.
@@ -85,7 +86,7 @@ def is_generator(function: Callable[..., Any]) -> bool:
 
 class _Loop:
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = EventLoop()
         self.thread = threading.Thread(target=self._run, name=_THREAD, daemon=True)
         self._closing = False
         self.thread.start()
@@ -140,6 +141,7 @@ def _wait_for(awaitable: Awaitable[Any]) -> Any:
     tasks: list[asyncio.Task[None]] = []
 
     async def run() -> None:
+        scope.set(Scope(asyncio.current_task()))
         try:
             with ForkEndsHere():
                 value = await awaitable

@@ -6,44 +6,48 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import pairwise, repeat
-from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Text, cast, delete, exists, select, update
+from sqlalchemy import ColumnElement, Text, cast, exists, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from taskflow import options
-from taskflow.database import OUTAGES, reading, transaction, upsert
+from taskflow.database import reading, transaction, upsert
 from taskflow.database.schema import among, db_now
-from taskflow.errors import NotFound, Refused
+from taskflow.errors import Refused
 from taskflow.history import RunFilter, get_run
-from taskflow.hosting import current_host
-from taskflow.jobs.definition import Job, known_jobs
-from taskflow.keys import seal, unseal
+from taskflow.jobs.cancelling import call_back, cancel_tree, locked_run
+from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import DUE, any_run
-from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.endings import keep_endings
-from taskflow.ledger.steps import reopen_steps
+from taskflow.ledger.steps import Recorded
 from taskflow.ledger.tables import (
     CANCELLED,
     DONE,
     FAILED,
+    HOLDS,
     IS_STOPPING,
     LIVE,
-    LIVE_STATES,
     QUEUED,
-    RUNNING,
     SKIPPED,
     SUSPENDED,
     Cause,
     forgotten,
     runs,
 )
-from taskflow.ledger.transitions import end_attempt, end_unstarted, lock_run
+from taskflow.ledger.transitions import lock_run
 from taskflow.ledger.trees import ancestors, parts_of
+from taskflow.ledger.undos import undos_of
 from taskflow.ledger.waking import queue_again, wake_locked
 from taskflow.ledger.workflow_tables import OPEN, steps
+from taskflow.step_control import (
+    IS_ACTED_ON,
+    delete_trees,
+    forget_steps_from,
+    refuse_a_part_that_was_acted_on,
+    reopen_steps,
+    steps_from,
+)
 
 BATCH = 500
 Action = Callable[[Session, int], None]
@@ -56,7 +60,7 @@ _FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EX
 
 def start_now(db: Session, run_id: int) -> None:
     """End a queued run's delay, or its wait for the next try. Limits and pauses still hold for it."""
-    _locked(db, run_id, "started", QUEUED)
+    locked_run(db, run_id, "started", QUEUED)
     if not (queued := queue_again(db, (runs.c.id == run_id) & ~DUE)):
         raise Refused(f"Run {run_id} is due already. {get_run(db, run_id).reason}")
     announce(db, queued)
@@ -71,71 +75,70 @@ def retry(db: Session, run_id: int, *, ended_by: datetime | None = None) -> None
     resumed = _failed_for(db, run_id)
     if ended_by and any_run(db, runs.c.id == run_id, runs.c.finished_at > ended_by):
         raise Refused(f"Run {run_id} has been retried already, and has ended again. It was not retried once more.")
-    for run in (_locked(db, each, "retried", FAILED, CANCELLED) for each in (*resumed, run_id)):
+    for run in (locked_run(db, each, "retried", FAILED, CANCELLED) for each in (*resumed, run_id)):
         if run.hook_of and db.scalar(select(runs.c.started_at).where(runs.c.id == run.hook_of, LIVE)):
             raise Refused(f"Run {run.id} is a hook of run {run.hook_of}, which has been retried.")
         newer = (runs.c.job == run.job) & (runs.c.debounce_key == run.debounce_key) & (runs.c.id > run.id)
         if run.debounce_key and any_run(db, newer, LIVE | (runs.c.state == DONE)):
             raise Refused(f"Run {run.id} has stale arguments: a newer run with its debounce key is live or done.")
+        before = run.hook_of and run.step_id and get_run(db, run.id).blocked_by
+        if before and any_run(db, runs.c.id == before, runs.c.state.not_in([DONE, SKIPPED])):
+            raise Refused(f"Run {run.id} is an undo that follows run {before}, which is not done.")
+    refuse_a_part_that_was_acted_on(db, [*resumed, run_id])
     try:
         with db.begin_nested():
             _queue_afresh(db, runs.c.id.in_([*resumed, run_id]))
     except IntegrityError:
         which = f"run {resumed[0]}, which it is a part of" if resumed else "it"
         raise Refused(f"Run {run_id} cannot be retried: another run holds the unique key or slot of {which}.") from None
-    _retry_parts(db, [run_id])
+    try:
+        _retry_parts(db, [run_id])
+    except Refused as refusal:
+        raise Refused(
+            f"A part of run {run_id} cannot be retried, unless that run is retried --from a step. {refusal}"
+        ) from None
+
+
+def preview_retry_from(db: Session, run_id: int, name: str) -> list[Recorded]:
+    """The steps that `retry_from` would forget. It changes nothing."""
+    _failed_or_held(db, run_id)
+    return steps_from(db, run_id, name)
+
+
+def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] | None = None) -> None:
+    """Forget this step and all after it, and queue the run. With `previewed`, those must be the steps' ids."""
+    _failed_for(db, run_id)  # for its locks, which come first
+    is_held = _failed_or_held(db, run_id)
+    forgotten_ids = [each.id for each in forget_steps_from(db, run_id, name)]
+    if previewed is not None and forgotten_ids != list(previewed):
+        raise Refused(f"The steps of run {run_id} have changed since they were shown, so it was not retried.")
+    if is_held:
+        announce(db, wake_locked(db, [run_id]))
+    else:
+        retry(db, run_id)
 
 
 def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> None:
     """End a live run and its live parts. If one is running, its worker interrupts the job within a second."""
-    _cancel_one(db, run_id, reason)
-    level, reason = [run_id], f"Run {run_id}, which it is a part of, was cancelled."
-    with_callbacks = {name for name, job in known_jobs().items() if job.cancel_callback}
-    while level:
-        live = select(runs.c.id, runs.c.job, runs.c.state).where(parts_of(db, level), LIVE).order_by(runs.c.id)
-        parts = db.execute(live.with_for_update()).all()
-        for part in (each for each in parts if each.state == RUNNING or each.job in with_callbacks):
-            _cancel_one(db, part.id, reason, Cause.PARENT)
-        level = [each.id for each in parts]
-        ended = {"state": CANCELLED, "reason": reason, "cause": Cause.PARENT, "error": None, "finished_at": db_now()}
-        db.execute(update(runs).where(among(runs.c.id, "ids", level), LIVE).values(ended))
+    cancel_tree(db, run_id, reason)
 
 
 def forget(db: Session, run_id: int) -> None:
     """Delete a failed or cancelled run, with its attempts, its steps and its parts that have ended."""
-    run = _locked(db, run_id, "forgotten", FAILED, CANCELLED)
+    run = locked_run(db, run_id, "forgotten", FAILED, CANCELLED)
     if any_run(db, runs.c.hook_of == run_id, LIVE):
         raise Refused(f"Run {run_id} cannot be forgotten until its hook has run.")
     if any_run(db, runs.c.id == run_id, IS_STOPPING):
         raise Refused(f"Run {run_id} cannot be forgotten until its thread has stopped.")
     if ancestors(db, run_id) and get_run(db, run.parent_id).state not in (DONE, SKIPPED):
         raise Refused(f"Run {run_id} is a part of run {run.parent_id}, which still needs it.")
-    level = [run_id]
-    while level:
-        parts = parts_of(db, level)
-        db.execute(delete(runs).where(keep_endings(db, among(runs.c.id, "ids", level))))
-        level = list(db.scalars(select(runs.c.id).where(parts, ~LIVE, ~IS_STOPPING).with_for_update()))
+    if run.hook_of and run.step_id:  # the undos behind it keep their order
+        behind = undos_of([run.hook_of]) & (runs.c.blocked_by == run_id)
+        db.execute(update(runs).where(behind).values(blocked_by=get_run(db, run_id).blocked_by))
+    delete_trees(db, [run_id])
     if run.slot:
         slot = {"schedule": run.schedule, "slot": run.slot, "unstarted": run.attempt == 0}
         db.execute(upsert(forgotten).values(slot).on_conflict_do_nothing())
-
-
-def rename_step(db: Session, run_id: int, old: str, new: str) -> None:
-    """Give a recorded step the name that the code now has for it."""
-    step, new = _recorded_step(db, run_id, old), options.key("A step's name", new)
-    if db.scalar(select(steps.c.id).filter_by(run_id=run_id, name=new)):
-        raise Refused(f"Run {run_id} has a step {new!r} already.")
-    db.execute(update(steps).where(step).values(name=new))
-    announce(db, wake_locked(db, [run_id]))
-
-
-def forget_step(db: Session, run_id: int, name: str) -> None:
-    """Delete a step's record. If the code still has the step, it is called again."""
-    step = _recorded_step(db, run_id, name)
-    if any_run(db, parts_of(db, [run_id], step), LIVE):
-        raise Refused(f"The step {name!r} of run {run_id} has live parts. Wait for them, or cancel them.")
-    db.execute(delete(steps).where(step))
-    announce(db, wake_locked(db, [run_id]))
 
 
 def apply_to_each(action: Action, ids: Iterable[int]) -> Results:
@@ -190,6 +193,7 @@ def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]
             plain = select(runs.c.id, runs.c.job, runs.c.unique_key).where(
                 *these,
                 runs.c.step_id.is_(None) | among(runs.c.parent_id, "workflows", workflows),
+                ~IS_ACTED_ON,
                 runs.c.hook_of.is_(None) & runs.c.debounce_key.is_(None),
                 runs.c.unique_key.is_(None) | ~key_is_held,
             )
@@ -210,6 +214,14 @@ def _retry_parts(db: Session, level: list[int]) -> None:
         )
 
 
+def _failed_or_held(db: Session, run_id: int) -> bool:
+    """Locks the run, and returns whether it is held."""
+    run = locked_run(db, run_id, "retried from a step", FAILED, CANCELLED, SUSPENDED)
+    if run.state == SUSPENDED and run.cause not in HOLDS:
+        raise Refused(f"Run {run_id} is suspended, and has not failed. To retry it from a step, cancel it first.")
+    return bool(run.state == SUSPENDED)
+
+
 def _failed_for(db: Session, run_id: int) -> list[int]:
     """The workflows that have failed for want of this part, from the root down."""
     line = [run_id, *ancestors(db, run_id)]
@@ -227,12 +239,12 @@ def _failed_for(db: Session, run_id: int) -> list[int]:
 
 def _queue_afresh(db: Session, which: ColumnElement[bool]) -> list[int]:
     which = keep_endings(db, which)
+    reopen_steps(db, db.scalars(select(runs.c.id).where(which)).all())
     queued = queue_again(db, which, failures=0, suspect=False, finished_at=None, expires_at=None, cause=None)
     if not (ids := [run.id for run in queued]):
         return []
-    reopen_steps(db, ids)
     # A hook that has not run yet would report a failure that no longer stands.
-    hooks = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", ids)
+    hooks = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", ids) & runs.c.step_id.is_(None)
     stale = keep_endings(db, hooks & runs.c.state.in_([QUEUED, FAILED]))
     reason = "Run " + cast(runs.c.hook_of, Text) + " was retried, so this hook no longer applies."
     db.execute(
@@ -241,52 +253,11 @@ def _queue_afresh(db: Session, which: ColumnElement[bool]) -> list[int]:
     jobs = known_jobs()
     for run in queued:
         if (job := jobs.get(run.job)) and job.retry_callback:
-            _call_back(db, job, job.retry_callback, _locked(db, run.id, "retried", QUEUED))
+            call_back(db, job, job.retry_callback, locked_run(db, run.id, "retried", QUEUED))
     announce(db, queued)
     return ids
-
-
-def _cancel_one(db: Session, run_id: int, reason: str, cause: Cause | None = None) -> None:
-    run = _locked(db, run_id, "cancelled", *LIVE_STATES)
-    claim = Claim._make(run[: len(CLAIM_COLUMNS)])
-    if run.state == RUNNING:
-        end_attempt(db, claim, Outcome(Ending.CANCELLED, reason, cause=cause, still_running=True))
-    else:
-        end_unstarted(db, claim, CANCELLED, reason, cause)
-    if (job := known_jobs().get(run.job)) and job.cancel_callback:
-        try:
-            _call_back(db, job, job.cancel_callback, run)
-        except Refused as error:  # whatever is wrong with it, a run can be cancelled
-            db.execute(update(runs).where(runs.c.id == run_id).values(error=seal(str(error))))
-
-
-def _recorded_step(db: Session, run_id: int, name: str) -> ColumnElement[bool]:
-    _locked(db, run_id, "changed", QUEUED, SUSPENDED, FAILED, CANCELLED)
-    if not (step_id := db.scalar(select(steps.c.id).filter_by(run_id=run_id, name=name))):
-        raise NotFound(f"Run {run_id} has no step {name!r}. `taskflow runs:show {run_id}` lists them.")
-    return steps.c.id == int(step_id)
 
 
 def _matching(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> Sequence[int]:
     with reading() as db:
         return db.scalars(select(runs.c.id).where(among(runs.c.id, "ids", ids), *conditions).order_by(runs.c.id)).all()
-
-
-def _call_back(db: Session, job: Job[...], callback: Callable[..., Any], run: Row[*tuple[Any, ...]]) -> None:
-    try:
-        with current_host().context(), db.begin_nested():
-            callback(db, job.signature.load(unseal(run.arguments)))
-    except (Refused, *OUTAGES):
-        raise
-    except Exception as error:
-        raise Refused(f"The hook of {job.name} raised {type(error).__name__} for run {run.id}: {error}") from error
-
-
-def _locked(db: Session, run_id: int, verb: str, *states: str) -> Row[*tuple[Any, ...]]:
-    get_run(db, run_id)
-    columns = select(*CLAIM_COLUMNS, runs.c.state)
-    run = db.execute(columns.where(runs.c.id == run_id).with_for_update()).first()
-    if run is None or run.state not in states:
-        state = run.state if run else "gone"
-        raise Refused(f"Run {run_id} is {state}. Only a {' or '.join(states)} run can be {verb}.")
-    return run

@@ -42,10 +42,10 @@ class Postpone(Exception):
 
     def __init__(self, reason: str, *, seconds: float | timedelta) -> None:
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
-        if not 0 <= seconds <= 366 * 86400:
+        if not seconds <= 366 * 86400:
             raise ValueError("A run can be postponed for up to a year.")
         super().__init__(reason)
-        self.seconds = float(seconds)
+        self.seconds = max(float(seconds), 0)  # as from `deadline - now`
 
 
 class RunFailed(Exception):
@@ -85,7 +85,7 @@ class PartsFailed(Permanent):
 
 
 class Suspended(BaseException):
-    """Unwinds a workflow that has to wait. `except Exception` does not catch it."""
+    """Unwinds a workflow whose pass is over, as when it has to wait. `except Exception` does not catch it."""
 
 
 class Interrupted(Interrupt):

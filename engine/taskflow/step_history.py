@@ -13,11 +13,20 @@ from taskflow.errors import BadInput, RunFailed
 from taskflow.history import UNREADABLE, Run, secrets_of
 from taskflow.jobs.results import ENDINGS, result_in
 from taskflow.keys import Undecryptable
+from taskflow.ledger.signals import TOO_MANY_DIGITS
 from taskflow.ledger.tables import Cause, runs
-from taskflow.ledger.workflow_tables import OPEN, Kind, signals, steps
+from taskflow.ledger.undos import undos_of
+from taskflow.ledger.workflow_tables import SIGNAL_WAITS, Kind, signals, steps
 from taskflow.masking import masked
 
 NOT_COUNTED = "The signal does not count: the run has had one of that name, or that wait or the run is over."
+
+
+@dataclass(frozen=True)
+class Undo:
+    job: str
+    run_id: int | None = None
+    state: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,15 @@ class Step:
     finished_at: datetime | None
     #: Whether a wait for a signal ended without one.
     timed_out: bool
+    #: Whether the workflow's own code cancelled it.
+    cancelled: bool = False
+    #: How often its function has raised, and whether that was its last word.
+    failures: int = 0
+    failed: bool = False
+    #: For a wait, the names of its signals.
+    signals: list[str] = field(default_factory=list)
+    #: For an undo, its job, and its run once it has one.
+    undo: Undo | None = None
     #: For a gather, how many of its parts are in each state.
     parts: dict[str, int] = field(default_factory=dict)
 
@@ -57,12 +75,30 @@ class Result:
 
 def steps_of(db: Session, run_id: int, *, limit: int, before: int | None = None) -> list[Step]:
     """The latest ones, or those before this step's id, oldest first. Their values stay unread."""
-    timed_out = (steps.c.kind == Kind.SIGNAL) & steps.c.finished_at.is_not(None) & steps.c.value.is_(None)
-    columns = (steps.c[name] for name in ("id", "name", "kind", "started_at", "until", "finished_at"))
     older = [] if before is None else [steps.c.id < before]
-    its_steps = select(*columns, timed_out.label("timed_out")).where(steps.c.run_id == run_id, *older)
-    rows = db.execute(its_steps.order_by(steps.c.id.desc()).limit(limit))
-    found = [Step(**row._asdict()) for row in rows][::-1]
+    columns = steps.c[
+        "id", "name", "kind", "started_at", "until", "finished_at", "cancelled", "failures", "signals", "undo"
+    ]
+    unread = (
+        steps.c.value.is_(None).label("is_empty"),
+        (steps.c.raised.is_not(None) | steps.c.error.is_not(None)).label("failed"),
+    )
+    its_steps = select(*columns, *unread).where(steps.c.run_id == run_id, *older)
+    rows = db.execute(its_steps.order_by(steps.c.id.desc()).limit(limit)).all()[::-1]
+    of_undos = select(runs.c.step_id, runs.c.id, runs.c.state).where(undos_of([run_id]))
+    undo_runs = {step_id: run for step_id, *run in db.execute(of_undos)} if any(row.undo for row in rows) else {}
+    found = [
+        Step(
+            *row[:6],
+            timed_out=bool(row.kind in SIGNAL_WAITS and row.finished_at and row.is_empty and not row.cancelled),
+            cancelled=row.cancelled,
+            failures=row.failures,
+            failed=bool(row.failed and not row.cancelled),
+            signals=(row.signals or [row.name]) if row.kind in SIGNAL_WAITS else [],
+            undo=row.undo and Undo(row.undo["job"], *undo_runs.get(row.id, ())),
+        )
+        for row in rows
+    ]
     if gathers := {each.id: each for each in found if each.kind == Kind.GATHER}:
         theirs = runs.c.step_id.is_not(None) & among(runs.c.step_id, "ids", list(gathers))
         by_state = (runs.c.step_id, runs.c.state)
@@ -77,15 +113,8 @@ def signals_of(db: Session, run_id: int, *, limit: int) -> dict[str, datetime]:
     return dict(db.execute(sent.order_by(signals.c.sent_at.desc()).limit(limit)).all())
 
 
-def awaited_signal(db: Session, run_id: int) -> str | None:
-    """The name of its latest wait that is still open."""
-    waits = select(steps.c.name).where(steps.c.run_id == run_id, steps.c.kind == Kind.SIGNAL, OPEN)
-    name: str | None = db.scalar(waits.order_by(steps.c.id.desc()).limit(1))
-    return name
-
-
 def gather_of(db: Session, step_id: int | None) -> Gather | None:
-    """None if there is no such step, or no longer."""
+    """The step that a part or an undo belongs to. None if there is no such step, or no longer."""
     row = db.execute(select(steps.c.run_id, steps.c.name).where(steps.c.id == step_id)).first() if step_id else None
     return Gather(*row) if row else None
 
@@ -116,10 +145,12 @@ def as_text(value: Any) -> str:
 
 
 def signal_value(typed: str) -> Any:
-    """What an operator has typed for one. Nothing is None."""
+    """What an operator has typed for one. Nothing is True."""
     try:
-        value = json.loads(typed) if typed.strip() else None
+        value = json.loads(typed) if typed.strip() else True
         json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if "digits" in str(error):
+            raise BadInput(TOO_MANY_DIGITS) from None
         raise BadInput('A signal\'s value must be JSON, such as true, 3, "text" in quotes or {"by": 3}.') from None
     return value

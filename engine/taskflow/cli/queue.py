@@ -1,7 +1,9 @@
 """Queueing runs, and acting on them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
+from functools import partial
 
 import click
 from sqlalchemy.orm import Session
@@ -13,6 +15,7 @@ from taskflow.database import reading, transaction
 from taskflow.errors import Refused
 from taskflow.history import RunFilter, get_run
 from taskflow.jobs.definition import find_job, known_jobs
+from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.switches import queue_pause, turn_off, turn_on
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.failures import FailureGroup, failure_groups
@@ -20,6 +23,7 @@ from taskflow.monitoring.queues import QueueStatus, queue_statuses
 from taskflow.names import known_queue, proper_name
 from taskflow.plurals import plural
 from taskflow.schedule import operations
+from taskflow.text_table import text_table
 
 
 @command("queue:status", needs_jobs=False)
@@ -50,8 +54,14 @@ def queue_failed(limit: int, grouped: bool, as_json: bool) -> None:
 @click.argument("ids", metavar="[ID...|all]", nargs=-1)
 @click.option("--job", metavar="NAME", help="All the failed runs of this job or entry.")
 @click.option("--cause", help="All that failed so, as `queue:failed --grouped` gives it.")
-def queue_retry(ids: tuple[str, ...], job: str | None, cause: str | None) -> int:
+@click.option("--from", "step", metavar="STEP", help="For one workflow: run this step again, and all after it.")
+@click.option("--yes", is_flag=True, help="With --from, do not ask first.")
+def queue_retry(ids: tuple[str, ...], job: str | None, cause: str | None, step: str | None, yes: bool) -> int:
     """Queue failed runs again."""
+    if step is not None:
+        if len(ids) != 1 or not ids[0].strip().isdigit() or job is not None or cause is not None:
+            raise click.UsageError("--from takes the id of one run, and no --job or --cause.")
+        return _retry_from(ID(ids[0]), step_name(step), yes=yes)
     if job is None and cause is None:
         if not ids:
             raise click.UsageError("Give the ids of runs, `all`, --job or --cause.")
@@ -123,6 +133,21 @@ def up() -> None:
     """Leave maintenance mode."""
     load_what_loads()
     click.echo("Maintenance mode is off." if operations.up() else "Maintenance mode was not on.")
+
+
+def _retry_from(run_id: int, name: str, *, yes: bool) -> int:
+    with transaction() as db:
+        steps = control.preview_retry_from(db, run_id, name)
+    click.echo(
+        f"Run {run_id} will forget {plural(len(steps), 'step')}, with their parts and signals, and take them again:"
+    )
+    click.echo(text_table(["Name", "Kind"], [(each.name, each.kind) for each in steps]))
+    with suppress(click.Abort):  # there is nobody to ask
+        yes = yes or click.confirm("Go on?")
+    if not yes:
+        raise Refused("Nothing was changed. To retry without being asked, give --yes.")
+    retry = partial(control.retry_from, name=name, previewed=[each.id for each in steps])
+    return _report("Retried", control.apply_to_each(retry, [run_id]))
 
 
 def _on_failed(action: control.Action, words: Sequence[str]) -> control.Results:

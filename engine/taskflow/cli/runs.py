@@ -18,6 +18,7 @@ from taskflow.ledger.tables import DONE, STATES
 from taskflow.ledger.workflow_tables import Kind
 from taskflow.masking import masked
 from taskflow.names import known_name, known_queue
+from taskflow.plurals import plural
 from taskflow.run_values import masked_arguments, masked_result
 from taskflow.step_history import Result, Step, as_text, signals_of, steps_of
 from taskflow.text_table import cell, text_table
@@ -125,11 +126,19 @@ def _show_workflow(run: Run, steps: list[Step], signals: dict[str, datetime]) ->
 
 
 def _note(run: Run, step: Step) -> str:
+    notes = ["cancelled by the workflow"] if step.cancelled else []
     if step.kind == Kind.GATHER:
-        return ", ".join(f"{step.parts[state]:,} {state}" for state in STATES if state in step.parts) or "no parts"
+        notes += [f"{step.parts[state]:,} {state}" for state in STATES if state in step.parts] or ["no parts"]
+    if undo := step.undo:
+        notes.append(
+            f"{undo.job}: run {undo.run_id} is {undo.state}" if undo.run_id else f"{undo.job} if the run fails"
+        )
+    if step.failed or step.failures:
+        notes.append("failed" if step.failed and step.failures < 2 else f"raised {plural(step.failures, 'time')}")
     if step.until and not (step.finished_at or run.finished_at):
-        return f"waits until {iso(step.until)}"
-    return "timed out" if step.timed_out else ""
+        which = f" for {' or '.join(step.signals)}" if step.kind == Kind.ANY_SIGNAL else ""
+        notes.append(f"waits{which} until {iso(step.until)}")
+    return ", ".join([*notes, *(["timed out"] if step.timed_out else [])])
 
 
 def _show_attempt(attempt: PastAttempt) -> None:

@@ -2,12 +2,12 @@
 
 import click
 
-from taskflow import control, options
+from taskflow import options, step_control
 from taskflow.cli.base import ID, command
 from taskflow.database import transaction
 from taskflow.errors import Refused
-from taskflow.jobs.workflow.replay import step_name
-from taskflow.ledger.signals import send_signal
+from taskflow.jobs.workflow.step import step_name
+from taskflow.ledger.signals import deliver_signal
 from taskflow.step_history import NOT_COUNTED, signal_value
 
 
@@ -18,9 +18,10 @@ from taskflow.step_history import NOT_COUNTED, signal_value
 @click.argument("value", metavar="[JSON]", default="")
 def runs_signal(run_id: int, name: str, value: str) -> None:
     """Send a signal to a workflow. With no value, its wait gets true."""
-    if not send_signal(run_id, name, signal_value(value)):
+    receipt, name = deliver_signal(run_id, name, signal_value(value)), options.signal_name(name)
+    if not receipt.counted:
         raise Refused(NOT_COUNTED)
-    click.echo(f"Sent {options.signal_name(name)!r} to run {run_id}.")
+    click.echo(f"Sent {name!r} to run {run_id}. {receipt.remark(name) or ''}".strip())
 
 
 @command("runs:rename-step", needs_jobs=False)
@@ -28,9 +29,9 @@ def runs_signal(run_id: int, name: str, value: str) -> None:
 @click.argument("old")
 @click.argument("new")
 def runs_rename_step(run_id: int, old: str, new: str) -> None:
-    """Give a recorded step the name that the code now has for it."""
+    """Give a recorded step the name that the code now has for it. With the same name, accept its new arguments."""
     with transaction() as db:
-        control.rename_step(db, run_id, step_name(old), new)
+        step_control.rename_step(db, run_id, step_name(old), new)
     click.echo(f"Renamed the step {old!r} of run {run_id} to {new!r}.")
 
 
@@ -38,7 +39,7 @@ def runs_rename_step(run_id: int, old: str, new: str) -> None:
 @click.argument("run_id", metavar="ID", type=ID)
 @click.argument("name")
 def runs_forget_step(run_id: int, name: str) -> None:
-    """Delete a step's record. If the code still has the step, it is called again."""
+    """Say that a step is gone from the code. To call one again, use `queue:retry --from`."""
     with transaction() as db:
-        control.forget_step(db, run_id, step_name(name))
+        step_control.forget_step(db, run_id, step_name(name))
     click.echo(f"Forgot the step {name!r} of run {run_id}.")

@@ -4,7 +4,8 @@ from typing import Any
 from flask import Blueprint, url_for
 from werkzeug import Response
 
-from taskflow import control, options
+from taskflow import control, options, step_control
+from taskflow.dashboard.confirming import Question, confirmed
 from taskflow.dashboard.fields import about_field, posted
 from taskflow.dashboard.forms import back, page_cursor
 from taskflow.dashboard.pages import render
@@ -15,11 +16,12 @@ from taskflow.database.schema import read_clock
 from taskflow.errors import Refused
 from taskflow.history import Run, attempts_of, get_run, list_runs, runs_caused_by
 from taskflow.jobs.definition import known_jobs
-from taskflow.ledger.signals import send_signal
+from taskflow.ledger.signals import deliver_signal, open_waits
 from taskflow.ledger.tables import QUEUED, STATES
+from taskflow.plurals import plural
 from taskflow.run_values import brief_arguments, masked_arguments, masked_result
 from taskflow.schedule.catalogue import zone_of
-from taskflow.step_history import NOT_COUNTED, awaited_signal, gather_of, signal_value, signals_of, steps_of
+from taskflow.step_history import NOT_COUNTED, gather_of, signal_value, signals_of, steps_of
 
 blueprint = Blueprint("runs", __name__)
 PAGE = 50
@@ -67,7 +69,7 @@ def show(id: int) -> str:
             line=steps and timeline(run, steps[-STEPS:], now),
             earlier_steps=len(steps) > STEPS and url_for(".show", id=id, steps_before=steps[1].id),
             signals=signals_of(db, id, limit=SIGNALS),
-            awaited=awaited_signal(db, id),
+            awaited=next(iter(open_waits(db, id)), None),
             suspected=_suspected_rename(run),
             attempts=attempts[-ATTEMPTS:],
             earlier_attempts=len(attempts) > ATTEMPTS and url_for(".show", id=id, attempts_before=attempts[1].attempt),
@@ -81,16 +83,40 @@ def show(id: int) -> str:
 @blueprint.post("/runs/<int(max=999999999999999999):id>/signal")
 def signal(id: int) -> Response:
     name, value = posted("name", options.signal_name), posted("value", signal_value)
-    if not send_signal(id, name, value):
+    with about_field("value"):
+        receipt = deliver_signal(id, name, value)
+    if not receipt.counted:
         raise Refused(NOT_COUNTED)
-    return back(f"Sent {name!r} to run {id}.")
+    return back(f"Sent {name!r} to run {id}. {receipt.remark(name) or ''}".strip())
+
+
+@blueprint.post("/runs/<int(max=999999999999999999):id>/retry-from")
+def retry_from(id: int) -> Response:
+    name = _step_name("step")
+
+    def ask() -> Question:
+        with about_field("step"), transaction() as db:
+            steps = control.preview_retry_from(db, id, name)
+        shown = {f"{place}. {each.kind.capitalize()}": each.name for place, each in enumerate(steps[:STEPS], 1)}
+        return Question(
+            f"Retry run {id} from {name!r}?",
+            button=f"Run {plural(len(steps), 'step')} again",
+            counted=[each.id for each in steps],
+            consequence="These steps are forgotten, with their parts and signals, and their effects happen again.",
+            facts=shown | ({"And": f"{len(steps) - STEPS:,} more"} if len(steps) > STEPS else {}),
+        )
+
+    previewed = confirmed(ask)
+    with transaction() as db:
+        control.retry_from(db, id, name, previewed=previewed)
+    return back(f"Retried run {id} from {name!r}.")
 
 
 @blueprint.post("/runs/<int(max=999999999999999999):id>/rename-step")
 def rename_step(id: int) -> Response:
     old, new = _step_name("old"), _step_name("new")
     with transaction() as db:
-        control.rename_step(db, id, old, new)
+        step_control.rename_step(db, id, old, new)
     return back(f"Renamed the step {old!r} to {new!r}.")
 
 
@@ -98,7 +124,7 @@ def rename_step(id: int) -> Response:
 def forget_step(id: int) -> Response:
     name = _step_name("name")
     with about_field("name"), transaction() as db:
-        control.forget_step(db, id, name)
+        step_control.forget_step(db, id, name)
     return back(f"Forgot the step {name!r}.")
 
 

@@ -69,6 +69,8 @@ def _places(instants: Iterable[datetime]) -> dict[datetime, float]:
 
 
 def _tone(run: Run, step: Step) -> str:
+    if step.cancelled or step.failed:
+        return CANCELLED if step.cancelled else FAILED
     if step.finished_at:
         return SKIPPED if step.timed_out else DONE
     return run.state if run.finished_at else SUSPENDED

@@ -55,11 +55,11 @@ def _driver_error(error: BaseException) -> BaseException:
 
 def outlast_outage(action: Callable[[], T]) -> T:
     """For recording something that has happened, where giving up at once would have it happen again."""
-    give_up = time.monotonic() + OUTLAST_SECONDS
+    give_up, rest = time.monotonic() + OUTLAST_SECONDS, 0.005
     while True:
         try:
             return action()
         except OUTAGES:
             if time.monotonic() > give_up:
                 raise
-            time.sleep(0.5)
+            time.sleep(rest := min(2 * rest, 0.5))

@@ -70,7 +70,9 @@ class Monitor:
         for attempt in self.attempts:
             if now > attempt.overdue_at and not attempt.outcome:
                 reason = f"The attempt timed out after {attempt.claim.timeout:g} s."
-                attempt.end(Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
+                attempt.end(attempt.excused_by_an_outage() or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
+            elif not attempt.outcome and (overdue := attempt.overdue_step()):
+                attempt.end(overdue)
         self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
 
     def check(self) -> float:

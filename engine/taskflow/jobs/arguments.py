@@ -27,6 +27,7 @@ class Signature:
     def __init__(self, job: str, function: Callable[..., Any]) -> None:
         self.job = job
         self._function = function
+        self.innermost = innermost(function)
         self._signature = inspect.signature(function)
         self.parameters = self._signature.parameters
         for each in self.parameters.values():
@@ -113,12 +114,12 @@ class Signature:
 
     @property
     def _annotated(self) -> Any:
-        return self._function if inspect.isroutine(inspect.unwrap(self._function)) else innermost(self._function)
+        return self._function if inspect.isroutine(inspect.unwrap(self._function)) else self.innermost
 
     @cached_property
     def _may_replay_sets(self) -> bool:
         """Only a workflow needs a set to iterate alike in each attempt. Other jobs get Python's own class."""
-        code = getattr(innermost(self._function), "__code__", None)
+        code = getattr(self.innermost, "__code__", None)
         return self._codec.holds_sets and code is not None and "current_run" in code.co_names
 
     @cached_property

@@ -18,7 +18,7 @@ from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.joining import AnySession
 from taskflow.database.schema import MAX_ID
 from taskflow.database.transactions import NOT_THE_CHILDS
-from taskflow.errors import Interrupted, Suspended
+from taskflow.errors import Interrupted
 from taskflow.forks import ForkEndsHere
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow import Workflow
@@ -103,8 +103,7 @@ class Attempt(Workflow):
             with transaction(session) as db:
                 with ForkEndsHere(NOT_THE_CHILDS):
                     yield db
-                if unfinished := self.unfinished():
-                    raise Suspended(unfinished.reason)
+                self.refuse_to_finish_early()
                 self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
         finally:
             self.committing = self.stored is not None

@@ -4,7 +4,6 @@ import json
 import sys
 import typing
 from collections.abc import Mapping, Sequence, Set
-from enum import Enum
 from functools import cache, cached_property
 from typing import Any
 
@@ -142,7 +141,7 @@ def _suit_pydantic(kind: Any) -> None:
     """Before Python 3.12 it takes only the TypedDict of typing_extensions, so one of typing's gets such a twin."""
     if sys.version_info < (3, 12) and typing.is_typeddict(kind):
         twin = TypedDict(kind.__name__, typing.get_type_hints(kind, include_extras=True))  # type: ignore[misc]
-        twin.__required_keys__ -= kind.__optional_keys__  # type: ignore[misc]
+        twin.__required_keys__ -= kind.__optional_keys__
         kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
 
 

@@ -60,10 +60,10 @@ class Dispatcher(Generic[P]):
 
     def part(self, *args: P.args, **kwargs: P.kwargs) -> Part:
         """A run for `gather` or `call` to queue, and wait for."""
-        [request] = self.requests([self.signature.bind(args, kwargs)])
+        [request] = self.requests([arguments := self.signature.bind(args, kwargs)])
         if request.unique_key or request.debounce_key:
             raise BadInput("A part belongs to one workflow, so it takes no `unique` or `debounce` key.")
-        return Part(request)
+        return Part(request, arguments)
 
     def requests(self, arguments: Iterable[Mapping[str, Any]]) -> list[Request]:
         fields = {**_origin(), **self.options}

@@ -1,15 +1,15 @@
 """The one executor: whoever claimed a run, this calls its job and settles how that ended."""
 
-import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from taskflow.errors import Interrupted, Permanent, Postpone, Skip, Suspended
+from taskflow.errors import Interrupted, Permanent, Postpone, Skip
 from taskflow.hosting import current_host
-from taskflow.jobs.arguments import Signature
+from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.streams import captured
@@ -35,20 +35,27 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
 
 def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
     claim, returned = attempt.claim, _DONE
-    attempt.may_return = signature.may_return
+    attempt.may_return, attempt.function = signature.may_return, signature.innermost
 
     def body() -> None:
         nonlocal returned
-        arguments = signature.load(unseal(claim.arguments))
+        try:
+            arguments = signature.load(unseal(claim.arguments))
+        except (Undecryptable, BadArguments) as error:
+            if not (held := attempt.hold_if_under_way("Its arguments cannot be read", str(error))):
+                raise
+            returned = held
+            return
         for step in before_job:
             step(attempt)
         try:
             value = signature.call(function, arguments)
-        except* Suspended:  # a task group wraps it
-            value = None
-        finally:
-            attempt.end_the_pass(sys.exception())
-        returned = attempt.unfinished() or _done_with(value, signature)
+        except BaseException as error:
+            if not (stopped := attempt.end_the_pass(error)):
+                raise
+            returned = stopped
+        else:
+            returned = attempt.end_the_pass(None) or _done_with(value, signature)
 
     try:
         ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
@@ -56,6 +63,8 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
             attempt.perform(body)
     except BaseException as error:
         outcome = _outcome_of(error)
+        if attempt.fails_for_good:
+            outcome = replace(outcome, ending=Ending.PERMANENT)
         if attempt.stored and outcome.traceback:
             attempt.output.write(f"The run had completed when this was raised:\n{outcome.traceback}")
         attempt.end(outcome)

@@ -40,6 +40,10 @@ class Claim(NamedTuple):
     expires_at: datetime | None
 
     @property
+    def is_undo(self) -> bool:
+        return bool(self.hook_of and self.step_id)
+
+    @property
     def last_try(self) -> bool:
         return self.failures + 1 >= self.tries
 
@@ -82,11 +86,14 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class Wait:
-    """What wakes a suspended run: the end of a step's parts, or else a time, which a signal may bring forward."""
+    """What wakes a suspended run, whichever comes first: the end of a step's parts, a time, or one of some signals.
+
+    Beside `gathering`, a time or further parts wake it only through a step that is marked as awaited.
+    """
 
     gathering: int | None = None
     until: datetime | None = None
-    signal: str | None = None
+    signals: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -105,5 +112,7 @@ class Outcome:
     report: Report | None = None
     #: Whether the job's thread may go on for a while, since the attempt was ended from outside.
     still_running: bool = False
+    #: The row of a step that has run out of time, which its own thread is in no state to write.
+    failed_step: dict[str, Any] | None = None
     #: Whether the run must start apart from others next time, although it has lost no try.
     suspect: bool = False

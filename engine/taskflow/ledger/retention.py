@@ -12,6 +12,7 @@ from taskflow.ledger.endings import OUTCOMES, keep_endings
 from taskflow.ledger.tables import FAILED, forgotten, horizons, runs, starts, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
 from taskflow.ledger.trees import IS_GATHERED
+from taskflow.ledger.undos import IS_BEING_UNDONE
 
 BATCH = 2000
 ROLL_UP_SECONDS = 60
@@ -33,7 +34,8 @@ def prune_history(*, days: int, failed_days: int) -> int:
 
 
 def _prune(state: str, days: int) -> int:
-    old = select(runs.c.id).where(state_is(state), runs.c.finished_at < db_now(-days * 86400), ~IS_GATHERED)
+    old = select(runs.c.id).where(state_is(state), runs.c.finished_at < db_now(-days * 86400))
+    old = old.where(~IS_GATHERED, ~IS_BEING_UNDONE)
     with transaction() as db:
         ids = db.scalars(old.order_by(runs.c.finished_at).limit(BATCH).with_for_update(skip_locked=True)).all()
         delete_runs(db, ids)

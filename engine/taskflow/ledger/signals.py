@@ -1,51 +1,95 @@
 """Sending a signal to a workflow."""
 
-from typing import Any
+import json
+import logging
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import exists, select
+from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from taskflow import options
-from taskflow.database import transaction, upsert
+from taskflow.database import transaction
 from taskflow.database.joining import AnySession, joined
 from taskflow.database.schema import MAX_ID, db_now
 from taskflow.errors import BadInput, NotFound
 from taskflow.keys import seal
 from taskflow.ledger.announcing import announce
-from taskflow.ledger.tables import DONE, SKIPPED, runs
+from taskflow.ledger.tables import LIVE_STATES, runs
 from taskflow.ledger.waking import wake_locked
-from taskflow.ledger.workflow_tables import OPEN, Kind, signals, steps
+from taskflow.ledger.workflow_tables import OPEN, SIGNAL_WAITS, signals, steps
 
+log = logging.getLogger(__name__)
 MAX_BYTES = 1_000_000
+TOO_MANY_DIGITS = "A signal's value has a number with too many digits to be read back. Send it as text."
 
 
-def send_signal(run_id: int, name: str, value: Any = None, *, db: AnySession | None = None) -> bool:
-    """Give the run's `wait_for(name)` this value, or True, now or when it gets there.
+class Receipt(NamedTuple):
+    #: Whether it was kept. A second one is not, nor one whose wait or run is over.
+    counted: bool
+    #: The signals that the run was waiting for as it came.
+    waits_for: list[str]
 
-    Returns whether it counts, which a second one or a late one does not. It joins `db`, or the open transaction.
+    def remark(self, name: str) -> str | None:
+        """For a signal that may be misspelt."""
+        if not self.counted or not self.waits_for or name in self.waits_for:
+            return None
+        return f"The run waits for {' or '.join(map(repr, self.waits_for))}, so {name!r} is kept for later."
+
+
+def send_signal(run_id: int, name: str, value: Any = True, *, db: AnySession | None = None) -> bool:
+    """Give the run's `wait_for(name)` this value, now or when it gets there.
+
+    Returns whether it counts, which a second one or a late one does not. It joins a transaction as a dispatch does.
     """
-    name, stored = options.signal_name(name), _stored(True if value is None else value)
+    receipt = deliver_signal(run_id, name, value, db=db)
+    if remark := receipt.remark(options.signal_name(name)):
+        log.warning("%s", remark, extra={"run_id": run_id})
+    return receipt.counted
+
+
+def deliver_signal(run_id: int, name: str, value: Any, *, db: AnySession | None = None) -> Receipt:
+    name, stored = options.signal_name(name), _stored(value)
     if db is not None:
         return _send(joined(db), run_id, name, stored)
     with transaction() as own:
         return _send(own, run_id, name, stored)
 
 
-def _send(db: Session, run_id: int, name: str, stored: str) -> bool:
+def open_waits(db: Session, run_id: int) -> list[str]:
+    """The names of the signals that would end one of its waits now."""
+    return _Waits(db, run_id).open
+
+
+class _Waits:
+    def __init__(self, db: Session, run_id: int) -> None:
+        self.sent = set(db.scalars(select(signals.c.name).filter_by(run_id=run_id)))
+        in_time = OPEN & (steps.c.until > db_now())
+        waits = select(steps.c.name, steps.c.signals, in_time).where(steps.c.run_id == run_id)
+        waits = waits.where(steps.c.kind.in_(SIGNAL_WAITS))
+        self.open: list[str] = []
+        self.over: set[str] = set()
+        for own_name, listed, is_open in db.execute(waits.order_by(steps.c.id)):
+            names = listed or [own_name]
+            if is_open and self.sent.isdisjoint(names):
+                self.open += [each for each in names if each not in self.open]
+            else:
+                self.over.update(names)
+
+
+def _send(db: Session, run_id: int, name: str, stored: str) -> Receipt:
     state = 0 < run_id <= MAX_ID and db.scalar(select(runs.c.state).where(runs.c.id == run_id).with_for_update())
     if not state:
         raise NotFound(f"There is no run {run_id}. It may have been pruned or forgotten.")
-    waits = exists().where(steps.c.run_id == run_id, steps.c.kind == Kind.SIGNAL)
-    over = waits.where(steps.c.name == name, ~OPEN | (steps.c.until <= db_now()))
-    if state in (DONE, SKIPPED) or db.scalar(select(over)):
-        return False
-    row = upsert(signals).values(run_id=run_id, name=name, value=stored, sent_at=db_now())
-    if not db.scalar(row.on_conflict_do_nothing().returning(signals.c.run_id)):
-        return False
-    if db.scalar(select(waits.where(OPEN))):  # whatever its name, which the code may have changed since
+    if state not in LIVE_STATES:
+        return Receipt(False, [])
+    waits = _Waits(db, run_id)
+    if name in waits.sent or (name in waits.over and name not in waits.open):
+        return Receipt(False, waits.open)
+    db.execute(insert(signals).values(run_id=run_id, name=name, value=stored, sent_at=db_now()))
+    if waits.open:  # whatever its name, which the code may have changed since
         announce(db, wake_locked(db, [run_id]))
-    return True
+    return Receipt(True, waits.open)
 
 
 def _stored(value: Any) -> str:
@@ -55,4 +99,13 @@ def _stored(value: Any) -> str:
         raise BadInput(f"A signal's value must be storable as JSON ({type(error).__name__}).") from None
     if len(written) > MAX_BYTES:
         raise BadInput(f"A signal's value may take {MAX_BYTES:,} bytes. Pass an id instead.")
+    try:
+        read_back = json.loads(written)
+    except ValueError:
+        raise BadInput(TOO_MANY_DIGITS) from None
+    if read_back is None:
+        raise BadInput(
+            "A signal's value cannot be null or None, which is what a wait gives when no signal came. "
+            "Send false to say no, or leave the value out to send true."
+        )
     return seal(written.decode())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Float, Row, Select, bindparam, delete, func, select, update
+from sqlalchemy import ColumnElement, Float, Row, Select, bindparam, func, null, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import on_postgresql, upsert
@@ -22,9 +22,9 @@ from taskflow.ledger.workflow_tables import steps
 #: A row of `steps`, and whether its `until` has passed.
 Recorded = Row[*tuple[Any, ...]]
 _COLUMNS = (*steps.c, func.coalesce(steps.c.until <= db_now(), False).label("overdue"))
-_OF_A_CALL = ("name", "kind", "origin", "after", "value", "error", "raised")
+_OF_A_CALL = ("name", "kind", "origin", "secrets", "position", "after", "value", "error")
 #: All that the pass which has made a call goes on to read of its row.
-_OF_ITS_END = steps.c["id", "run_id", "name", "value", "error", "raised", "finished_at"]
+_OF_ITS_END = steps.c["run_id", "name", "position", "timers", "value", "error", "raised", "cancelled", "finished_at"]
 _CALL = {"run": runs.c.id.type, "by": runs.c.attempt.type, "began": Float()} | {
     name: steps.c[name].type for name in _OF_A_CALL
 }
@@ -41,11 +41,16 @@ def recorded_steps(db: Session, run_id: int) -> Sequence[Recorded]:
     return db.execute(select(*_COLUMNS).where(steps.c.run_id == run_id).order_by(steps.c.id)).all()
 
 
-def record_step(db: Session, claim: Claim, name: str, new: dict[str, Any], **changed: Any) -> Recorded:
-    """Insert the step with `new` and `changed`, or else update it with `changed`. That renews the run's tries."""
-    renew_tries(db, claim)
-    row = upsert(steps).values(run_id=claim.run_id, name=name, **new | changed)
-    statement = row.on_conflict_do_update(index_elements=["run_id", "name"], set_=changed or {"name": name})
+def recorded_step(db: Session, claim: Claim, name: str) -> Recorded | None:
+    """After a commit whose answer was lost. The lock waits for that commit, if it is still under way."""
+    lock_as_owner(db, claim)
+    return db.execute(select(*_COLUMNS).where(steps.c.run_id == claim.run_id, steps.c.name == name)).first()
+
+
+def record_step(db: Session, claim: Claim, new: dict[str, Any], **changed: Any) -> Recorded:
+    """Insert the step with `new` and `changed`, or else update it with `changed`. The caller has locked the run."""
+    row = upsert(steps).values(run_id=claim.run_id, **new | changed)
+    statement = row.on_conflict_do_update(index_elements=["run_id", "name"], set_=changed or {"name": new["name"]})
     return db.execute(statement.returning(*_COLUMNS)).one()
 
 
@@ -81,7 +86,8 @@ def _recording(_on_postgresql: bool, for_calls: Query, *, skip_locked: bool) -> 
         return owned.with_for_update(key_share=True, skip_locked=skip_locked, of=runs)
 
     new = upsert(steps).from_select(["run_id", "started_at", "finished_at", *_OF_A_CALL], for_calls(row, **_CALL))
-    again = {name: new.excluded[name] for name in ("value", "error", "raised", "started_at", "finished_at")}
+    again: dict[str, Any] = {name: new.excluded[name] for name in (*_OF_A_CALL[1:], "started_at", "finished_at")}
+    again |= {"raised": null(), "until": null()}
     return new.on_conflict_do_update(index_elements=["run_id", "name"], set_=again).returning(*_OF_ITS_END)
 
 
@@ -90,16 +96,9 @@ def renew_tries(db: Session, claim: Claim) -> None:
         raise Interrupted
 
 
-def blame_step(db: Session, claim: Claim, step_id: int) -> None:
-    lock_as_owner(db, claim)
-    db.execute(update(steps).where(steps.c.id == step_id).values(to_blame=True))
-
-
-def reopen_steps(db: Session, run_ids: Sequence[int]) -> None:
-    """For an operator's retry: the steps that these runs failed for get another chance."""
-    blamed = among(steps.c.run_id, "ids", run_ids) & steps.c.to_blame
-    db.execute(delete(steps).where(blamed, steps.c.raised.is_not(None)))
-    db.execute(update(steps).where(blamed).values(to_blame=False, value=None, finished_at=None))
+def change_steps(db: Session, claim: Claim, names: Sequence[str], **values: Any) -> None:
+    """The caller has locked the run."""
+    db.execute(update(steps).where(steps.c.run_id == claim.run_id, among(steps.c.name, "names", names)).values(values))
 
 
 def confirm_owner(claim: Claim) -> None:

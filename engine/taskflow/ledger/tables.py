@@ -38,6 +38,10 @@ class Cause(StrEnum):
     PARENT = "parent"
     #: It is suspended because a new step may be a recorded one under another name.
     RENAMED = "renamed"
+    #: It is suspended because it cannot go on as its earlier passes did.
+    HELD = "held"
+    #: It is an undo, and is suspended until its turn.
+    UNDO = "undo"
     #: It is done, but its result was not kept.
     NO_RESULT = "no result"
     #: It is done, through `completing()`, and its function has yet to return.
@@ -46,6 +50,10 @@ class Cause(StrEnum):
     BACKFILLED = "backfilled"
     #: It was claimed ahead of a free thread, and its start has yet to be recorded.
     AHEAD = "ahead"
+
+
+#: A workflow that is suspended with one of these waits for a deploy, a key or an operator.
+HOLDS = (Cause.HELD, Cause.RENAMED)
 
 
 def _flag(name: str) -> Column[bool]:
@@ -80,14 +88,14 @@ runs = Table(
     Column("request_id", Text),
     Column("trace", Text),  # the span that its attempts belong to
     Column("parent_id", Id),  # the run that dispatched it
-    Column("step_id", Id),  # for a part, the step of its parent that gathers it
+    Column("step_id", Id),  # for a part, the step of its parent that gathers it. With `hook_of`, the undo step
     Column("hook_of", Id),  # the run whose end queued it
     Column("schedule", Text),
     Column("slot", Instant),
     # A series of skipped slots is one row: it reaches from `slot` to `last_slot`.
     Column("last_slot", Instant),
     Column("slots", BigInteger),
-    Column("blocked_by", Id),  # the run that they were skipped for
+    Column("blocked_by", Id),  # the run that they were skipped for. For an undo, the one before it
     # Where it stands.
     Column("state", Text, nullable=False, server_default=QUEUED),
     _flag("awaits_limit"),  # has yet to pass its gate

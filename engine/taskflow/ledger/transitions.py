@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Float, Text, case, cast, delete, exists, insert, literal, null, select, update
 from sqlalchemy.orm import Session
 
+from taskflow.database import upsert
 from taskflow.database.schema import Instant, among, db_now, later, look_up
 from taskflow.keys import seal
 from taskflow.ledger.backlog import TO_EXPIRE
@@ -30,7 +31,8 @@ from taskflow.ledger.tables import (
     state_guard,
     stopping,
 )
-from taskflow.ledger.workflow_tables import signals
+from taskflow.ledger.undos import queue_undos
+from taskflow.ledger.workflow_tables import OPEN, signals, steps
 from taskflow.logs import printable
 
 MAX_REASON = 1000
@@ -41,8 +43,13 @@ EXPIRY_BATCH = 200
 _dice = random.SystemRandom()
 
 
-def end_attempt(db: Session, claim: Claim, outcome: Outcome, timing: Timing | None = None) -> str | None:
-    """Store an outcome and return the run's new state. None means that the attempt was over already."""
+def end_attempt(
+    db: Session, claim: Claim, outcome: Outcome, timing: Timing | None = None, *, undo: bool = True
+) -> str | None:
+    """Store an outcome and return the run's new state. None means that the attempt was over already.
+
+    Without `undo`, the caller queues the run's undos, in one line with those of its parts.
+    """
     state, end = _state_after(claim, outcome.ending), _true_end(timing.end) if timing else db_now()
     values: dict[str, Any] = {
         "state": state,
@@ -55,16 +62,20 @@ def end_attempt(db: Session, claim: Claim, outcome: Outcome, timing: Timing | No
     }
     if (ended_at := db.scalar(update(runs).where(fence(claim)).values(values).returning(end))) is None:
         return None
-    if outcome.wait.signal:
+    if outcome.failed_step:
+        _keep_failed_step(db, claim, outcome.failed_step)
+    if outcome.wait.signals:
         # Only now that the row is locked: a sender that locked it first found the run running, and woke nothing.
-        sent = exists().where(signals.c.run_id == claim.run_id, signals.c.name == outcome.wait.signal)
-        db.execute(update(runs).where(runs.c.id == claim.run_id, sent).values(run_at=db_now()))
+        sent = exists().where(signals.c.run_id == claim.run_id, signals.c.name.in_(outcome.wait.signals))
+        db.execute(update(runs).where(runs.c.id == claim.run_id, sent).values(run_at=db_now(), gathering=None))
     # A workflow may suspend thousands of times, and its steps say why.
     if state != DONE and (state != SUSPENDED or (outcome.report and outcome.report.output)):
         _keep_attempt(db, claim, outcome, ended_at)
     if outcome.still_running:
         _mark_stopping(db, claim)
     record_hooks(db, claim, state)
+    if undo and state in (FAILED, CANCELLED):
+        queue_undos(db, [claim.run_id])
     return state
 
 
@@ -93,6 +104,8 @@ def expire(db: Session, *only: ColumnElement[bool]) -> int:
     for each in claims:
         reason = f"It expired before {'its next attempt' if each.attempt else 'it'} could start."
         end_unstarted(db, each, SKIPPED, reason, Cause.EXPIRED)
+        if each.attempt:
+            queue_undos(db, [each.run_id])
     return len(claims)
 
 
@@ -142,6 +155,10 @@ def record_hooks(db: Session, claim: Claim, state: str) -> None:
     # A newer release may have stored more about a hook than this one knows of.
     own = [{name: hook[name] for name in HOOK_FIELDS if hook.get(name) is not None} for hook in due]
     record(db, [Request(**inherited | fields) for fields in own])
+
+
+def backoff_after(failures: int, waits: Sequence[float]) -> float:
+    return waits[min(failures, len(waits)) - 1] * _dice.uniform(1, 1 + JITTER)
 
 
 def fence(claim: Claim) -> ColumnElement[bool]:
@@ -202,8 +219,7 @@ def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
     suspect = outcome.suspect or outcome.ending is Ending.LOST or (claim.suspect and cut_short)
     values: dict[str, Any] = {"awaits_limit": runs.c.gate.is_not(None), "suspect": suspect}
     if outcome.ending is Ending.FAILED:
-        wait = claim.backoff[min(claim.failures, len(claim.backoff) - 1)]
-        values["run_at"] = db_now(wait * _dice.uniform(1, 1 + JITTER))
+        values["run_at"] = db_now(backoff_after(claim.failures + 1, claim.backoff))
     elif outcome.ending is Ending.SUSPENDED:
         wakes = outcome.wait.until or db_now(outcome.delay)
         values |= {"run_at": wakes, "gathering": outcome.wait.gathering, "expires_at": None}
@@ -211,6 +227,12 @@ def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
         values["run_at"] = db_now(outcome.delay)
     # Otherwise the run did nothing wrong, and keeps its place in the queue.
     return values
+
+
+def _keep_failed_step(db: Session, claim: Claim, columns: dict[str, Any]) -> None:
+    """Unless its function has returned in the last moment."""
+    row = upsert(steps).values(run_id=claim.run_id, **columns)
+    db.execute(row.on_conflict_do_update(index_elements=["run_id", "name"], set_=columns, where=OPEN))
 
 
 def _keep_attempt(db: Session, claim: Claim, outcome: Outcome, ended_at: datetime) -> None:

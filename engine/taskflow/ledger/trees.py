@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among
 from taskflow.ledger.tables import runs
-from taskflow.ledger.workflow_tables import steps
+from taskflow.ledger.workflow_tables import IS_UNDO, steps
 
 #: True of a part for as long as its workflow is in the ledger.
 IS_GATHERED = runs.c.step_id.is_not(None) & exists().where(steps.c.id == runs.c.step_id)
@@ -23,5 +23,5 @@ def ancestors(db: Session, run_id: int) -> list[int]:
 
 def parts_of(db: Session, ids: Sequence[int], *of_steps: ColumnElement[bool]) -> ColumnElement[bool]:
     """True of these runs' parts."""
-    gathering = db.scalars(select(steps.c.id).where(among(steps.c.run_id, "ids", ids), *of_steps)).all()
+    gathering = db.scalars(select(steps.c.id).where(among(steps.c.run_id, "ids", ids), ~IS_UNDO, *of_steps)).all()
     return runs.c.step_id.is_not(None) & among(runs.c.step_id, "steps", gathering)

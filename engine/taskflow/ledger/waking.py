@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, ScalarSelect, select, update
+from sqlalchemy import ColumnElement, Row, ScalarSelect, case, exists, false, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
-from taskflow.database.schema import among, db_now
+from taskflow.database.schema import among, db_now, unindexed
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.backlog import DUE
-from taskflow.ledger.tables import QUEUED, SUSPENDED, runs, state_guard, state_is
+from taskflow.ledger.tables import DONE, QUEUED, SKIPPED, SUSPENDED, Cause, runs, state_guard, state_is, stopping
+from taskflow.ledger.workflow_tables import AWAITED, steps
 
 BATCH = 500
 _part = runs.alias("part")
@@ -18,12 +19,35 @@ _part = runs.alias("part")
 def last_live_part(step_id: ColumnElement[Any] | int) -> ScalarSelect[int]:
     """From the back of the index, since parts mostly end in order and leave their dead entries at its front."""
     live = select(_part.c.id).where(_part.c.step_id == step_id, _part.c.finished_at.is_(None))
-    return live.order_by(_part.c.id.desc()).limit(1).scalar_subquery()
+    return live.order_by(_part.c.id.desc()).limit(1).correlate_except(_part).scalar_subquery()
 
 
 TIME_IS_UP = runs.c.gathering.is_(None) & DUE
-PARTS_HAVE_ENDED = runs.c.gathering.is_not(None) & last_live_part(runs.c.gathering).is_(None)
-WAIT_IS_OVER = TIME_IS_UP | PARTS_HAVE_ENDED
+_ANOTHER_IS_OVER = exists().where(
+    steps.c.run_id == runs.c.id,
+    AWAITED,
+    (steps.c.until <= db_now()) | (steps.c.until.is_(None) & last_live_part(steps.c.id).is_(None)),
+)
+_its_part, _undo, _stopped = runs.alias("its_part"), runs.alias("undo"), runs.alias("stopped")
+_UNDO_IS_UNFINISHED = _undo.c.state.not_in([DONE, SKIPPED])
+_ITS_PART = (_its_part.c.parent_id == runs.c.hook_of) & _its_part.c.step_id.is_not(None)
+#: An undo follows the one before it, and all that its workflow had set going. CASE keeps the cheap question first.
+ITS_TURN_TO_UNDO = case(
+    (unindexed(runs.c.cause).is_distinct_from(Cause.UNDO.value), false()),
+    (exists().where(_undo.c.id == runs.c.blocked_by, _UNDO_IS_UNFINISHED), false()),
+    else_=~exists().where(_ITS_PART, _its_part.c.finished_at.is_(None))
+    & ~exists().where(_ITS_PART, _undo.c.hook_of == _its_part.c.id, _undo.c.step_id.is_not(None), _UNDO_IS_UNFINISHED)
+    & ~exists().where(
+        _stopped.c.id == stopping.c.run_id,
+        stopping.c.since <= runs.c.created_at,
+        (_stopped.c.id == runs.c.hook_of) | (_stopped.c.cause == Cause.PARENT.value),
+    ),
+)
+#: Of a run that waits for other runs. A waiting undo counts as gathering its own step.
+OTHERS_HAVE_ENDED = runs.c.gathering.is_not(None) & (
+    last_live_part(runs.c.gathering).is_(None) | _ANOTHER_IS_OVER | ITS_TURN_TO_UNDO
+)
+WAIT_IS_OVER = TIME_IS_UP | OTHERS_HAVE_ENDED
 
 
 def wake(which: ColumnElement[bool]) -> Queued:
@@ -42,6 +66,11 @@ def wake(which: ColumnElement[bool]) -> Queued:
 def wake_after(ids: list[int]) -> Queued:
     """Those of these runs whose wait is over. Ask when one has suspended, or a part of it has ended."""
     return wake(among(runs.c.id, "ids", ids) & WAIT_IS_OVER)
+
+
+def wake_undos(of: list[int]) -> Queued:
+    """The undos of these workflows whose turn it is. Ask when one of their undos has ended."""
+    return wake(runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", of) & ITS_TURN_TO_UNDO)
 
 
 def wake_locked(db: Session, ids: list[int]) -> Queued:

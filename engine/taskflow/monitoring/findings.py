@@ -7,14 +7,15 @@ from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading
-from taskflow.database.schema import db_now, unindexed
+from taskflow.database.schema import db_now
 from taskflow.hosting import current_host
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.leases import BEAT, live_processes
-from taskflow.ledger.tables import DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
+from taskflow.ledger.tables import DONE, FAILED, ended_as, runs, state_is
 from taskflow.monitoring.alerts import webhook_findings
 from taskflow.monitoring.server_findings import database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
+from taskflow.monitoring.workflow_findings import workflow_findings
 from taskflow.plurals import plural
 from taskflow.schedule import schedule, schedule_clock
 from taskflow.schedule.tables import entries
@@ -41,7 +42,7 @@ def other_findings() -> list[Finding]:
             *redis_findings(),
             *webhook_findings(db),
             *_failures(db),
-            *_renamed_steps(db),
+            *workflow_findings(db),
             *_blocked_entries(db, started_only=unserved),
             *current_host().findings(db),
         ]
@@ -92,25 +93,6 @@ def _failing_entries(db: Session) -> list[tuple[str, int]]:
     last = select(runs.c.schedule, func.max(runs.c.id).label("id")).where(failed).group_by(runs.c.schedule).subquery()
     mended = exists().where(runs.c.schedule == last.c.schedule, runs.c.id > last.c.id, state_is(DONE))
     return [(name, run_id) for name, run_id in db.execute(select(last).where(~mended).order_by(last.c.id.desc()))]
-
-
-def _renamed_steps(db: Session) -> Iterator[Finding]:
-    job = unindexed(runs.c.job)  # or SQLite reads every run, to have them in this order
-    held = select(job.label("job"), func.count(), func.max(runs.c.id)).where(
-        state_is(SUSPENDED), runs.c.cause == Cause.RENAMED
-    )
-    if found := db.execute(held.group_by(job).order_by(job)).all():
-        jobs, latest = ", ".join(f"{job} ({count:,})" for job, count, _ in found[:5]), max(row[2] for row in found)
-        reason = db.scalar(select(runs.c.reason).where(runs.c.id == latest))
-        cause = f"Runs wait because their steps no longer match the code: {jobs}. In run {latest}: {reason}"
-        remedy = (
-            "Deploy the job with run.renamed(old, new) or run.removed(old) at its start. "
-            "For one run, use `taskflow runs:rename-step` or `taskflow runs:forget-step`."
-        )
-        names = [row.job for row in found]
-        yield Finding(
-            "renamed", "A step may have been renamed", cause, remedy, f"/runs/{latest}", subjects=names, flaps=True
-        )
 
 
 def _blocked_entries(db: Session, *, started_only: bool) -> Iterator[Finding]:

@@ -6,8 +6,8 @@ import time
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.claims import Ending
-from taskflow.ledger.tables import Cause, runs
-from taskflow.ledger.waking import BATCH, PARTS_HAVE_ENDED, TIME_IS_UP, wake, wake_after
+from taskflow.ledger.tables import HOLDS, runs
+from taskflow.ledger.waking import BATCH, OTHERS_HAVE_ENDED, TIME_IS_UP, wake, wake_after, wake_undos
 
 GATHERERS_SECONDS = 0.5
 
@@ -15,20 +15,25 @@ GATHERERS_SECONDS = 0.5
 class Waker:
     def __init__(self) -> None:
         self._concerned: set[int] = set()
+        self._undone: set[int] = set()
         self._gatherers_at = self._rested_at = 0.0
         self._is_new = True
 
     def note(self, ended: Attempt) -> bool:
         """From any thread, once the outcome has committed. Returns whether there is news for `follow_up`."""
+        if ended.claim.is_undo and ended.claim.hook_of:
+            self._undone.add(ended.claim.hook_of)
         # A run's parts may have ended before it had suspended.
         suspended = ended.outcome and ended.outcome.ending is Ending.SUSPENDED
         run_id = ended.id if suspended else ended.claim.step_id and ended.claim.parent_id
         if not run_id or run_id in self._concerned:
-            return False
+            return ended.claim.is_undo
         self._concerned.add(run_id)
         return True
 
     def follow_up(self) -> Queued:
+        if self._undone:
+            return wake_undos([self._undone.pop() for _ in range(min(len(self._undone), BATCH))])
         if not self._concerned or (began := time.monotonic()) < self._rested_at:
             return []
         woken = wake_after([self._concerned.pop() for _ in range(min(len(self._concerned), BATCH))])
@@ -37,15 +42,15 @@ class Waker:
         return woken
 
     def due_at(self) -> float:
-        return self._rested_at if self._concerned else math.inf
+        return 0 if self._undone else self._rested_at if self._concerned else math.inf
 
     def sweep(self) -> Queued:
         """Finds what no worker was told of: a time, or a last part that was cancelled, lost or has expired."""
         woken = [*wake(TIME_IS_UP)]
         if (began := time.monotonic()) >= self._gatherers_at:
-            woken += wake(PARTS_HAVE_ENDED)
+            woken += wake(OTHERS_HAVE_ENDED)
             self._gatherers_at = began + max(GATHERERS_SECONDS, 20 * (time.monotonic() - began))
-        if self._is_new:  # so its code may be what settles a rename
-            woken += wake(runs.c.cause == Cause.RENAMED)
+        if self._is_new:  # so its code or its keys may be what a held run waits for
+            woken += wake(runs.c.cause.in_(HOLDS))
             self._is_new = False
         return woken

@@ -1,7 +1,7 @@
 import pytest
 from sqlalchemy import update
 
-from taskflow import control
+from taskflow import control, step_control
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger.tables import runs
@@ -47,6 +47,6 @@ def worker(parts):
 def operate():
     def operate(action, *arguments):
         with transaction() as db:
-            getattr(control, action)(db, *arguments)
+            getattr(control if hasattr(control, action) else step_control, action)(db, *arguments)
 
     return operate

@@ -2,143 +2,158 @@
 
 import asyncio
 import sys
-import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
-from functools import partial
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec
 
 from sqlalchemy.orm import Session
 
 from taskflow import options
-from taskflow.calling import running_loop
-from taskflow.errors import Interrupted, Permanent
-from taskflow.jobs.workflow import parts, waits
-from taskflow.jobs.workflow.calls import Call, Cursor
-from taskflow.jobs.workflow.parts import Part
-from taskflow.jobs.workflow.renames import Origin
-from taskflow.jobs.workflow.replay import Replay, Step, step_name
-from taskflow.ledger.claims import Claim, Outcome
+from taskflow.errors import BadInput, Permanent
+from taskflow.jobs.workflow.calls import Call, Commit, Policy
+from taskflow.jobs.workflow.cursors import Cursor
+from taskflow.jobs.workflow.fingerprints import Arguments, fingerprints
+from taskflow.jobs.workflow.origins import Origin, digest_of_call
+from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, checked, origin_with
+from taskflow.jobs.workflow.passes import Passes
+from taskflow.jobs.workflow.step import step_name
+from taskflow.jobs.workflow.undos import Undo
+from taskflow.jobs.workflow.waits import AnySignalWait, SignalWait, Sleep, end_of, length_of, signal_names
 from taskflow.ledger.workflow_tables import Kind
 from taskflow.options import Duration
 
 P = ParamSpec("P")
+_MONTH = timedelta(days=30)
+_PLAIN = Policy()
 
 
-class Workflow:
-    claim: Claim
-    owned_at: float
-    stored: str | None
-    #: A plain job may be executed by async code, as with the sync driver. That does not make it async.
-    _callers_loop: asyncio.AbstractEventLoop | None = None
-    # Made at the first step, so that other jobs pay nothing.
-    _pass: Replay | None = None
-    _tasks: frozenset[asyncio.Task[Any]] = frozenset()
+class Calls:
+    """What `run.using` returns."""
+
+    def __init__(self, workflow: "Workflow", policy: Policy) -> None:
+        self._workflow, self._policy = workflow, policy
 
     def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._workflow._call(Kind.STEP, name, function, args, kwargs, self._policy, sys._getframe(1))
+
+    def commit(
+        self, name: str, function: Callable[Concatenate[Session, P], Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Any:
+        return self._workflow._call(Kind.COMMIT, name, function, args, kwargs, self._policy, sys._getframe(1))
+
+
+class Workflow(Passes):
+    def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Call the function once in this run, and keep its value."""
-        made = Call(self._replay(), step_name(name), function, args, kwargs)
-        return self._take(name, Kind.STEP, made.origin(_caller()), made.step, made.async_step)
+        return self._call(Kind.STEP, name, function, args, kwargs, _PLAIN, sys._getframe(1))
 
     def commit(
         self, name: str, function: Callable[Concatenate[Session, P], Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Any:
         """A step that calls `function(db, …)`, whose writes commit together with it, and so happen exactly once."""
-        made = Call(self._replay(), step_name(name), function, args, kwargs)
-        return self._take(name, Kind.COMMIT, made.origin(_caller()), made.commit)
+        return self._call(Kind.COMMIT, name, function, args, kwargs, _PLAIN, sys._getframe(1))
+
+    def using(
+        self,
+        *,
+        tries: int | None = None,
+        backoff: Duration | Sequence[Duration] | None = None,
+        timeout: Duration | None = None,
+    ) -> Calls:
+        """For one step: tries of its own, 2 and 8 seconds apart by default, and a timeout for each."""
+        with self._replay():
+            if backoff is not None and tries is None:
+                raise BadInput("A step's backoff needs its tries, as in run.using(tries=5, backoff=10).")
+            policy = Policy(
+                None if tries is None else options.count("tries", tries),
+                options.backoff((2, 8) if backoff is None else backoff),
+                None if timeout is None else length_of("timeout", timeout),
+            )
+        return Calls(self, policy)
 
     def gather(self, name: str, given: Iterable[Part], /, *, allow_failures: bool = False) -> Any:
         """Queue the parts, wait until all have ended, and return their results in order.
 
         With `allow_failures`, a `RunFailed` stands for each that has none. Without, that raises `PartsFailed`.
         """
-        return self._take(name, Kind.GATHER, _caller(), partial(parts.gather, self._replay(), given, allow_failures))
+        with (replay := self._replay()):
+            origin, name = _origin(caller := sys._getframe(1)), step_name(name)
+            if isinstance(given, list | tuple):
+                origin = origin_with(given := checked(name, given), origin)
+            action = Gather(replay, replay.reach(name, Kind.GATHER, origin), given, allow_failures)
+        return self._take(action, caller)
 
     def call(self, name: str, part: Part, /) -> Any:
         """A gather of one."""
-        return self._take(
-            name, Kind.GATHER, _caller(), lambda step: parts.gather(self._replay(), [part], False, step)[0]
-        )
+        with (replay := self._replay()):
+            origin = origin_with(checked(name := step_name(name), [part]), _origin(caller := sys._getframe(1)))
+            action = GatherOfOne(replay, replay.reach(name, Kind.GATHER, origin), [part], False)
+        return self._take(action, caller)
+
+    def undo(self, name: str, part: Part, /) -> Any:
+        """Have the part run if this run fails for good or is cancelled, to take back the step before this."""
+        with (replay := self._replay()):
+            origin = origin_with(checked(name := step_name(name), [part]), _origin(caller := sys._getframe(1)))
+            action = Undo(replay, replay.reach(name, Kind.UNDO, origin._replace(callee="undo")), part)
+        taken = self._take(action, caller)
+        return taken and asyncio.ensure_future(taken)  # so that it stands even if nobody awaits it
 
     def sleep(self, name: str, until: Duration | datetime, /) -> Any:
         """Wait for this long from the first pass, or until this time."""
-        return self._take(name, Kind.SLEEP, None, partial(waits.sleep, self._replay(), waits.end_of("sleep", until)))
+        with (replay := self._replay()):
+            action = Sleep(replay, replay.reach(step_name(name), Kind.SLEEP, None), end_of("sleep", until))
+        return self._take(action, sys._getframe(1))
 
-    def wait_for(self, name: str, /, timeout: Duration | datetime = timedelta(days=30)) -> Any:
+    def wait_for(self, name: str, /, timeout: Duration | datetime = _MONTH) -> Any:
         """The value of the signal with this name, or None if it did not come in time."""
-        wait = partial(waits.wait_for, self._replay(), waits.end_of("timeout", timeout))
-        return self._take(options.signal_name(name), Kind.SIGNAL, None, wait)
+        with (replay := self._replay()):
+            step = replay.reach(options.signal_name(name), Kind.SIGNAL, None)
+            action = SignalWait(replay, step, end_of("timeout", timeout))
+        return self._take(action, sys._getframe(1))
+
+    def wait_for_any(self, name: str, signals: Sequence[str], /, timeout: Duration | datetime = _MONTH) -> Any:
+        """The name and the value of the first of these signals to come, or None if none did in time."""
+        with (replay := self._replay()):
+            step = replay.reach(step_name(name), Kind.ANY_SIGNAL, None)
+            action = AnySignalWait(replay, step, end_of("timeout", timeout), signal_names(signals))
+        return self._take(action, sys._getframe(1))
 
     def cursor(self, name: str, /, start: Any = None) -> Cursor:
         """A place in a loop that outlasts the attempt. It is not awaited."""
-        replay = self._replay()
-        step = replay.reach(step_name(name), Kind.CURSOR, _caller())
-        replay.leave(step)
-        replay.admit(step)
-        return Cursor(replay, step, start)
+        with (replay := self._replay()):
+            return Cursor(replay, replay.reach(step_name(name), Kind.CURSOR, _origin(sys._getframe(1))), start)
 
     def renamed(self, old: str, new: str) -> None:
         """Have the step `new` take the record of `old`, in runs that have one. Call it before either."""
-        self._replay().rename(step_name(old), step_name(new))
+        with (replay := self._replay()):
+            replay.records.rename(step_name(old), step_name(new))
 
     def removed(self, name: str) -> None:
         """Say that this step is gone, and that no new step is its successor."""
-        self._replay().rename(step_name(name), None)
+        with (replay := self._replay()):
+            replay.records.rename(step_name(name), None)
 
-    # For the queue itself.
-
-    def unfinished(self) -> Outcome | None:
-        """As the job ends: the suspension that must keep it from being done, if there is one."""
-        if self._pass is None:
-            return None
-        if not self._pass.suspension and (names := [each.name for each in self._pass.under_way.copy()]):
-            raise Permanent(f"{min(names)!r} was never awaited. In async code, write `await run.…`.")
-        return self._pass.suspension
-
-    def end_the_pass(self, error: BaseException | None) -> None:
-        """A step that is still running in a task gets to record its effect, unless the attempt is over."""
-        try:
-            while not isinstance(error, Interrupted) and any(each.get_loop().is_running() for each in self._tasks):
-                time.sleep(0.01)
-        finally:
-            for task in (each for each in self._tasks if each.get_loop().is_running()):
-                task.get_loop().call_soon_threadsafe(task.cancel)
-        if self._pass and isinstance(error, Exception):
-            self._pass.blame(error)
-
-    def _replay(self) -> Replay:
-        self._pass = self._pass or Replay(self)
-        return self._pass
-
-    def _take(
+    def _call(
         self,
-        name: str,
         kind: Kind,
-        origin: Origin | None,
-        blocking: Callable[[Step], Any],
-        awaiting: Callable[[Step], Awaitable[Any]] | None = None,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        policy: Policy,
+        caller: FrameType,
     ) -> Any:
-        replay = self._replay()
-        step = replay.reach(step_name(name), kind, origin)
-        if running_loop() not in (None, self._callers_loop):
-            return self._take_async(step, awaiting or (lambda step: asyncio.to_thread(blocking, step)))
-        try:
-            replay.admit(step)
-            return blocking(step)
-        finally:
-            replay.leave(step)
-
-    async def _take_async(self, step: Step, body: Callable[[Step], Awaitable[Any]]) -> Any:
-        mine = set(filter(None, [asyncio.current_task()]))
-        self._tasks |= mine
-        try:
-            await asyncio.sleep(0)  # so that the steps beside it are reached, and not taken for renamed ones
-            await asyncio.to_thread(self._replay().admit, step)
-            return await body(step)
-        finally:
-            self._tasks -= mine
-            self._replay().leave(step)
+        with (replay := self._replay()):
+            name = step_name(name)
+            if not callable(function):
+                raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
+            given = Arguments(function, args, kwargs, caller, self.function, supplied=kind == Kind.COMMIT)
+            digest = digest_of_call(function, args, kwargs) if replay.records.has_digests else None
+            step = replay.reach(name, kind, _origin(caller, digest, given.callee, fingerprints(given.values())))
+            action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, policy)
+        return self._take(action, caller)
 
 
-def _caller() -> Origin:
-    return Origin.of(sys._getframe(2))
+def _origin(caller: FrameType, *call: Any) -> Origin:
+    return Origin(caller.f_globals.get("__name__", ""), caller.f_code.co_qualname, *call)

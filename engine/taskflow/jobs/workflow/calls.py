@@ -1,155 +1,307 @@
-"""The steps that call a function, and cursors."""
+"""The steps that call a function, with their tries and timeouts."""
 
 import asyncio
 import inspect
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+from sqlalchemy.exc import DBAPIError, OperationalError
+
+from taskflow import clock
 from taskflow.calling import call
-from taskflow.database import after_commit, transaction
-from taskflow.database.errors import outlast_outage
+from taskflow.database import OUTAGES, engine, on_postgresql, transaction
 from taskflow.database.joining import host_has_changes
 from taskflow.database.schema import db_now
-from taskflow.errors import Permanent, Postpone
+from taskflow.errors import Permanent, Postpone, Skip
+from taskflow.event_loop import scope
+from taskflow.hosting import settings
 from taskflow.jobs.codec import Unstorable
-from taskflow.jobs.values import ValueType, returned_by, value_type
-from taskflow.jobs.workflow.exceptions import dump_exception, load_exception
-from taskflow.jobs.workflow.renames import Origin
-from taskflow.jobs.workflow.replay import Replay, Step
+from taskflow.jobs.values import returned_by
+from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.exceptions import dump_exception, load_exception, with_tracebacks_of
+from taskflow.jobs.workflow.fingerprints import Arguments, fingerprints
+from taskflow.jobs.workflow.journal import identity
+from taskflow.jobs.workflow.replay import Replay, running_step
+from taskflow.jobs.workflow.step import Pending, Step
 from taskflow.keys import seal, unseal
-from taskflow.ledger.steps import Recorded, lock_as_owner
+from taskflow.ledger.claims import Ending, Outcome
+from taskflow.ledger.tables import Cause
+from taskflow.ledger.transitions import backoff_after
+from taskflow.masking import secrets_among
 from taskflow.tracing import trace_step
 
+#: An async step that blocks its loop cannot be cancelled. This much later, its attempt is ended from outside.
+GRACE_SECONDS = 1
 
-class Call:
-    """What a `step` or a `commit` calls."""
 
+class Policy(NamedTuple):
+    """With no tries of its own, a step that raises is called again on the job's next try."""
+
+    tries: int | None = None
+    backoff: list[float] = [0]  # noqa: RUF012
+    timeout: float | None = None
+
+
+class Call(Action):
     def __init__(
-        self, replay: Replay, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, replay: Replay, step: Step, function: Callable[..., Any], arguments: Arguments, policy: Policy
     ) -> None:
-        self._replay, self._function, self._args, self._kwargs = replay, function, args, kwargs
-        if not callable(function):
-            raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
-        with _About(name):  # before the function has had its effect
+        super().__init__(replay, step)
+        self.function, self._arguments, self._policy = function, arguments, policy
+        step.has_tries = policy.tries is not None
+        self.began = time.monotonic()
+        self._error: BaseException | None = None
+        self._before = step.origin and step.origin.arguments
+        self._watched = arguments.values
+        self._secrets: str | None = None
+        with self.reading() if step.is_replayed else storing(step.name):  # before the function has had its effect
             self._type = returned_by(function)
-        self._began = time.monotonic()
 
-    def origin(self, named_at: Origin) -> Origin:
-        return named_at.calling(self._function, (self._args, self._kwargs))
+    def advance(self) -> Pending | None:
+        while not self._is_over():
+            if pending := self._start():
+                return pending
+            self.go_on()
+        return None
 
-    def step(self, step: Step) -> Any:
-        if not step.recorded:
-            with self._calling(step):
-                value = call(self._function, *self._args, **self._kwargs)
-            self._keep(step, value)
-        return self._value(step)
+    async def advance_async(self) -> Pending | None:
+        """The function runs in the job's own task, which a timeout can cancel."""
+        while not self._is_over():
+            if pending := await asyncio.to_thread(self._start):
+                return pending
+            self._watch_what_it_gets()
+            try:
+                value = await self._awaited()
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                await asyncio.to_thread(self.failed, error)
+            else:
+                await asyncio.to_thread(self._keep, value)
+        return None
 
-    async def async_step(self, step: Step) -> Any:
-        """The function runs in the job's own task, where a timeout can cancel it."""
-        if not step.recorded:
-            with self._calling(step):
-                value = self._function(*self._args, **self._kwargs)
-                while inspect.isawaitable(value):
-                    value = await value
-            await asyncio.to_thread(self._keep, step, value)
-        return self._value(step)
+    def go_on(self) -> None:
+        try:
+            with self.calling():
+                value = call(self.function, *self._arguments.args, **self._arguments.kwargs)
+        except Exception as error:
+            self.failed(error)
+        else:
+            self._keep(value)
 
-    def commit(self, step: Step) -> Any:
-        if not step.recorded:
-            with transaction() as db:
-                with self._calling(step):
-                    value = call(self._function, db, *self._args, **self._kwargs)
-                _refuse_to_lose_the_apps_changes(step.name)
-                with _About(step.name):
-                    self._record(step, value=(stored := self._type.dump(value)) and seal(stored))
-        return self._value(step)
+    def result(self) -> Any:
+        recorded, name = self.step.recorded, self.step.name
+        assert recorded is not None
+        if recorded.error:
+            raise Permanent(
+                f"The step {name!r} has run, but its value {unseal(recorded.error)}. Once the code is mended, "
+                f"`taskflow queue:retry {recorded.run_id} --from` with its name calls it again."
+            )
+        if not recorded.raised:
+            with self.reading():
+                return self._type.replay(recorded.value and unseal(recorded.value))
+        with self.reading("exception"):
+            failure = load_exception(unseal(recorded.raised), self._used_what_was_not_kept)
+        self.step.failure = with_tracebacks_of(self._error, failure)
+        return None
 
     @contextmanager
-    def _calling(self, step: Step) -> Iterator[None]:
+    def calling(self, grace: float = 0) -> Iterator[None]:
+        step, timeout = self.step, self._policy.timeout
+        self.began = time.monotonic()
+        if timeout == 0:
+            raise self._timeout()
+        inside, outside = running_step.set((self.replay, step)), scope.set(None)
         try:
-            with trace_step(self._replay.owner.claim, step.name):
+            if timeout:
+                self.replay.deadlines[step] = self.began + timeout + grace, self._timed_out
+            with trace_step(self.journal.owner.claim, step.name):
                 yield
-        except Postpone:
-            raise
-        except (Exception, asyncio.CancelledError) as error:
-            # Only `asyncio.timeout` and its like cancel a step and then go on.
-            caught = error if isinstance(error, Exception) else TimeoutError(f"{step.name!r} was cancelled.")
-            self._replay.failed(step, error, lambda: self._record(step, raised=seal(dump_exception(caught))))
-            raise
+        finally:
+            self.replay.deadlines.pop(step, None)
+            self.ended_at = clock.now()
+            running_step.reset(inside)
+            scope.reset(outside)
 
-    def _keep(self, step: Step, value: Any) -> None:
-        """The effect has happened, so the step is recorded even if its value cannot be."""
-        _refuse_to_lose_the_apps_changes(step.name)
+    def failed(self, error: BaseException) -> None:
+        step = self.step
+        if isinstance(error, Postpone):
+            self.replay.stop(error)
+        if changed := self.changed_argument():
+            self._write(partial(self.record, error=seal(changed)))
+            return
         try:
-            columns = {"value": (stored := self._type.dump(value)) and seal(stored)}
+            columns = self._after(error)
+        except Unstorable as problem:
+            error.add_note(f"The workflow cannot catch this exception of the step {step.name!r}, since it {problem}.")
+            self.replay.stop(error if isinstance(error, Exception) else RuntimeError(error))
+
+        def record() -> None:
+            with transaction() as db:
+                self.journal.record(db, step, is_progress=False, **columns)
+
+        self._write(record)
+        if columns["until"] is None:
+            self._error, step.settle = error, lambda _: {}
+
+    def record(self, **columns: Any) -> None:
+        took, position = time.monotonic() - self.began, self.replay.place(self.step)
+        self.journal.record_call(self.step, took, secrets=self._secrets, position=position, **columns)
+
+    def stored(self, value: Any) -> str | None:
+        return (stored := self._type.dump(value)) and seal(stored)
+
+    def changed_argument(self) -> str | None:
+        """The rest of a sentence about its value. A later pass would lack the change."""
+        if before := self._before:
+            for name, now in fingerprints(self._watched()).items():
+                if before.get(name, now) != now:
+                    return (
+                        f"is not all that it gave: it has changed its argument {name}, which no later pass would see. "
+                        "Give it a copy, and return what it has made"
+                    )
+        return None
+
+    def refuse_to_lose_the_apps_changes(self) -> None:
+        if host_has_changes():
+            raise Permanent(
+                f"The step {self.step.name!r} ended while the app's session had changes that were not committed, which "
+                "a wait or a retry would lose. Commit them in a step, or make them through the `db` of run.commit()."
+            )
+
+    def _is_over(self) -> bool:
+        return self.step.has_ended or self.step.cancelled or self._error is not None
+
+    def _start(self) -> Pending | None:
+        """Or else it waits out its backoff."""
+        step = self.step
+        if step.recorded and step.recorded.until and step.has_tries and settings().queue_connection != "sync":
+            if not step.recorded.overdue:
+                self.journal.reliably(partial(self.journal.read_again, step))
+            if not step.recorded.overdue:
+                tries = f"try {step.recorded.failures + 1} of {self._policy.tries}"
+                reason = f"Waits until {clock.iso(step.recorded.until)} for {tries} at the step {step.name!r}."
+                return Pending(step, reason, step.recorded.until)
+        self.replay.admit(step)
+        self.ended_at = None
+        self._secrets = seal(json.dumps(found)) if (found := secrets_among(self._arguments.given)) else None
+        return None
+
+    def _watch_what_it_gets(self) -> None:
+        """Other tasks may have changed an argument by now, and may assign to a variable while the function awaits."""
+        self._watched = self._arguments.values().copy().copy
+        self._before = fingerprints(self._watched())
+
+    async def _awaited(self) -> Any:
+        with self.calling(GRACE_SECONDS):
+            try:
+                async with asyncio.timeout(self._policy.timeout) as limit:
+                    value = self.function(*self._arguments.args, **self._arguments.kwargs)
+                    while inspect.isawaitable(value):
+                        value = await value
+                    return value
+            except TimeoutError:
+                if limit.expired():
+                    raise self._timeout() from None
+                raise
+
+    def _keep(self, value: Any) -> None:
+        """The effect has happened, so the step is recorded even if its value cannot be."""
+        self.refuse_to_lose_the_apps_changes()
+        try:
+            changed = self.changed_argument()
+            columns = {"error": seal(changed)} if changed else {"value": self.stored(value)}
         except Unstorable as error:
             columns = {"error": seal(str(error))}
-        outlast_outage(lambda: self._record(step, **columns))
+        self._write(partial(self.record, **columns))
 
-    def _value(self, step: Step) -> Any:
-        """In its stored form on the first pass too, so that every pass sees the same."""
-        assert step.recorded is not None
-        if step.recorded.raised:
-            self._replay.failed(step, error := load_exception(unseal(step.recorded.raised)), lambda: None)
-            raise error
-        if step.recorded.error:
-            raise Permanent(
-                f"The step {step.name!r} has run, but its value {unseal(step.recorded.error)}. To have a retry "
-                f"call it again, use `taskflow runs:forget-step {step.recorded.run_id}` with its name."
-            )
-        return _stored_value(step.name, self._type, step.recorded)
+    def _write(self, record: Callable[[], None]) -> None:
+        step = self.step
+        with step.writing:
+            self.journal.reliably(lambda: None if step.cancelled or step.has_ended else record(), step)
 
-    def _record(self, step: Step, **columns: Any) -> None:
-        self._replay.record_call(step, time.monotonic() - self._began, **columns)
+    def _after(self, error: BaseException) -> dict[str, Any]:
+        """Its row, after this failure."""
+        step, policy = self.step, self._policy
+        failures = 1 + (step.recorded.failures if step.recorded else 0)
+        has_another_try = failures < (policy.tries or 0) and not isinstance(error, Permanent | Skip)
+        return identity(step) | {
+            "raised": seal(dump_exception(error)),
+            "secrets": self._secrets,
+            "failures": failures,
+            "started_at": db_now(self.began - time.monotonic()),
+            "until": db_now(backoff_after(failures, policy.backoff)) if has_another_try else None,
+            "finished_at": db_now() if step.has_tries and not has_another_try else None,
+        }
 
+    def _timeout(self) -> TimeoutError:
+        return TimeoutError(f"The step {self.step.name!r} timed out after {self._policy.timeout:g} s.")
 
-class Cursor:
-    """How far a loop has got. Its type is that of its start."""
+    def _timed_out(self) -> Outcome:
+        """A thread is stopped as for the job's own timeout. The next pass finds the failure, and goes on from there."""
+        row = self._after(error := self._timeout())
+        row["finished_at"] = db_now() if row["until"] is None else None
+        return Outcome(Ending.SUSPENDED, str(error), cause=Cause.TIMEOUT, failed_step=row)
 
-    def __init__(self, replay: Replay, step: Step, start: Any) -> None:
-        self._replay, self._step = replay, step
-        annotation: Any = Any if start is None else type(start)
-        with _About(step.name):
-            self._type = value_type(annotation)
-        self.value: Any = _stored_value(step.name, self._type, step.recorded) if step.recorded else start
-
-    def move(self, to: Any) -> None:
-        """Inside `transaction()`, it commits with that block's writes, which then happen exactly once."""
-        with _About(self._step.name):
-            stored = self._type.dump(to)
-        last = self._step.recorded
-        with transaction() as db:
-            if last and stored == (last.value and unseal(last.value)):  # no progress, so no new tries
-                lock_as_owner(db, self._replay.owner.claim)
-            else:
-                self._replay.record(db, self._step, value=stored and seal(stored), finished_at=db_now())
-            after_commit(db, lambda: setattr(self, "value", self._type.load(stored)))
-
-
-def _refuse_to_lose_the_apps_changes(name: str) -> None:
-    if host_has_changes():
-        raise Permanent(
-            f"The step {name!r} ended while the app's session had changes that were not committed, which a wait or "
-            "a retry would lose. Commit them in a step, or make them through the `db` that run.commit() passes."
+    def _used_what_was_not_kept(self, what: str) -> None:
+        problem = Permanent(
+            f"The workflow used {what}, which could not be kept with the failure of the step {self.step.name!r}. "
+            "Read what is needed from it inside the step, and raise or return that."
         )
+        if self.replay.is_over:
+            raise problem
+        self.replay.stop(problem)
 
 
-def _stored_value(name: str, kind: ValueType, recorded: Recorded) -> Any:
-    with _About(name):
-        return kind.load(recorded.value and unseal(recorded.value))
+class Commit(Call):
+    """Its function's transaction is the engine's. If that loses its connection, all of it is simply done again."""
+
+    async def advance_async(self) -> Pending | None:
+        self._watch_what_it_gets()
+        return await asyncio.to_thread(self.advance)
+
+    def go_on(self) -> None:
+        step = self.step
+        with step.writing:
+            if error := self.journal.reliably(lambda: None if self._is_over() else self._commit(), step):
+                self.journal.reliably(partial(self.journal.read_again, step))  # it may have come after the commit
+                if not step.has_ended:
+                    self.failed(error)
+
+    def _commit(self) -> Exception | None:
+        """Returns the function's own exception, which a constraint may raise as late as the commit."""
+        is_the_functions = False
+        with engine().connect() as connection:
+            try:
+                with transaction(connection) as db:
+                    if not on_postgresql():
+                        db.connection()  # waiting for the write lock is no part of the function
+                    is_the_functions = True
+                    with self.calling():
+                        value = call(self.function, db, *self._arguments.args, **self._arguments.kwargs)
+                        db.flush()
+                    is_the_functions = False
+                    self.refuse_to_lose_the_apps_changes()
+                    with storing(self.step.name):
+                        if changed := self.changed_argument():
+                            raise Unstorable(changed)
+                        self.record(value=self.stored(value))
+            except Exception as error:
+                if connection.invalidated:
+                    raise OperationalError(None, None, error) from error
+                if is_the_functions or (isinstance(error, DBAPIError) and not isinstance(error, OUTAGES)):
+                    return error
+                raise
+        return None
 
 
-class _About:
-    """Names the step whose value cannot be stored or read."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if isinstance(error, Unstorable):
-            raise Permanent(f"The value of {self._name!r} {error}.") from None
+@contextmanager
+def storing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unstorable as error:
+        raise Permanent(f"The value of {name!r} {error}.") from None

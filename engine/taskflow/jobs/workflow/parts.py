@@ -1,8 +1,10 @@
 """Fanning out: queueing a step's parts, and reading how they ended."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,97 +12,192 @@ from typing import Any
 from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
+from taskflow import clock
 from taskflow.database import reading, transaction
-from taskflow.database.schema import db_now
+from taskflow.database.schema import among, db_now
 from taskflow.errors import PartsFailed, Permanent, RunFailed
 from taskflow.hosting import settings
-from taskflow.jobs.results import ENDINGS, result_in
-from taskflow.jobs.workflow.replay import Replay, Step
+from taskflow.jobs.cancelling import cancel_parts
+from taskflow.jobs.results import ENDINGS, failure_in, replayed_result
+from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.fingerprints import fingerprints
+from taskflow.jobs.workflow.origins import Origin
+from taskflow.jobs.workflow.replay import Replay
+from taskflow.jobs.workflow.step import Pending, Step
 from taskflow.keys import seal, unseal
-from taskflow.ledger.claims import Wait
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Request, record
-from taskflow.ledger.steps import Recorded
-from taskflow.ledger.tables import SKIPPED, runs
+from taskflow.ledger.tables import LIVE, SKIPPED, runs
 from taskflow.ledger.trees import ancestors
 from taskflow.ledger.waking import last_live_part
+from taskflow.ledger.workflow_tables import steps
 from taskflow.tracing import trace_dispatch
 
 MAX_PARTS = 1_000_000
 MAX_DEPTH = 50
 MAX_RESULT_BYTES = 200_000_000
+#: Results up to this size in all are copied into the step's record, so that later passes need not ask for them.
+MAX_COPIED_BYTES = 50_000
 BATCH = 5000
 #: How soon to look again for a result that follows `completing()`.
-RETURNING_SECONDS = 0.2
+RETURNING = timedelta(seconds=0.2)
+#: Sealing adds up to this much to a result, and then a third.
+_OVERHEAD = 83
 
 
 @dataclass(frozen=True)
 class Part:
     request: Request
+    arguments: Mapping[str, Any] = field(repr=False, compare=False)
 
 
-def gather(replay: Replay, parts: Iterable[Part], allow_failures: bool, step: Step) -> list[Any]:
-    recorded = step.recorded or _fan_out(replay, step, _requests(step.name, parts), allow_failures)
-    # Those that had failed when the workflow went on stay so for it, even if an operator has retried them since.
-    settled = {each[0]: RunFailed(*each) for each in json.loads(unseal(recorded.value))} if recorded.value else {}
-    rows = _ended_parts(replay, step.name, recorded)
-    results = [settled.get(row.id) or (None if _skipped_itself(row) else result_in(row)) for row in rows]
-    failures = [each.args for each in results if isinstance(each, RunFailed)]
-
-    def settle() -> None:
-        with transaction() as db:
-            replay.record(db, step, value=seal(json.dumps(failures)), finished_at=db_now())
-
-    if failures and not allow_failures:
-        replay.failed(step, error := PartsFailed(step.name, results), settle)
-        raise error
-    if not recorded.finished_at:
-        settle()
-    return results
+def origin_with(parts: Sequence[Part], origin: Origin) -> Origin:
+    """Results are given by place, so each place must mean the same part in every pass."""
+    columns: dict[str, list[Any]] = defaultdict(list)
+    for place, part in enumerate(parts):
+        for name, value in part.arguments.items():
+            columns[f"{name} of {part.request.job}"] += (place, value)
+    jobs = sorted({part.request.job for part in parts})
+    counted = {"parts, in number": len(parts), f"parts, in their order as {', '.join(jobs)}": _jobs(parts)}
+    return origin._replace(callee="parts", arguments=fingerprints(columns | counted))
 
 
-def _requests(name: str, parts: Iterable[Part]) -> list[Request]:
+def checked(name: str, parts: Iterable[Part]) -> list[Part]:
     listed = list(islice(parts, MAX_PARTS + 1))
     if len(listed) > MAX_PARTS:
         raise Permanent(f"{name!r} has over {MAX_PARTS:,} parts. Gather parts that gather parts.")
     if wrong := [each for each in listed if not isinstance(each, Part)]:
         raise Permanent(f"{name!r} takes what job.part(…) gives, not a {type(wrong[0]).__name__}.")
-    return [each.request for each in listed]
+    return listed
 
 
-def _fan_out(replay: Replay, step: Step, requests: list[Request], allow_failures: bool) -> Recorded:
-    """The step and its parts commit together, so no part can be queued twice."""
-    claim = replay.owner.claim
-    # The sync driver takes them once this attempt is over, so that they do not use up its timeout.
-    announced = settings().queue_connection != "sync"
-    with transaction() as db:
-        if claim.step_id and len(ancestors(db, claim.run_id)) >= MAX_DEPTH:
-            raise Permanent(f"Parts may be nested {MAX_DEPTH} deep, and those of {step.name!r} would be deeper.")
-        recorded = replay.record(db, step, allows_failures=allow_failures)
-        for start in range(0, len(requests), BATCH):
-            batch = requests[start : start + BATCH]
-            parts = [replace(each, parent_id=claim.run_id, step_id=recorded.id) for each in batch]
-            trace_dispatch(parts, partial(record, db, announced=announced))
-    return recorded
+class Gather(Action):
+    def __init__(self, replay: Replay, step: Step, parts: Iterable[Part], allow_failures: bool) -> None:
+        super().__init__(replay, step)
+        self._given, self._allow_failures = parts, allow_failures
+        self._parts: list[Part] = []
+        #: For each part, a `RunFailed`, or its job and its stored result.
+        self._endings: list[Any] | None = None
+
+    def advance(self) -> Pending | None:
+        step = self.step
+        if not step.recorded:  # only this pass reads a generator, and only once
+            self._parts = checked(step.name, self._given)
+            if step.origin and not step.origin.callee:
+                step.origin = origin_with(self._parts, step.origin)
+        return super().advance()
+
+    def go_on(self) -> Pending | None:
+        step = self.step
+        if not step.recorded:
+            self._fan_out()
+        assert step.recorded is not None
+        waiting = Pending(step, f"Waits for the parts of {step.name!r}.")
+        with reading() as db:
+            if db.scalar(select(last_live_part(step.recorded.id))):
+                return waiting._replace(gathering=step.recorded.id)
+            rows = self._read(db)
+        if any(row.pending for row in rows):
+            return waiting._replace(until=clock.now() + RETURNING)
+        self.ended_at = max((row.finished_at for row in rows), default=None)
+        self._endings = list(map(_ending, rows))
+        if self._allow_failures or not _failures(self._endings):
+            with transaction() as db:
+                self.journal.record(
+                    db, step, **self._settled(db), finished_at=db_now(), position=self.replay.place(step)
+                )
+        else:
+            step.settle = self._settled
+        return None
+
+    def result(self) -> list[Any]:
+        with self.reading("result of a part"):
+            results = [each if isinstance(each, RunFailed) else replayed_result(*each) for each in self._ended()]
+        if not self._allow_failures and any(isinstance(each, RunFailed) for each in results):
+            self.step.failure = PartsFailed(self.step.name, results)
+        return results
+
+    def when_cancelled(self, db: Session) -> dict[str, Any]:
+        run_id = self.journal.owner.claim.run_id
+        reason = f"Run {run_id} has cancelled the step {self.step.name!r}, which it is a part of."
+        cancel_parts(db, run_id, reason, steps.c.name == self.step.key)
+        return {}
+
+    def _fan_out(self) -> None:
+        """The step and its parts commit together, so no part can be queued twice."""
+        claim, step = self.journal.owner.claim, self.step
+        # The sync driver takes them once this attempt is over, so that they do not use up its timeout.
+        announced = settings().queue_connection != "sync"
+        with transaction() as db:
+            if claim.step_id and len(ancestors(db, claim.run_id)) >= MAX_DEPTH:
+                raise Permanent(f"Parts may be nested {MAX_DEPTH} deep, and those of {step.name!r} would be deeper.")
+            recorded = self.journal.record(db, step, allows_failures=self._allow_failures)
+            for start in range(0, len(self._parts), BATCH):
+                batch = self._parts[start : start + BATCH]
+                requests = [replace(each.request, parent_id=claim.run_id, step_id=recorded.id) for each in batch]
+                trace_dispatch(requests, partial(record, db, announced=announced))
+
+    def _read(self, db: Session) -> Sequence[Row[*tuple[Any, ...]]]:
+        assert self.step.recorded is not None
+        mine = runs.c.step_id == self.step.recorded.id
+        sealed, count = db.execute(
+            select(func.sum(func.length(runs.c.result)), func.count(runs.c.result)).where(mine)
+        ).one()
+        if (sealed or 0) * 3 // 4 - count * _OVERHEAD > MAX_RESULT_BYTES:
+            raise Permanent(
+                f"The results of {self.step.name!r} take over {MAX_RESULT_BYTES:,} bytes. Return ids instead."
+            )
+        return db.execute(ENDINGS.where(mine).order_by(runs.c.id)).all()
+
+    def _settled(self, db: Session) -> dict[str, Any]:
+        """The parts that have failed stay so for the workflow from now on, whatever becomes of them."""
+        endings = self._endings or []
+        failures = _failures(endings)
+        if failures and any_run(db, among(runs.c.id, "ids", [each[0] for each in failures]), LIVE):
+            self.replay.stop(Outcome(Ending.SUSPENDED, f"A part of {self.step.name!r} has just been retried."))
+        kept: dict[str, Any] = {"failures": failures}
+        results = [None if isinstance(each, RunFailed) else each for each in endings]
+        if sum(len(each[0]) + len(each[1] or "") for each in results if each) <= MAX_COPIED_BYTES:
+            kept["results"] = results
+        return {"value": seal(json.dumps(kept))}
+
+    def _ended(self) -> list[Any]:
+        if self._endings is not None:
+            return self._endings
+        assert self.step.recorded is not None
+        kept = recorded_endings(self.step.recorded.value)
+        if "results" in kept:
+            failures = iter(kept["failures"])
+            return [each or RunFailed(*next(failures)) for each in kept["results"]]
+
+        def read() -> Sequence[Row[*tuple[Any, ...]]]:
+            with reading() as db:
+                return self._read(db)
+
+        failed = {each[0]: RunFailed(*each) for each in kept["failures"]}
+        return [failed.get(row.id) or _ending(row) for row in self.journal.reliably(read)]
 
 
-def _ended_parts(replay: Replay, name: str, step: Recorded) -> Sequence[Row[*tuple[Any, ...]]]:
-    reason = f"Waits for the parts of {name!r}."
-    with reading() as db:
-        waiting = not step.finished_at and db.scalar(select(last_live_part(step.id)))
-        rows = [] if waiting else _read(db, name, step)
-    if waiting:
-        replay.suspend(reason, Wait(gathering=step.id))
-    if not step.finished_at and any(row.pending for row in rows):
-        replay.suspend(reason, delay=RETURNING_SECONDS)
-    return rows
+class GatherOfOne(Gather):
+    def result(self) -> Any:
+        return super().result()[0]
 
 
-def _read(db: Session, name: str, step: Recorded) -> Sequence[Row[*tuple[Any, ...]]]:
-    mine = runs.c.step_id == step.id
-    if (db.scalar(select(func.sum(func.length(runs.c.result))).where(mine)) or 0) > MAX_RESULT_BYTES:
-        raise Permanent(f"The results of {name!r} take over {MAX_RESULT_BYTES:,} bytes. Return ids instead.")
-    return db.execute(ENDINGS.where(mine).order_by(runs.c.id)).all()
+def recorded_endings(sealed: str) -> dict[str, Any]:
+    """0.2.0 kept only the failures, as a list."""
+    kept = json.loads(unseal(sealed))
+    return {"failures": kept} if isinstance(kept, list) else dict(kept)
 
 
-def _skipped_itself(row: Row[*tuple[Any, ...]]) -> bool:
-    return row.state == SKIPPED and not row.cause
+def _ending(row: Row[*tuple[Any, ...]]) -> Any:
+    has_skipped_itself = row.state == SKIPPED and not row.cause
+    return (None if has_skipped_itself else failure_in(row)) or (row.job, row.result and unseal(row.result))
+
+
+def _failures(endings: list[Any]) -> list[tuple[Any, ...]]:
+    return [each.args for each in endings if isinstance(each, RunFailed)]
+
+
+def _jobs(parts: Sequence[Part]) -> list[str]:
+    return [part.request.job for part in parts]

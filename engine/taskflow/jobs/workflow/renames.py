@@ -1,64 +1,115 @@
-"""Telling a step that a deploy has added from one that it has renamed, whose effect must not be repeated."""
+"""Matching a pass's steps with their records, across a deploy. A step that is renamed must not repeat its effect."""
 
-import ast
-import hashlib
-import inspect
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cache, partial
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from functools import cached_property
 
-_NAMING_METHODS = {"step", "commit", "cursor", "gather", "call"}
+from taskflow.jobs.workflow.origins import Origin
+from taskflow.jobs.workflow.source import named_steps
+from taskflow.jobs.workflow.step import CALLS, Step
+from taskflow.ledger.steps import Recorded
+from taskflow.ledger.workflow_tables import Kind
 
-
-class Origin(NamedTuple):
-    """The function whose code named a step, and a digest of what the step called."""
-
-    module: str
-    function: str
-    call: str | None = None
-
-    @classmethod
-    def of(cls, frame: FrameType) -> Self:
-        return cls(frame.f_globals.get("__name__", ""), frame.f_code.co_qualname)
-
-    def calling(self, function: Callable[..., Any], arguments: object) -> Self:
-        function = function.func if isinstance(function, partial) else function
-        name = getattr(function, "__qualname__", "<unnamed>")
-        with suppress(Exception):  # a `repr` may raise anything
-            if not name.endswith(">"):  # all lambdas have one name
-                return self._replace(call=hashlib.sha256(ascii((name, arguments)).encode()).hexdigest()[:32])
-        return self
+#: What is added to the name of a step that the workflow calls again, after it has raised.
+REPEAT = re.compile(r" #\d+$")
 
 
-def may_have_become(name: str, recorded: Origin, new: Origin) -> bool:
-    """Whether a new step may be this recorded one, which the pass has yet to reach. In doubt, it may."""
-    if new.call and new.call == recorded.call:
-        return True
-    module = sys.modules.get(recorded.module)
-    return not (module and any(each.fullmatch(name) for each in _names_in(module, recorded.function)))
+class Records:
+    """What earlier passes recorded, by the names that the code has for it now."""
 
+    def __init__(self, recorded: Iterable[Recorded]) -> None:
+        self._by_name: dict[str, Recorded] = {each.name: each for each in recorded}
+        #: Those that the pass has yet to reach. A call that has only raised so far is none of them.
+        self.unreached: dict[str, Recorded] = {
+            name: each for name, each in self._by_name.items() if each.finished_at or each.kind not in CALLS
+        }
+        self.last_position = max((each.position or 0 for each in self._by_name.values()), default=0)
+        self.awaited = {each.name for each in self._by_name.values() if each.awaited}
+        self._beyond = 0
+        self._vouched_for: set[str] = set()
+        self._origins: dict[int, Origin] = {}
 
-@cache
-def _names_in(module: ModuleType, function: str) -> list[re.Pattern[str]]:
-    """The step names that the function's source spells out, as in `run.step(f"row-{id}", …)`."""
-    try:
-        scopes: list[ast.AST] = [ast.parse(inspect.getsource(module))]
-    except (OSError, TypeError, SyntaxError):
-        return []
-    for name in (each for each in function.split(".") if not each.startswith("<")):
-        scopes = [node for scope in scopes for node in ast.walk(scope) if getattr(node, "name", None) == name]
-    return [re.compile(pattern) for scope in scopes for pattern in _patterns(scope)]
+    def __bool__(self) -> bool:
+        return bool(self._by_name)
 
+    def get(self, name: str) -> Recorded | None:
+        return self._by_name.get(name)
 
-def _patterns(scope: ast.AST) -> Iterator[str]:
-    for node in ast.walk(scope):
-        match node:
-            case ast.Call(func=ast.Attribute(attr=method), args=[name, *_]) if method in _NAMING_METHODS:
-                pieces = name.values if isinstance(name, ast.JoinedStr) else [name]
-                texts = [str(each.value) if isinstance(each, ast.Constant) else None for each in pieces]
-                if any(texts):
-                    yield "".join(".*" if text is None else re.escape(text) for text in texts)
+    def reach(self, name: str) -> Recorded | None:
+        if recorded := self.unreached.pop(name, None):
+            self._beyond = max(self._beyond, recorded.after)
+        return self._by_name.get(name)
+
+    def rename(self, old: str, new: str | None) -> None:
+        """With its repeats."""
+        for name in [each for each in self._by_name if old in (each, REPEAT.sub("", each))]:
+            now = new and new + name.removeprefix(old)
+            was_unreached = self.unreached.pop(name, None)
+            if now and (now == name or now not in self._by_name):
+                self._by_name[now] = self._by_name.pop(name)
+                self._vouched_for.add(now)
+                self.unreached |= {now: was_unreached} if was_unreached else {}
+            elif not now:
+                del self._by_name[name]
+        self._vouched_for |= {new} if new else set()
+
+    @cached_property
+    def has_digests(self) -> bool:
+        """Whether any is from 0.2.0, and so knows its call only by a digest."""
+        return any(self.origin_of(each).call for each in self._by_name.values() if each.origin)
+
+    def origin_of(self, recorded: Recorded) -> Origin:
+        if recorded.id not in self._origins:
+            self._origins[recorded.id] = Origin.of(recorded.origin)
+        return self._origins[recorded.id]
+
+    def misfit(self, step: Step) -> str | None:
+        """Why the step's record was not made for it."""
+        recorded, name = step.recorded, step.name
+        if recorded is None or not (recorded.finished_at or recorded.kind not in CALLS):
+            return None
+        if recorded.kind != step.kind and {recorded.kind, step.kind} != CALLS:
+            return f"{name!r} was recorded as a {recorded.kind}, and is now a {step.kind}."
+        if not (step.origin and recorded.origin) or name in self._vouched_for:
+            return None
+        then = self.origin_of(recorded)
+        if argument := step.origin.other_argument(then):
+            return f"The {step.kind} {name!r} was recorded with another value for its argument {argument}."
+        is_in_doubt = (then.call or then.callee) and (then.call or then.callee != step.origin.callee)
+        if is_in_doubt and not step.origin.makes_the_call_of(then) and (other := self._with_the_call_of(step.origin)):
+            return f"The {step.kind} {name!r} makes the call that was recorded for {other!r}, and not its own."
+        return None
+
+    def predecessor_of(self, name: str, origin: Origin) -> str | None:
+        """The recorded step that this new one may be, renamed. In doubt, it may."""
+        for old, recorded in self.unreached.copy().items():
+            if recorded.origin and not recorded.cancelled and old not in self._vouched_for:
+                then = self.origin_of(recorded)
+                if self._may_have_become(REPEAT.sub("", name), origin, REPEAT.sub("", old), then, recorded):
+                    return old
+        return None
+
+    def left_out(self) -> str | None:
+        """A recorded step that the pass has not reached. A cursor skips some by design."""
+        if any(each.kind == Kind.CURSOR for each in self._by_name.values()):
+            return None
+        for name, each in self.unreached.copy().items():
+            if not each.cancelled and not (each.origin and self.origin_of(each).inside):
+                return name
+        return None
+
+    def _may_have_become(self, name: str, origin: Origin, old: str, then: Origin, recorded: Recorded) -> bool:
+        if then.inside and (outer := self._by_name.get(then.inside)) and outer.finished_at:
+            return False  # its outer step is not called again
+        is_ahead = (recorded.position or recorded.after + 1) > self._beyond
+        is_the_same_call = origin.makes_the_call_of(then)
+        if not (is_ahead or is_the_same_call):
+            return False
+        patterns = [each.pattern for each in named_steps(then.module, then.function) if each.pattern.fullmatch(old)]
+        if is_ahead:
+            return is_the_same_call or not patterns
+        return not any(each.fullmatch(name) for each in patterns)  # or else it is the next round of a loop
+
+    def _with_the_call_of(self, origin: Origin) -> str | None:
+        theirs = ((name, self.origin_of(each)) for name, each in self._by_name.items() if each.origin)
+        return next((name for name, each in theirs if origin.makes_the_call_of(each)), None)

@@ -1,191 +1,215 @@
-"""One pass through a workflow's function, against the steps that earlier passes recorded."""
+"""One pass through a workflow's function, against the steps that earlier passes recorded.
 
-import json
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn, Protocol
+A workflow gives what the plain function would give, or it stops and says why. So it may catch only what a step's own
+code raised, and how a part ended. All else that is raised inside `with replay:` stops the pass.
+"""
 
-from sqlalchemy.orm import Session
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NoReturn
 
-from taskflow import options
-from taskflow.database import after_commit, open_transaction, reading, transaction
-from taskflow.database.errors import outlast_outage
-from taskflow.database.schema import db_now
-from taskflow.errors import BadInput, Permanent, Suspended
-from taskflow.jobs.workflow.exceptions import chain_of
-from taskflow.jobs.workflow.renames import Origin, may_have_become
-from taskflow.keys import seal, unseal
-from taskflow.ledger.claims import Claim, Ending, Outcome, Wait
-from taskflow.ledger.steps import (
-    Recorded,
-    blame_step,
-    confirm_owner,
-    record_call,
-    record_step,
-    recorded_steps,
-    renew_tries,
-)
+from taskflow.database import OUTAGES, cause_of, open_transaction, transaction
+from taskflow.errors import BadInput, Interrupted, Permanent, Suspended
+from taskflow.jobs.workflow.journal import Journal, Owner
+from taskflow.jobs.workflow.origins import Origin
+from taskflow.jobs.workflow.renames import Records
+from taskflow.jobs.workflow.step import CALLS, WAITS, Pending, Step
+from taskflow.keys import Undecryptable
+from taskflow.ledger.claims import Ending, Outcome, Wait
+from taskflow.ledger.steps import change_steps, lock_as_owner
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.workflow_tables import Kind
 
 MAX_STEPS = 10_000
-#: A run that waits for a rename to be settled looks again this often, and whenever a worker starts.
-RENAME_SECONDS = 300
-#: For this long after its claim or a recorded step, the ledger is not asked again whether the attempt owns its run.
-OWNED_SECONDS = 0.05
-_WAITS = {Kind.GATHER, Kind.SLEEP, Kind.SIGNAL}
-_CALLS = {Kind.STEP, Kind.COMMIT}
-
-
-class Owner(Protocol):
-    claim: Claim
-    owned_at: float
-    stored: str | None
-
-
-@dataclass(eq=False)
-class Step:
-    """A step that this pass has reached."""
-
-    name: str
-    kind: Kind
-    #: A sleep or a signal has none, since it has no effect that a rename could repeat.
-    origin: Origin | None
-    recorded: Recorded | None
-    after: int
-    #: Each records an earlier step's failure, which the workflow has now gone on from.
-    owed: list[Callable[[], object]]
+#: A run that is held looks again this often, and whenever a worker starts.
+HOLD_SECONDS = 300
+NO_KEY = "None of the keys that this worker has can decrypt what the run has recorded."
+#: The step whose function is running here, with its pass.
+running_step: ContextVar["tuple[Replay, Step] | None"] = ContextVar("running_step", default=None)
+_AGAIN = Outcome(Ending.SUSPENDED, "Starts a new pass, as a test has asked.")
 
 
 class Replay:
-    def __init__(self, owner: Owner) -> None:
-        self.owner = owner
-        #: Once it is set, this is how the attempt ends, even if the job catches `Suspended`.
-        self.suspension: Outcome | None = None
+    def __init__(self, owner: Owner, *, one_step_a_pass: bool = False) -> None:
+        self.journal = Journal(owner)
+        #: Once it is set, the attempt ends so, or as if the job had raised that, whatever the job goes on to do.
+        self.stopped: Outcome | Exception | None = None
+        #: Whether the job's function has returned or raised.
+        self.is_over = False
+        self.reached: dict[str, Step] = {}
         self.under_way: set[Step] = set()
-        self._recorded: dict[str, Recorded] = {}
-        if owner.claim.attempt > 1:
-            with reading() as db:
-                self._recorded = {each.name: each for each in recorded_steps(db, owner.claim.run_id)}
-        #: Those with an effect that the pass has neither reached nor gone beyond.
-        self._ahead = {name: each for name, each in self._recorded.items() if each.origin}
-        self._reached: set[str] = set()
-        self._latest = self._beyond = 0
-        self._unsettled: dict[str, Callable[[], object]] = {}
-        self._failures: dict[Step, BaseException] = {}
+        #: For each step with a timeout whose function is running: when that is up, and how the attempt then ends.
+        self.deadlines: dict[Step, tuple[float, Callable[[], Outcome]]] = {}
+        #: The signals that a `wait_for_any` has given.
+        self.signals_taken: set[str] = set()
+        self.one_step_a_pass = one_step_a_pass
+        self._has_news = False
+        self._latest = self._taken = 0
+        self._repeats: dict[str, int] = {}
+        self._placing = threading.Lock()
 
-    def reach(self, name: str, kind: Kind, origin: Origin | None = None) -> Step:
-        """It does not block, so async steps are reached in the order of the code. `admit` follows, then `leave`."""
-        if self.suspension:
-            raise Suspended(self.suspension.reason)
-        if kind in _CALLS and name in self._unsettled:  # it raised, and the job is trying it again
-            del self._unsettled[name]
-            self._reached.discard(name)
-        if problem := self._problem(name, kind):
+    def __enter__(self) -> None:
+        if self.stopped:
+            raise Suspended
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Interrupted):
+            self.stopped = self.stopped or Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
+        elif isinstance(error, OUTAGES):
+            self.stop(away(cause_of(error)))
+        elif isinstance(error, Undecryptable):
+            self.hold(NO_KEY)
+        elif isinstance(error, Exception):
+            self.stop(Permanent(str(error)) if isinstance(error, BadInput) else error)
+
+    @cached_property
+    def records(self) -> Records:
+        return Records(self.journal.read_all())
+
+    # A step's way.
+
+    def reach(self, name: str, kind: Kind, origin: Origin | None) -> Step:
+        """It does not wait, so async steps are reached in the order of the code."""
+        outer = running[1] if (running := running_step.get()) and running[0] is self else None
+        name, recorded = self._as_a_repeat(name, kind)
+        if problem := self._misuse(name, kind, outer):
             raise Permanent(problem)
-        owed, self._unsettled = list(self._unsettled.values()), {}
-        step = Step(name, kind, origin, self._recorded.get(name), self._latest, owed)
-        self._beyond = max(self._beyond, step.recorded.after if step.recorded else 0)
-        self._ahead.pop(name, None)
-        self._reached.add(name)
+        recorded = recorded or self.records.reach(name)
+        origin = origin._replace(inside=outer.key) if origin and outer else origin
+        is_replayed = bool(recorded and recorded.finished_at)
+        step = Step(name, kind, origin, recorded, recorded.name if recorded else name, outer, is_replayed, self._latest)
+        if misfit := self.records.misfit(step):
+            self.hold(misfit)
+        self.reached[name] = step
         self.under_way.add(step)
         return step
 
     def admit(self, step: Step) -> None:
-        for settle in step.owed:
-            outlast_outage(settle)
-        if step.origin and not step.recorded:
-            self._refuse_a_rename(step.name, step.origin)
-            # A worker that was frozen may have been replaced since it read the steps.
-            if time.monotonic() - self.owner.owned_at > OWNED_SECONDS:
-                outlast_outage(partial(confirm_owner, self.owner.claim))
+        """Before a step does anything."""
+        if step.origin and not step.has_ended and (step.kind in CALLS or not step.recorded):
+            self.refuse_a_rename(step)
+            self.journal.confirm_owner()
+        self.journal.save()
+        if self.one_step_a_pass and self.under_way <= {step} and not step.inside:
+            self.start_again_if_due()
+            self.refuse_to_leave_out_a_step()
 
-    def leave(self, step: Step) -> None:
-        self._latest = max(self._latest, step.recorded.id if step.recorded and step.kind != Kind.CURSOR else 0)
+    def refuse_a_rename(self, step: Step) -> None:
+        if step.origin and (old := self.records.predecessor_of(step.name, step.origin)):
+            reason = f"The new step {step.name!r} may be the recorded step {old!r}, renamed, so it was not run."
+            self.hold(reason, cause=Cause.RENAMED)
+
+    def place(self, step: Step) -> int | None:
+        """The position to record with its end, if nothing else can end before it. Otherwise `release` gives it one."""
+        if len(self.under_way) == 1 and not step.inside and not step.position:
+            step.position = self._next_position()
+        return step.position
+
+    def release(self, step: Step) -> None:
+        """The workflow is about to learn how the step ended."""
         self.under_way.discard(step)
-
-    def record(self, db: Session, step: Step, **columns: Any) -> Recorded:
-        new = self._identity(step)
-        recorded = record_step(db, self.owner.claim, new.pop("name"), new | {"started_at": db_now()}, **columns)
-        after_commit(db, partial(self._committed, step, recorded, time.monotonic()))
-        return recorded
-
-    def record_call(self, step: Step, took: float, **columns: Any) -> None:
-        """In the open transaction, or else in one of its own."""
-        claim, asked_at = self.owner.claim, time.monotonic()
-        columns |= self._identity(step)
-        if not (claim.failures or open_transaction()):
-            self._committed(step, record_call(None, claim, took, **columns), asked_at)
+        recorded: Any = step.recorded
+        if step.is_replayed and recorded.position and recorded.cancelled == step.cancelled:
+            self._latest = max(self._latest, recorded.position)
             return
-        with nullcontext(db) if (db := open_transaction()) else transaction() as db:
-            if claim.failures:
-                renew_tries(db, claim)
-            after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at))
+        if not step.inside:
+            if not step.position or step.position < self._latest:
+                step.position = self._next_position()
+            self._latest, self._has_news = step.position, True
+        if step.settle or (recorded.position, recorded.timers) != (step.position, step.timers):
+            self.journal.unsaved[step] = None
 
-    def failed(self, step: Step, error: BaseException, settle: Callable[[], object]) -> None:
-        """If the job goes on to another step, `settle` records the failure, so that later passes go the same way."""
-        self._failures[step] = error
-        if not (step.recorded and step.recorded.finished_at):
-            self._unsettled[step.name] = settle
+    # Stopping.
 
-    def blame(self, error: BaseException) -> None:
-        """The job has raised. If that comes from a recorded failure, an operator's retry will undo that record."""
-        chain = set(map(id, chain_of(error)))
-        for step, failure in self._failures.items():
-            if id(failure) in chain and step.recorded and step.recorded.finished_at:
-                with transaction() as db:
-                    blame_step(db, self.owner.claim, step.recorded.id)
+    def stop(self, why: Outcome | Exception) -> NoReturn:
+        self.stopped = self.stopped or why
+        raise Suspended
 
-    def rename(self, old: str, new: str | None) -> None:
-        if new not in self._recorded and (step := self._recorded.pop(old, None)) and new:
-            self._recorded[new] = step
-        self._ahead.pop(old, None)
+    def hold(self, reason: str, detail: str | None = None, *, cause: Cause = Cause.HELD) -> NoReturn:
+        """The reason is stored in clear, and the detail is encrypted."""
+        self.stop(held(reason, detail, cause))
 
-    def suspend(self, reason: str, wait: Wait | None = None, **fields: Any) -> NoReturn:
-        self.suspension = Outcome(Ending.SUSPENDED, reason, wait=wait or Wait(), **fields)
-        raise Suspended(reason)
+    def prepare_to_suspend(self, pending: Sequence[Pending]) -> None:
+        self.journal.save()
+        first = next((each for each in pending if each.gathering), None)
+        awaited = {each.step.key for each in pending if first and each is not first}
+        if awaited != self.records.awaited:
+            self.journal.reliably(lambda: self._mark_as_awaited(awaited))
 
-    def _identity(self, step: Step) -> dict[str, Any]:
-        """A step that an earlier pass recorded under another name keeps that one."""
-        name = self._recorded[step.name].name if step.name in self._recorded else step.name
-        origin = step.origin and seal(json.dumps(step.origin))
-        return {"name": name, "kind": step.kind.value, "origin": origin, "after": step.after}
+    def suspend(self, pending: Sequence[Pending]) -> NoReturn:
+        """Until any of them is over. `prepare_to_suspend` comes first."""
+        wait = Wait(
+            gathering=next((each.gathering for each in pending if each.gathering), None),
+            until=min((each.until for each in pending if each.until), default=None),
+            signals=tuple(name for each in pending for name in each.signals),
+        )
+        self.stop(Outcome(Ending.SUSPENDED, " ".join(each.reason for each in pending), wait=wait))
 
-    def _committed(self, step: Step, recorded: Recorded, asked_at: float) -> None:
-        step.recorded, self.owner.owned_at = recorded, asked_at
-        if self.owner.claim.failures:
-            self.owner.claim = self.owner.claim._replace(failures=0)
+    # For tests that replay after every step.
 
-    def _problem(self, name: str, kind: Kind) -> str | None:
-        if self.owner.stored:
+    def start_again_if_due(self) -> None:
+        """A failure stands only once the workflow goes on from it, so the new pass waits for that."""
+        if self._has_news and not any(step.settle for step in self.journal.unsaved):
+            self.journal.save()
+            self.stop(_AGAIN)
+
+    def refuse_to_leave_out_a_step(self) -> None:
+        """Outside a test, that may be a deploy's doing."""
+        if name := self.records.left_out():
+            self.hold(f"This pass has not reached the step {name!r}, which an earlier one recorded.")
+
+    def _as_a_repeat(self, name: str, kind: Kind) -> tuple[str, Any]:
+        """A call that has raised may be made again under its name. Each time is a step of its own."""
+        if kind not in CALLS or name not in self.reached:
+            return name, None
+        number = self._repeats.get(name, 1)
+        last = self.reached[f"{name} #{number}" if number > 1 else name]
+        if last.failure is None:
+            return name, None
+        self._repeats[name] = number + 1
+        again, before = f"{name} #{number + 1}", self.records.get(name)
+        # 0.2.0 kept only the last of them.
+        stands_for_all = before and before.raised and not before.failures and not self.records.get(again)
+        return again, before if stands_for_all else None
+
+    def _next_position(self) -> int:
+        with self._placing:
+            self._taken = max(self._taken, self.records.last_position) + 1
+            return self._taken
+
+    def _mark_as_awaited(self, names: set[str]) -> None:
+        with transaction() as db:
+            lock_as_owner(db, claim := self.journal.owner.claim)
+            change_steps(db, claim, list(self.records.awaited - names), awaited=False)
+            change_steps(db, claim, list(names), awaited=True)
+        self.records.awaited = names
+
+    def _misuse(self, name: str, kind: Kind, outer: Step | None) -> str | None:
+        if self.journal.owner.stored:
             return f"The {kind} {name!r} comes after completing(), which has ended the run."
         if open_transaction():
             return f"The {kind} {name!r} is inside a transaction, which it must not be. For writes, use run.commit()."
-        for other in self.under_way.copy():
-            if (kinds := {kind, other.kind}) & _WAITS and kinds != {Kind.GATHER}:
-                return (
-                    f"The {kind} {name!r} begins before the {other.kind} {other.name!r} is over, and a wait cannot run "
-                    "inside or beside another step. In async code, await one and then the other."
-                )
-        if name in self._reached:
+        if outer and kind in WAITS:
+            return inside_a_step(name, kind, outer)
+        if name in self.reached:
             return f'The name {name!r} is used twice in this run. In a loop, write f"{name}-{{number}}".'
-        if len(self._reached) >= MAX_STEPS:
+        if len(self.reached) >= MAX_STEPS:
             return f"A run may have {MAX_STEPS:,} steps. For more, gather parts or keep a cursor."
-        if (step := self._recorded.get(name)) and step.kind != kind and {step.kind, kind} != _CALLS:
-            return f"{name!r} was recorded as a {step.kind}, and is now a {kind}. Give it another name."
         return None
 
-    def _refuse_a_rename(self, name: str, origin: Origin) -> None:
-        for step in (each for each in self._ahead.copy().values() if each.id > self._beyond):
-            if may_have_become(step.name, Origin(*json.loads(unseal(step.origin))), origin):
-                reason = f"The new step {name!r} may be the recorded step {step.name!r}, renamed, so it was not run."
-                self.suspend(reason, cause=Cause.RENAMED, delay=RENAME_SECONDS)
+
+def held(reason: str, detail: str | None = None, cause: Cause = Cause.HELD) -> Outcome:
+    return Outcome(Ending.SUSPENDED, reason, detail, cause=cause, delay=HOLD_SECONDS)
 
 
-def step_name(name: str) -> str:
-    if not isinstance(name, str):
-        raise BadInput(f'A step needs a name first, as in run.step("load", load), not a {type(name).__name__}.')
-    return options.key("A step's name", name)
+def away(cause: str) -> Outcome:
+    return Outcome(Ending.HANDED_BACK, "The database was away, so the pass was given up", cause, delay=1)
+
+
+def inside_a_step(name: str, kind: Kind, other: Step) -> str:
+    return (
+        f"The {kind} {name!r} begins before the {other.kind} {other.name!r} is over, and has to wait. "
+        "That would unwind the other, which would then be called again. Move it out of that step, or after it."
+    )

@@ -1,0 +1,129 @@
+"""What all kinds of step have in common."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import inspect
+from sqlalchemy.orm import Session
+
+from taskflow.errors import Permanent
+from taskflow.hosting import current_host
+from taskflow.jobs.codec import Unstorable
+from taskflow.jobs.workflow.replay import Replay, inside_a_step
+from taskflow.jobs.workflow.step import WAITS, Pending, Step
+from taskflow.ledger.workflow_tables import Kind
+
+
+class Action(ABC):
+    """Takes a step to its end, and reads what the workflow gets from it."""
+
+    #: When it ended, by which steps that ran side by side are put in order.
+    ended_at: datetime | None = None
+
+    def __init__(self, replay: Replay, step: Step) -> None:
+        self.replay, self.journal, self.step = replay, replay.journal, step
+
+    def take(self) -> Any:
+        """For code that is not async."""
+        step = self.step
+        try:
+            with self.replay:
+                if pending := None if step.is_replayed else self.advance():
+                    self.suspend_alone(pending)
+                value = self.finish()
+                if self.replay.one_step_a_pass and not self.replay.under_way:
+                    self.replay.start_again_if_due()
+        finally:
+            self.replay.under_way.discard(step)
+        if step.failure:
+            raise step.failure
+        return value
+
+    async def take_inside_another(self) -> Any:
+        """For async code in a step's function. Only the end of that step matters to the order of a pass."""
+        step = self.step
+        try:
+            with self.replay:
+                if pending := None if step.is_replayed else await self.advance_async():
+                    self.suspend_alone(pending)
+                value = self.finish()
+        finally:
+            self.replay.under_way.discard(step)
+        if step.failure:
+            raise step.failure
+        return value
+
+    def advance(self) -> Pending | None:
+        """Get as far as it can now. It blocks. None means that it has ended."""
+        self.replay.admit(self.step)
+        with self.step.writing:
+            return self.journal.reliably(self._go_on_unless_over, self.step)
+
+    async def advance_async(self) -> Pending | None:
+        return await asyncio.to_thread(self.advance)
+
+    def finish(self) -> Any:
+        """Its value, in the stored form on the first pass too. If it has none, the step has a `failure`."""
+        step = self.step
+        if step.recorded and step.recorded.cancelled:
+            self.replay.hold(f"An earlier pass cancelled the {step.kind} {step.name!r}, and this one does not.")
+        value = self.result()
+        if not step.is_replayed and (db := current_host().session()):
+            _expire(db)
+        self.replay.release(step)
+        return value
+
+    def cancel(self) -> None:
+        """The workflow has cancelled it."""
+        step = self.step
+        recorded = step.recorded if step.is_replayed else None
+        # 0.2.0 gave a position also to a step whose end the workflow never saw.
+        is_older = recorded and recorded.origin and not self.replay.records.origin_of(recorded).callee
+        if recorded and recorded.position and not recorded.cancelled and not is_older:
+            reason = f"This pass has cancelled the {step.kind} {step.name!r}, and an earlier one saw it end."
+            step.settle = lambda _: self.replay.hold(reason)
+        elif not (recorded and recorded.cancelled):
+            step.settle = self.when_cancelled
+        step.cancelled = True
+        self.replay.release(step)
+
+    def suspend_alone(self, pending: Pending) -> None:
+        step = self.step
+        beside = [each for each in self.replay.under_way.copy() if each is not step and each.kind not in WAITS]
+        if other := step.inside or next(iter(beside), None):
+            raise Permanent(inside_a_step(step.name, step.kind, other))
+        self.replay.prepare_to_suspend([pending])
+        self.replay.suspend([pending])
+
+    @contextmanager
+    def reading(self, what: str = "value") -> Iterator[None]:
+        try:
+            yield
+        except Unstorable as error:
+            kind = "step" if self.step.kind == Kind.COMMIT else self.step.kind
+            self.replay.hold(f"The recorded {what} of the {kind} {self.step.name!r} cannot be read", f"It {error}.")
+
+    def _go_on_unless_over(self) -> Pending | None:
+        return None if self.step.cancelled or self.step.has_ended else self.go_on()
+
+    @abstractmethod
+    def go_on(self) -> Pending | None:
+        """It is repeated after an outage."""
+
+    @abstractmethod
+    def result(self) -> Any: ...
+
+    def when_cancelled(self, db: Session) -> dict[str, Any]:
+        return {}
+
+
+def _expire(db: Session) -> None:
+    """A later pass loads its rows after this step, so this one must not go on with what it loaded before."""
+    for each in db.identity_map.values():
+        state = inspect(each)
+        if names := state.unmodified_intersection(state.mapper.attrs.keys()):  # `expire_all` would drop changes
+            db.expire(each, names)

@@ -1,0 +1,127 @@
+"""A pass's reads and writes of its steps, which outlast an outage of the database."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from sqlalchemy.orm import Session
+
+from taskflow.database import OUTAGES, after_commit, open_transaction, reading, transaction
+from taskflow.database.errors import outlast_outage
+from taskflow.database.schema import db_now
+from taskflow.jobs.workflow.step import Step
+from taskflow.keys import seal
+from taskflow.ledger.claims import Claim
+from taskflow.ledger.steps import (
+    Recorded,
+    confirm_owner,
+    lock_as_owner,
+    record_call,
+    record_step,
+    recorded_step,
+    recorded_steps,
+    renew_tries,
+)
+
+T = TypeVar("T")
+#: For this long after its claim or a recorded step, the ledger is not asked again whether the attempt owns its run.
+OWNED_SECONDS = 0.05
+
+
+class Owner(Protocol):
+    claim: Claim
+    owned_at: float
+    stored: str | None
+
+
+class Journal:
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        self.met_an_outage = False
+        #: The steps whose end the workflow has seen otherwise than their rows say, in that order.
+        self.unsaved: dict[Step, None] = {}
+
+    def reliably(self, action: Callable[[], T], step: Step | None = None) -> T:
+        """Repeat it through an outage. Its commit may have gone through, so the step is read anew each time."""
+        has_failed = False
+
+        def once() -> T:
+            nonlocal has_failed
+            try:
+                if has_failed and step:
+                    self.read_again(step)
+                return action()
+            except OUTAGES:
+                has_failed = self.met_an_outage = True
+                raise
+
+        return once() if open_transaction() else outlast_outage(once)
+
+    def read_all(self) -> list[Recorded]:
+        def read() -> list[Recorded]:
+            with reading() as db:
+                return list(recorded_steps(db, self.owner.claim.run_id))
+
+        return self.reliably(read) if self.owner.claim.attempt > 1 else []
+
+    def read_again(self, step: Step) -> None:
+        with transaction() as db:
+            step.recorded = self.look_up(db, step)
+
+    def look_up(self, db: Session, step: Step) -> Recorded | None:
+        """It locks the run."""
+        return recorded_step(db, self.owner.claim, step.key)
+
+    def confirm_owner(self) -> None:
+        """A worker that was frozen may have been replaced since it read the steps."""
+        if time.monotonic() - self.owner.owned_at > OWNED_SECONDS:
+            self.reliably(partial(confirm_owner, self.owner.claim))
+
+    def record(self, db: Session, step: Step, *, is_progress: bool = True, **columns: Any) -> Recorded:
+        """Progress gives the run all its tries again."""
+        (renew_tries if is_progress else lock_as_owner)(db, self.owner.claim)
+        recorded = record_step(db, self.owner.claim, identity(step) | {"started_at": db_now()}, **columns)
+        after_commit(db, partial(self._committed, step, recorded, time.monotonic(), is_progress))
+        return recorded
+
+    def record_call(self, step: Step, took: float, **columns: Any) -> None:
+        """A function's return, in the open transaction, or else in one of its own."""
+        claim, asked_at = self.owner.claim, time.monotonic()
+        columns |= identity(step)
+        if not (claim.failures or open_transaction()):
+            self._committed(step, record_call(None, claim, took, **columns), asked_at, True)
+            return
+        with nullcontext(db) if (db := open_transaction()) else transaction() as db:
+            if claim.failures:
+                renew_tries(db, claim)
+            after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at, True))
+
+    def save(self) -> None:
+        """Before anything is built on what the workflow has seen, so that every later pass sees the same."""
+        if unsaved := list(self.unsaved.copy()):
+            with ExitStack() as locks:
+                for step in unsaved:
+                    locks.enter_context(step.writing)
+                self.reliably(partial(self._save, unsaved))
+
+    def _save(self, unsaved: list[Step]) -> None:
+        with transaction() as db:
+            lock_as_owner(db, self.owner.claim)
+            for step in unsaved:
+                seen = {"position": step.position, "timers": step.timers, "cancelled": step.cancelled}
+                ending = {"finished_at": db_now(), **step.settle(db)} if step.settle else {}
+                self.record(db, step, is_progress=False, **seen, **ending)
+                after_commit(db, partial(self.unsaved.pop, step, None))
+
+    def _committed(self, step: Step, recorded: Recorded, asked_at: float, is_progress: bool) -> None:
+        step.recorded, self.owner.owned_at = recorded, asked_at
+        if is_progress and self.owner.claim.failures:
+            self.owner.claim = self.owner.claim._replace(failures=0)
+
+
+def identity(step: Step) -> dict[str, Any]:
+    origin = step.origin and seal(json.dumps(step.origin))
+    return {"name": step.key, "kind": step.kind.value, "origin": origin, "after": step.after}

@@ -1,0 +1,299 @@
+"""An async workflow's steps run side by side, and end for it one at a time, in the same order in every pass.
+
+After each end, the workflow's tasks run until they all wait again. When only waits are left, the run is suspended.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from taskflow import clock
+from taskflow.errors import Interrupted, Permanent, Suspended
+from taskflow.event_loop import awaits_the_world, has_work, pending_timers, scope
+from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.replay import Replay
+from taskflow.jobs.workflow.step import CALLS, Pending
+from taskflow.ledger.workflow_tables import Kind
+
+#: While other steps run, a wait is looked at this often.
+POLL_SECONDS = 0.25
+#: A pass that has only waits left stays this long for its own `asyncio.sleep`.
+TIMER_SECONDS = 2
+#: It stays this long for what its code awaits outside steps. So does a recorded step, for what came before it.
+PATIENCE_SECONDS = 30
+_TICK_SECONDS = 0.01
+#: A task that spins on `sleep(0)` never waits.
+_MAX_SPINS = 1000
+
+
+class State(Enum):
+    NEW = auto()
+    BUSY = auto()
+    PARKED = auto()
+    ENDED = auto()
+
+
+@dataclass(eq=False)
+class Flight:
+    action: Action
+    task: asyncio.Task[Any] | None
+    #: How many of the workflow's timers had fired as it began.
+    fired: int
+    began: float = field(default_factory=time.monotonic)
+    state: State = State.BUSY
+    since: float = 0
+    pending: Pending | None = None
+    turn: asyncio.Future[None] | None = None
+
+    @property
+    def position(self) -> int | None:
+        """The one that an earlier pass recorded."""
+        step = self.action.step
+        return step.recorded.position if step.is_replayed and step.recorded else None
+
+
+class Sequencer:
+    def __init__(self, replay: Replay, package: str) -> None:
+        """`package` is that of the workflow's code. Timers that libraries set are none of its business."""
+        self.loop = asyncio.get_running_loop()
+        self._replay, self._package = replay, package
+        self._scope = own if (own := scope.get()) and own.root and own.root.get_loop() is self.loop else None
+        self._flights: list[Flight] = []
+        self._news = asyncio.Event()
+        self._driver: asyncio.Task[None] | None = None
+        self._moved_at = time.monotonic()
+        self._given_up_on: set[int] = set()
+        #: Once the job has ended, the kinds of step that may still start, and what to set when none is running.
+        self._closing: tuple[set[Kind], threading.Event] | None = None
+
+    async def take(self, action: Action) -> Any:
+        step = action.step
+        self._flights.append(flight := Flight(action, asyncio.current_task(), self._fired()))
+        if not self._driver or self._driver.done():
+            self._driver = self.loop.create_task(self._drive())
+        try:
+            try:
+                with self._replay:
+                    value = await self._see_through(flight)
+            except (Suspended, Interrupted):
+                await self._wait(flight, State.PARKED)  # the other steps get to record their effects first
+                raise
+        except asyncio.CancelledError:
+            if not (self._replay.stopped or self._closing):
+                step.timers = self._fired() - flight.fired
+                action.cancel()
+            raise
+        finally:
+            self._replay.under_way.discard(step)
+            self._flights.remove(flight)
+            self._moved()
+        if step.failure:
+            raise step.failure
+        return value
+
+    def close(self, *, has_returned: bool) -> None:
+        """From the job's thread, once its function has ended. The steps that are running get to record their effects.
+
+        If it has returned, so do those that it has left to a task.
+        """
+        closed = threading.Event()
+        if self.loop.is_running():
+            self.loop.call_soon_threadsafe(self._close, set(Kind) if has_returned else {Kind.UNDO}, closed)
+        while self.loop.is_running() and not closed.wait(_TICK_SECONDS):  # in short waits, which can be interrupted
+            pass
+
+    def abandon(self) -> None:
+        if self.loop.is_running():
+            self.loop.call_soon_threadsafe(lambda: self._cancel(self._flights))
+
+    async def _see_through(self, flight: Flight) -> Any:
+        action = flight.action
+        if not action.step.is_replayed:
+            await self._wait(flight, State.NEW)
+            while pending := await action.advance_async():
+                flight.pending = pending
+                await self._wait(flight, State.PARKED)
+        await self._wait(flight, State.ENDED)
+        action.step.timers = self._fired() - flight.fired
+        value = action.finish()
+        if self._replay.one_step_a_pass and not self._in(State.BUSY, State.ENDED)[1:]:
+            self._replay.start_again_if_due()
+        return value
+
+    async def _wait(self, flight: Flight, state: State) -> None:
+        flight.state, flight.since, flight.turn = state, time.monotonic(), self.loop.create_future()
+        self._news.set()
+        await flight.turn
+
+    async def _drive(self) -> None:
+        scope.set(None)
+        while self._flights:
+            for _ in range(_MAX_SPINS):
+                await asyncio.sleep(0)
+                if not has_work(self.loop, self._scope):
+                    break
+            self._news.clear()
+            rest: float | None = 0
+            with suppress(Suspended, Interrupted):
+                if self._replay.stopped or self._closing or not self._is_running():
+                    rest = self._wind_down()
+                elif self._flights:
+                    with self._replay:
+                        rest = await self._move()
+            if rest != 0 and self._flights:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(rest):
+                        await self._news.wait()
+        if self._closing:
+            self._closing[1].set()
+
+    async def _move(self) -> float | None:
+        """Do the one thing that is next. Returns how long to wait for news."""
+        recorded = [each for each in self._flights if each.position]
+        first = min(recorded, key=lambda each: each.position or 0, default=None)
+        if first and self._is_due(first):
+            return self._let_go([first])
+        if new := self._in(State.NEW):
+            return self._let_go(new)
+        if first:
+            return _TICK_SECONDS
+        if ended := self._next_to_end():
+            return self._let_go([ended])
+        parked = self._in(State.PARKED)
+        timers, waited = self._has_timers(), time.monotonic() - self._moved_at
+        if len(parked) < len(self._flights) or (timers and waited < TIMER_SECONDS):
+            return self._poll(parked, None)
+        if waited < PATIENCE_SECONDS and self._awaits_the_world():
+            return self._poll(parked, _TICK_SECONDS)
+        pending = [each.pending for each in parked if each.pending]
+        if timers:
+            raise Permanent(
+                f"The run has to wait in {pending[0].step.name!r} beside a sleep or a timeout of asyncio's, which "
+                "would start anew in each pass. Use run.sleep(), or the `timeout` of run.wait_for()."
+            )
+        await asyncio.to_thread(self._replay.prepare_to_suspend, pending)
+        if not self._news.is_set():
+            self._replay.suspend(pending)
+        return 0
+
+    def _poll(self, parked: list[Flight], most: float | None) -> float | None:
+        if due := [each for each in parked if _seconds_to_rest(each) <= 0]:
+            return self._let_go(due, is_a_move=False)
+        return min([*map(_seconds_to_rest, parked), *filter(None, [most])], default=None)
+
+    def _is_due(self, flight: Flight) -> bool:
+        """Whether all has happened again that came before this recorded step's end, or is not going to."""
+        recorded: Any = flight.action.step.recorded
+        missing = set()
+        if recorded.position > recorded.after + 1:  # others ended while it ran
+            unreached = (each.position or 0 for each in self._replay.records.unreached.values())
+            missing = {each for each in unreached if recorded.after < each < recorded.position} - self._given_up_on
+        lacks_timers = self._fired() - flight.fired < recorded.timers
+        if not (recorded.cancelled or missing or lacks_timers):
+            return True
+        waited, took = time.monotonic() - self._moved_at, (recorded.finished_at - recorded.started_at).total_seconds()
+        if self._has_timers() and (recorded.cancelled or waited < took + TIMER_SECONDS):
+            return False
+        is_at_work = self._in(State.NEW) or self._in(State.BUSY) or self._awaits_the_world()
+        if (recorded.cancelled or missing) and is_at_work and waited < PATIENCE_SECONDS:
+            return False
+        self._given_up_on |= missing
+        return True
+
+    def _has_timers(self) -> bool:
+        return any(each.package in (self._package, "asyncio") for each in pending_timers(self.loop, self._scope))
+
+    def _awaits_the_world(self) -> bool:
+        """Outside steps. On a loop of the job's own, that cannot be told."""
+        if not self._scope:
+            return False
+        tasks = {self._scope.root, *(task for task, package in self._scope.tasks.items() if package == self._package)}
+        tasks -= {each.task for each in self._flights}
+        return any(awaits_the_world(each, self._package) for each in tasks if each and not each.done())
+
+    def _next_to_end(self) -> Flight | None:
+        """A step that is recording its end, or looking whether its wait is over, may have ended first."""
+        busy = self._in(State.BUSY)
+        if any(each.action.step.kind not in CALLS for each in busy):
+            return None
+        ended = [*self._in(State.ENDED), *(each for each in busy if each.action.ended_at)]
+        first = min(ended, key=_order, default=None)
+        return first if first and first.state is State.ENDED else None
+
+    def _wind_down(self) -> float | None:
+        root = self._root()
+        if root and root.done() and not self._closing:
+            return None  # `close` is on its way
+        may_start = self._closing[0] if self._closing and not self._replay.stopped else set()
+        if new := [each for each in self._in(State.NEW) if each.action.step.kind in may_start]:
+            return self._let_go(new)
+        if self._in(State.BUSY):
+            return None
+        if self._closing:
+            self._cancel(self._flights)
+        elif root and not root.cancelling() and root not in [each.task for each in self._flights]:
+            root.cancel()  # first, or `asyncio.wait` and its like would go on as if these steps had ended
+        else:
+            for flight in self._flights:
+                if flight.turn and not flight.turn.done():
+                    flight.turn.set_exception(Suspended()) if flight.task is root or not root else flight.turn.cancel()
+        return 0
+
+    def _close(self, may_start: set[Kind], closed: threading.Event) -> None:
+        self._closing = may_start, closed
+        self._news.set()
+        if not self._flights:
+            closed.set()
+
+    def _cancel(self, flights: Iterable[Flight]) -> None:
+        for flight in flights:
+            if flight.task:
+                flight.task.cancel()
+
+    def _let_go(self, flights: list[Flight], *, is_a_move: bool = True) -> float:
+        for flight in flights:
+            if flight.turn and not flight.turn.done():
+                flight.state = State.BUSY
+                flight.turn.set_result(None)
+        if is_a_move:
+            self._moved()
+        return 0
+
+    def _moved(self) -> None:
+        self._moved_at = time.monotonic()
+        self._news.set()
+
+    def _in(self, *states: State) -> list[Flight]:
+        return [each for each in self._flights if each.state in states]
+
+    def _root(self) -> asyncio.Task[Any] | None:
+        return self._scope.root if self._scope else None
+
+    def _is_running(self) -> bool:
+        root = self._root()
+        return not (root and root.done())
+
+    def _fired(self) -> int:
+        return self._scope.fired if self._scope else 0
+
+
+def _order(flight: Flight) -> tuple[float, float]:
+    step = flight.action.step
+    ended_at = flight.action.ended_at or (step.recorded and step.recorded.finished_at)
+    return step.position or math.inf, ended_at.timestamp() if ended_at else 0
+
+
+def _seconds_to_rest(flight: Flight) -> float:
+    until = flight.pending and flight.pending.until
+    left = (
+        max((until - clock.now()).total_seconds() + time.monotonic() - flight.since, _TICK_SECONDS)
+        if until
+        else math.inf
+    )
+    return flight.since + min(POLL_SECONDS, left) - time.monotonic()

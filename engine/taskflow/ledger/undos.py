@@ -1,0 +1,58 @@
+"""Queueing a workflow's undos. Each is stored whole, so this needs neither its code nor its key."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, bindparam, exists, select, update
+from sqlalchemy.orm import Session
+
+from taskflow.database.schema import among
+from taskflow.ledger.announcing import announce
+from taskflow.ledger.requests import HOOK_FIELDS, Request, record
+from taskflow.ledger.tables import SUSPENDED, Cause, runs
+from taskflow.ledger.waking import ITS_TURN_TO_UNDO, wake_locked
+from taskflow.ledger.workflow_tables import IS_UNDO, steps
+
+_FIELDS = (*HOOK_FIELDS, "tags", "message_options")
+_OF_THE_WORKFLOW = ("request_id", "trace", "in_maintenance")
+_WAITING = "Waits until its workflow's threads and parts have stopped, and the later steps have been undone."
+_undo = runs.alias("its_undo")
+#: An undo is the hook of its workflow, and the part of its own step.
+IS_AN_UNDO = runs.c.hook_of.is_not(None) & runs.c.step_id.is_not(None)
+IS_BEING_UNDONE = exists().where(
+    _undo.c.hook_of == runs.c.id, _undo.c.step_id.is_not(None), _undo.c.finished_at.is_(None)
+)
+
+
+def stored_undo(request: Request) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in _FIELDS}
+
+
+def undos_of(ids: Sequence[int]) -> ColumnElement[bool]:
+    return IS_AN_UNDO & among(runs.c.hook_of, "undone", ids)
+
+
+def queue_undos(db: Session, ids: Sequence[int]) -> None:
+    """For runs that have ended badly. Their undos form one line: in this order, and each run's latest first."""
+    stored = select(steps.c.id, steps.c.run_id, steps.c.undo, *(runs.c[name] for name in _OF_THE_WORKFLOW))
+    found = db.execute(stored.join_from(steps, runs).where(among(steps.c.run_id, "ids", ids), IS_UNDO)).all()
+    if not found:
+        return
+    places = {run_id: place for place, run_id in enumerate(ids)}
+    requests = [
+        Request(
+            **{name: row.undo[name] for name in _FIELDS if row.undo.get(name) is not None},
+            **{name: getattr(row, name) for name in _OF_THE_WORKFLOW},
+            hook_of=row.run_id,
+            step_id=row.id,
+        )
+        for row in sorted(found, key=lambda row: (places[row.run_id], -row.id))
+    ]
+    line = record(db, requests, announced=False)
+    waiting = {"state": SUSPENDED, "cause": Cause.UNDO, "reason": _WAITING, "gathering": runs.c.step_id}
+    db.connection().execute(
+        update(runs).where(runs.c.id == bindparam("this")).values(blocked_by=bindparam("before"), **waiting),
+        [{"this": this, "before": before} for before, this in zip([None, *line], line, strict=False)],
+    )
+    if db.scalar(select(ITS_TURN_TO_UNDO).where(runs.c.id == line[0])):
+        announce(db, wake_locked(db, line[:1]))
