@@ -25,6 +25,7 @@ from shared.mail.history import prune_deliveries
 from shared.mail.of_the_engine import send_for_the_engine
 from shared.mail.sending import outbox
 from shared.runs.keys import prune_run_keys
+from shared.runs.starters import prune_starters
 from shared.settings import Settings, settings
 from shared.storage import StorageError, storage_identity
 from shared.storage.output import write_output
@@ -74,6 +75,7 @@ class Service(Host):
     def prune(self, days: int) -> Mapping[str, int]:
         prune_throttles()
         prune_run_keys()
+        prune_starters()
         prune_logins()
         return {"mail deliveries": prune_deliveries(days=days)}
 

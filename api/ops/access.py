@@ -7,22 +7,21 @@ from werkzeug import Response
 
 from api.credentials import bearer_token
 from shared.errors import Unauthenticated
-from shared.users.tables import User
-from shared.users.tokens import API, bearer_of
+from shared.users.tokens import API, Bearer, bearer_of
 from taskflow.database import reading
 from taskflow.errors import Forbidden
 
 
-def operator(scopes: Collection[str] = (API,)) -> User:
+def operator(scopes: Collection[str] = (API,)) -> Bearer:
     """The admin behind this request's token or session."""
     with reading() as db:
-        user = bearer_of(db, operators_token(), scopes)
-    if not user.admin:
+        bearer = bearer_of(db, _token(), scopes)
+    if not (user := bearer.user).admin:
         raise Forbidden(f"{user.email} is no longer an admin." if user.was_admin else "This is for admins only.")
-    return user
+    return bearer
 
 
-def operators_token() -> str:
+def _token() -> str:
     if "token" in session:
         return str(session["token"])
     if "Authorization" not in request.headers:
@@ -32,6 +31,6 @@ def operators_token() -> str:
 
 def may_operate() -> bool | Response:
     try:
-        return operator().admin
+        return operator().user.admin
     except Unauthenticated:
         return redirect(url_for("ops_login.form", next=request.full_path if request.method == "GET" else None))

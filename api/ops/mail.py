@@ -3,10 +3,9 @@ from email.message import EmailMessage
 
 from flask import Blueprint, Response, url_for
 
-from api.ops.access import operators_token
+from api.ops.access import operator
 from shared.addresses import normalise_address
 from shared.mail.history import caught_mail, list_deliveries
-from shared.users.tokens import is_programs
 from taskflow.dashboard import asked, page_cursor, render
 from taskflow.database import reading
 from taskflow.errors import BadInput, Forbidden
@@ -52,7 +51,7 @@ def _recipient(typed: str) -> str:
 
 
 def _caught(delivery_id: int) -> EmailMessage:
-    if is_programs(operators_token()):
+    if operator().is_program:
         raise Forbidden("A program's token cannot read mail, whose links reset passwords. Log in to do that.")
     with reading() as db:
         return caught_mail(db, delivery_id)

@@ -12,7 +12,7 @@ from api.errors import Problem, retry_after
 from shared.errors import Invalid
 from shared.fields import Storable
 from shared.users.tables import User
-from shared.users.tokens import API, bearer_of
+from shared.users.tokens import API, Bearer, bearer_of
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID
 from taskflow.ledger.switches import MAINTENANCE, is_on
@@ -65,7 +65,7 @@ def api_blueprint(name: str, *, needs_token: bool = True, scopes: Collection[str
             if request.endpoint != "auth.logout" and is_on(db, MAINTENANCE):
                 raise Problem(503, "TaskFlow is down for maintenance.", retry_after(60))
             if needs_token:
-                g.caller = bearer_of(db, bearer_token(), scopes)
+                g.bearer = bearer_of(db, bearer_token(), scopes)
         _refuse_what_would_be_ignored()
 
     return blueprint
@@ -79,6 +79,10 @@ def _refuse_what_would_be_ignored() -> None:
             raise Invalid(name[:60], "It takes one value, and was given several.")
 
 
+def bearer() -> Bearer:
+    found: Bearer = g.bearer
+    return found
+
+
 def caller() -> User:
-    user: User = g.caller
-    return user
+    return bearer().user

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from api.bodies import JsonRequest
 from api.errors import retry_after
-from api.v1.base import Output, api_blueprint, caller
+from api.v1.base import Output, api_blueprint, bearer, caller
 from shared.fields import PlainJson, Storable, Time
 from shared.runs import access
 from shared.runs.access import NewRun
@@ -69,7 +69,7 @@ def admit_admins() -> None:
 def create(headers: RunHeaders, given: NewRun) -> tuple[Run, dict[str, str]]:
     """Queue a run of a job"""
     with transaction() as db:
-        run_id = access.start_run(db, caller(), given, headers.idempotency_key.strip() or None)
+        run_id = access.start_run(db, bearer(), given, headers.idempotency_key.strip() or None)
     return _present(run_id), {"Location": url_for(".show", id=run_id)}
 
 
@@ -89,12 +89,12 @@ def signal(id: int, name: str) -> SentSignal:
     """Send a signal to a workflow"""
     value = _SIGNAL_VALUE.validate_python(cast(JsonRequest, request).json_value(empty=None))
     with transaction() as db:
-        return SentSignal(counted=access.signal_run(db, id, name, value))
+        return SentSignal(counted=access.signal_run(db, bearer(), id, name, value))
 
 
 def _present(run_id: int) -> Run:
     with reading() as db:
-        run = access.public_run(db, run_id)
+        run = access.visible_run(db, bearer(), run_id)
         result = shown_result(db, run)
     fields = vars(run) | result.as_fields() | {"cause": result.cause}
     if result.pending and run.finished_at:

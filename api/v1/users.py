@@ -1,13 +1,13 @@
 from pydantic import BaseModel, Field
 
 from api.admission import hashes_passwords
-from api.credentials import bearer_token, client_address
-from api.v1.base import Output, PageQuery, Secret, api_blueprint, caller
+from api.credentials import client_address
+from api.v1.base import Output, PageQuery, Secret, api_blueprint, bearer, caller
 from shared.users.accounts import NewUser, OwnChanges, UserChanges, create_user, list_users, update_user
 from shared.users.login import confirm_password
 from shared.users.permissions import allow_login_to_change, allow_program_to_change, allow_program_to_create
 from shared.users.tables import User
-from shared.users.tokens import is_programs, login_token
+from shared.users.tokens import login_token
 from taskflow.database import reading, transaction
 from taskflow.errors import Forbidden
 from workers.jobs.login_changed import announce_change
@@ -103,7 +103,7 @@ def index(query: UserQuery) -> UserPage:
 def create(given: NewUser) -> Profile:
     """Create a user"""
     _require_admin()
-    if is_programs(bearer_token()):
+    if bearer().is_program:
         allow_program_to_create(given)
     with transaction() as db:
         user = create_user(db, given)
@@ -128,12 +128,11 @@ def _require_admin() -> None:
 
 
 def _change(user_id: int, given: ConfirmedChanges) -> User:
-    by_program = is_programs(bearer_token())
     if given.current_password is not None:
         confirm_password(caller(), given.current_password, client_address())
 
     def before(user: User) -> None:
-        if by_program:
+        if bearer().is_program:
             allow_program_to_change(user, given)
         else:
             allow_login_to_change(user, given, caller=caller(), confirmed=given.current_password is not None)

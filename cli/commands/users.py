@@ -55,7 +55,7 @@ def users_update(address: str, **given: Any) -> None:
     "--scope",
     type=click.Choice(tokens.SCOPES, case_sensitive=False),
     default=tokens.API,
-    help="metrics and runs are for admins, and open only those routes.",
+    help="metrics and runs are for admins, and open only those routes. runs starts only jobs with http=True.",
 )
 @click.option("--label", help="What it is for.")
 def tokens_create(email: str, scope: str, label: str | None) -> None:

@@ -1,8 +1,11 @@
-"""Starting, reading and signalling runs from outside. Only public jobs exist there."""
+"""Starting, reading and signalling runs from outside. Only public jobs exist there.
+
+For a token with the scope `runs`, only the jobs with `http=True` do, and only the runs that it started.
+"""
 
 import json
+from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -12,7 +15,8 @@ from sqlalchemy.orm import Session
 from shared.errors import Invalid
 from shared.fields import PlainJson, Storable, problems_of
 from shared.runs.keys import start_once
-from shared.users.tables import User
+from shared.runs.starters import record_starter, starter_of
+from shared.users.tokens import RUNS, Bearer
 from taskflow import Job, options, send_signal
 from taskflow.clock import parse_instant
 from taskflow.errors import BadInput, NotFound
@@ -32,23 +36,32 @@ class NewRun(BaseModel):
     )
 
 
-def start_run(db: Session, user: User, given: NewRun, key: str | None) -> int:
-    try:
-        job = find_job(given.job)
-    except BadInput as error:
-        raise Invalid("job", str(error)) from None
-    start = partial(_dispatch, db, job, given.arguments)
-    return start_once(db, user, key, [job.name, given.arguments], start) if key else start()
+def start_run(db: Session, bearer: Bearer, given: NewRun, key: str | None) -> int:
+    job = _http_job(given.job) if bearer.scope == RUNS else _public_job(given.job)
+
+    def start() -> int:
+        run_id = _dispatch(db, job, given.arguments)
+        if bearer.scope == RUNS and bearer.token_id:
+            record_starter(db, run_id, bearer.token_id)
+        return run_id
+
+    run_id = start_once(db, bearer.user, key, [job.name, given.arguments], start) if key else start()
+    # A second run would double the work of a program that has only been given a new token.
+    if _is_anothers(db, bearer, run_id):
+        raise Invalid("Idempotency-Key", "It has started this run already, but not with this token.")
+    return run_id
 
 
-def public_run(db: Session, run_id: int) -> Run:
+def visible_run(db: Session, bearer: Bearer, run_id: int) -> Run:
+    if _is_anothers(db, bearer, run_id):
+        raise NotFound("There is no such run among those that this token started.")
     if db.scalar(select(runs.c.job).where(runs.c.id == run_id)) not in public_jobs():
         raise NotFound("There is no such run. It may have been pruned or forgotten.")
     return get_run(db, run_id)
 
 
-def signal_run(db: Session, run_id: int, name: str, value: Any) -> bool:
-    public_run(db, run_id)
+def signal_run(db: Session, bearer: Bearer, run_id: int, name: str, value: Any) -> bool:
+    visible_run(db, bearer, run_id)
     try:
         name = options.signal_name(name)
     except BadInput as error:
@@ -57,6 +70,26 @@ def signal_run(db: Session, run_id: int, name: str, value: Any) -> bool:
         return send_signal(run_id, name, value, db=db)
     except BadInput as error:
         raise Invalid("body", str(error)) from None
+
+
+def _is_anothers(db: Session, bearer: Bearer, run_id: int) -> bool:
+    return bearer.scope == RUNS and starter_of(db, run_id) != bearer.token_id
+
+
+def _public_job(name: str) -> Job[...]:
+    try:
+        return find_job(name)
+    except BadInput as error:
+        raise Invalid("job", str(error)) from None
+
+
+def _http_job(name: str) -> Job[...]:
+    """One answer for a job that is closed and one that does not exist, and no hint that names a closed one."""
+    with suppress(BadInput):
+        if (job := find_job(name)).http:
+            return job
+    allowed = ", ".join(each.name for each in public_jobs().values() if each.http) or "there are none"
+    raise Invalid("job", f"A token with the scope runs starts only the jobs that have http=True: {allowed}.")
 
 
 def _dispatch(db: Session, job: Job[...], given: dict[str, Any]) -> int:

@@ -13,3 +13,11 @@ run_keys = Table(
     Column("digest", Text, nullable=False),  # of the job and its arguments
     Column("run_id", Id, nullable=False),  # no foreign key: the ledger is the engine's
 )
+
+# Which token with the scope `runs` started each run. No foreign keys: neither kind of id is given out again.
+run_starters = Table(
+    "service_run_starters",
+    metadata,
+    Column("run_id", Id, primary_key=True, autoincrement=False),
+    Column("token_id", Id, nullable=False),
+)

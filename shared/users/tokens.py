@@ -7,7 +7,7 @@ The first release's tokens have no fingerprints. They open only its rows, which 
 import hashlib
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jwt
 from sqlalchemy import delete, select
@@ -35,6 +35,17 @@ class Named(Protocol):
 
     @property
     def created_at(self) -> datetime: ...
+
+
+class Bearer(NamedTuple):
+    user: User
+    scope: str
+    #: Of a program's token. None for a login.
+    token_id: int | None
+
+    @property
+    def is_program(self) -> bool:
+        return self.token_id is not None
 
 
 def login_token(user: User) -> str:
@@ -73,17 +84,12 @@ def revoke_token(db: Session, token_id: int) -> None:
         raise NotFound(f"There is no token {token_id}.")
 
 
-def bearer_of(db: Session, secret: str, scopes: Collection[str] = (API,)) -> User:
+def bearer_of(db: Session, secret: str, scopes: Collection[str] = (API,)) -> Bearer:
     user, claims = verify(db, "bearer", secret, "token")
     scope = _programs_scope(db, user, claims) if "jti" in claims else _logins_scope(db, claims)
     if scope not in scopes:
         raise Unauthenticated(f"The token is only good for /{scope}.")
-    return user
-
-
-def is_programs(secret: str) -> bool:
-    """Of a token that has been verified."""
-    return "jti" in jwt.decode(secret, options={"verify_signature": False})
+    return Bearer(user, scope, int(claims["jti"]) if "jti" in claims else None)
 
 
 def reset_token(user: User) -> str:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from sqlalchemy import func, select
 
 from shared.migrations import migrate
-from shared.runs.tables import run_keys
+from shared.runs.tables import run_keys, run_starters
 from shared.users.tokens import RUNS, create_token
 from taskflow import current_run, job
 from taskflow.built_in.housekeeping import prune
@@ -154,11 +154,12 @@ def test_repeated_key_gets_the_same_run_for_as_long_as_that_exists(database, api
 
 
 def test_runs_token_opens_these_routes_alone_and_only_for_an_active_admin(database, api, taskflow):
+    job("open", http=True)(lambda: None)
     person(admin=True)
     person("Ben")
     assert "must be an active admin" in taskflow("tokens:create", "ben@example.com", "--scope", "runs", code=1)
     program = holder(taskflow("tokens:create", "ana@example.com", "--scope", "runs"))
-    path = program.post(URL, json={"job": "tasks:remind"}).location
+    path = program.post(URL, json={"job": "open"}).location
     assert (program.get(path).status_code, program.post(f"{path}/signals/go").status_code) == (200, 200)
     others = ("/api/v1/me", "/api/v1/users", "/api/v1/exports", "/metrics", "/ops/runs", "/ops/mail")
     assert [program.get(each).status_code for each in others] == [401, 401, 401, 401, 302, 302]
@@ -170,8 +171,51 @@ def test_runs_token_opens_these_routes_alone_and_only_for_an_active_admin(databa
     assert program.get(path).status_code == 401
 
 
+@pytest.fixture
+def programs(api, taskflow):
+    """Two tokens of the admin whose login `api` is."""
+    job("open", http=True)(lambda: "done")
+    return [holder(taskflow("tokens:create", "root@example.com", "--scope", "runs")) for _ in range(2)]
+
+
+def test_runs_token_starts_only_jobs_that_allow_it(api, programs):
+    prune_all = {"job": "exports:prune", "arguments": {"days": 0}}
+    closed = [prune_all, {"job": "exports:prun"}, *({"job": name} for name in public_jobs() if name != "open")]
+    [(status, text)] = {(each.status_code, each.text) for each in (programs[0].post(URL, json=it) for it in closed)}
+    assert (status, "http=True: open." in text, all_runs()) == (422, True, [])
+    assert programs[0].post(URL, json={"job": " Open"}).status_code == 202
+    assert api.post(URL, json=prune_all).status_code == 202
+
+
+def test_runs_token_reads_and_signals_only_what_it_started(database, api, programs):
+    mine, other = programs
+    own, others, logins = (each.post(URL, json={"job": "open"}).json["id"] for each in (mine, other, api))
+    waiting = awaiting_approval()
+    hidden = [f"{URL}/{each}" for each in (others, logins, waiting, 99)]
+    replies = [reply for path in hidden for reply in (mine.get(path), mine.post(f"{path}/signals/approved"))]
+    assert {(each.status_code, each.text) for each in replies} == {(404, replies[0].text)}
+    work_off()
+    assert api.get(f"{URL}/{waiting}").json["state"] == "suspended"
+    assert [each.get(f"{URL}/{own}").json["result"] for each in (mine, api)] == ["done", "done"]
+
+    gone = mine.post(URL, json={"job": "open"}).json["id"]
+    with transaction() as db:
+        cancel(db, gone)
+        forget(db, gone)
+    prune()
+    with reading() as db:
+        assert set(db.scalars(select(run_starters.c.run_id))) == {own, others}
+
+
+def test_key_gives_no_token_the_run_of_another_nor_a_second_run(programs):
+    first, again, other = (
+        programs[each].post(URL, json={"job": "open"}, headers={"Idempotency-Key": "k"}).json for each in (0, 0, 1)
+    )
+    assert (again["id"], list(other["fields"]), len(all_runs())) == (first["id"], ["Idempotency-Key"], 1)
+
+
 def test_no_public_built_in_job_gives_a_program_a_way_to_an_account():
-    """A program's token can start these. List another only if it takes no address, password, role or command."""
+    """An admin's program can start these. List another only if it takes no address, password, role or command."""
     built_in = {
         name: list(each.signature.parameters)
         for name, each in public_jobs().items()
