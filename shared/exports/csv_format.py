@@ -13,7 +13,15 @@ from shared.exports.offsets import Offsets
 from shared.exports.rows import Snapshot
 
 #: A spreadsheet would take a cell that starts with one of these for a formula.
-FORMULA_STARTS = "=+-@＝＋－＠\t\r\n"
+_SIGN = "[-=+@＝＋－＠]"
+#: A reader that expects another separator ignores the quotes, so a cell may start after any of them, or on any line.
+#: It may then drop quotes and spaces from that start. Python and PostgreSQL read this pattern alike.
+_FORMULA = re.compile(f'((?:^|[,;\t\r\n])[ "]*)({_SIGN})')
+_AS_TEXT = r"\1'\2"
+#: Most texts have none, and this search is much the quicker.
+_has_sign = re.compile(_SIGN).search
+#: Some spreadsheets skip these at the start of a cell.
+_BLANKS = ("\t", "\r", "\n")
 
 
 def write_csv(snapshot: Snapshot) -> Generator[bytes, None, None]:
@@ -23,7 +31,7 @@ def write_csv(snapshot: Snapshot) -> Generator[bytes, None, None]:
 
 
 def _always_quoted(snapshot: Snapshot, columns: Sequence[str]) -> list[str]:
-    """A reader may split at commas too, and `a,=1+1` would then end in a formula."""
+    """A reader may split at commas too, and `a,b` would then shift the columns after it."""
     return [] if snapshot.layout.separator == "," else [name for name in columns if name in TEXTS]
 
 
@@ -36,9 +44,7 @@ def _written(snapshot: Snapshot, columns: Sequence[str]) -> Generator[bytes, Non
     def cell(value: object, always: bool) -> str:
         if isinstance(value, datetime):
             return value.astimezone(zone).replace(tzinfo=None).isoformat(" ", "seconds")
-        text = "" if value is None else str(value)
-        if text and text[0] in FORMULA_STARTS:
-            text = f"'{text}"
+        text = _defused(value) if isinstance(value, str) else "" if value is None else str(value)
         return '"' + text.replace('"', '""') + '"' if (always and text) or needs_quotes(text) else text
 
     for batch in snapshot.batches(columns):
@@ -46,7 +52,7 @@ def _written(snapshot: Snapshot, columns: Sequence[str]) -> Generator[bytes, Non
 
 
 def _copied(snapshot: Snapshot, columns: Sequence[str]) -> Generator[bytes, None, None]:
-    rows = spelled_rows(snapshot, columns, text=_defused, time=Offsets(snapshot).wall_time)
+    rows = spelled_rows(snapshot, columns, text=_defused_in_sql, time=Offsets(snapshot).wall_time)
     if len(columns) == 1:
         # No value would be a blank line, which readers skip. Empty text is written as "".
         rows = rows.with_only_columns(func.coalesce(cast(rows.selected_columns[0], Text), "").label(columns[0]))
@@ -56,6 +62,15 @@ def _copied(snapshot: Snapshot, columns: Sequence[str]) -> Generator[bytes, None
     return copied(snapshot, rows, options)
 
 
-def _defused(text: Any) -> ColumnElement[str]:
-    is_formula = func.ascii(text).in_(list(map(ord, FORMULA_STARTS)))
-    return case((is_formula, func.concat("'", text)), else_=func.nullif(text, ""))
+def _defused(text: str) -> str:
+    safe = _FORMULA.sub(_AS_TEXT, text) if _has_sign(text) else text
+    return f"'{safe}" if text.startswith(_BLANKS) else safe
+
+
+def _defused_in_sql(text: Any) -> ColumnElement[str]:
+    safe = func.regexp_replace(text, _FORMULA.pattern, _AS_TEXT, "g")
+    return case(
+        (func.ascii(text).in_(list(map(ord, _BLANKS))), func.concat("'", safe)),
+        (text.regexp_match(_SIGN), safe),
+        else_=func.nullif(text, ""),
+    )

@@ -35,6 +35,15 @@ def csv_rows(data, separator=","):
     return list(csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline=""), delimiter=separator))
 
 
+def formulas_in(data):
+    """The cells that are one under any usual separator, for a reader that heeds quotes and for one that does not."""
+    text, cells = data.decode("utf-8-sig"), []
+    for separator in ",;\t":
+        cells += [cell for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) for cell in row]
+        cells += [cell.strip('" ') for cell in re.split(f"[{separator}\r\n]", text)]
+    return [cell for cell in cells if cell.lstrip(" \t\r\n").startswith(tuple("=+-@＝＋－＠"))]
+
+
 def sheets(data):
     return openpyxl.load_workbook(io.BytesIO(data)).worksheets
 
@@ -81,6 +90,23 @@ def test_formulas_are_defused_in_csv_only(database):
     assert [(as_excel_reads(cell.value), cell.data_type) for cell in cells] == [(title, "s") for title in titles]
 
 
+def test_no_cell_is_a_formula_whichever_separator_the_file_is_opened_with(database):
+    eve = person("Eve;=1", email="eve@example.com")
+    defused = {
+        "a;=1+1": "a;'=1+1",
+        "a\n=2+2\r\n- b\r@c": "a\n'=2+2\r\n'- b\r'@c",
+        'a,+1\t＝2;"=3"; =4': "a,'+1\t'＝2;\"'=3\"; '=4",
+        "\t=1": "'\t'=1",
+        "==1;;-1": "'==1;;'-1",
+        "1+1=2, a-b; ana@example.com": "1+1=2, a-b; ana@example.com",
+    }
+    for title in defused:
+        task(eve, title, to=eve, description=title)
+    for separator in ",;\t":
+        data = export(eve, "csv", {"separator": separator})
+        assert (formulas_in(data), [row["title"] for row in csv_rows(data, separator)]) == ([], [*defused.values()])
+
+
 def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(request):
     urls = [app_settings().database_url]
     person()
@@ -101,6 +127,8 @@ def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(r
         "<r>",
         "</r>",
         "=",
+        "-",
+        "＠",
         "\\N",
         "\ufeff",
         "\uffff",
@@ -144,8 +172,8 @@ def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(r
             files.append([export(ana, "csv", {"separator": separator}), export(ana, "jsonl")])
         assert files[0] == files[1]
         assert [json.loads(line)["title"] for line in files[0][1].decode("ascii").splitlines()] == titles
-        defused = ["'" * (title[0] in "=+-@＝＋－＠\t\r\n") + title for title in titles]
-        assert [row["description"] for row in csv_rows(files[0][0], separator)] == defused
+        read = [row["description"].replace("'", "") for row in csv_rows(files[0][0], separator)]
+        assert (read, formulas_in(files[0][0])) == ([title.replace("'", "") for title in titles], [])
         assert [as_excel_reads(cell.value) for cell in sheets(export(ana, "xlsx"))[0]["B"][1:]] == titles
 
     survives()
@@ -218,11 +246,11 @@ def test_columns_separator_and_zone_are_chosen(database):
 
 
 def test_text_is_quoted_for_a_reader_that_splits_at_commas_too(database):
-    ana = person("Ana,=2", email="ana@example.com")
-    task(ana, "a,=1+1", description="")
+    ana = person("Ana,2", email="ana@example.com")
+    task(ana, "a,b", description="")
     layout = {"columns": "id,title,description,creator,assignee", "separator": ";"}
-    assert export(ana, "csv", layout).splitlines()[1] == b'1;"a,=1+1";;"Ana,=2";'
-    assert export(ana, "csv", {"columns": "title", "separator": "tab"}).splitlines()[1] == b'"a,=1+1"'
+    assert export(ana, "csv", layout).splitlines()[1] == b'1;"a,b";;"Ana,2";'
+    assert export(ana, "csv", {"columns": "title", "separator": "tab"}).splitlines()[1] == b'"a,b"'
 
 
 def test_spreadsheet_holds_nothing_that_libreoffice_takes_for_a_short_escape():
