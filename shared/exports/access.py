@@ -12,7 +12,7 @@ from shared.exports.contents import holds_others_tasks
 from shared.exports.layout import Layout
 from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
 from shared.exports.transitions import mark_withdrawn
-from shared.fields import Word
+from shared.fields import Word, Zone
 from shared.storage.owners import delete_if_ours
 from shared.tasks.filters import TaskFilter
 from shared.users.tables import User
@@ -29,10 +29,16 @@ WITHHELD = "It was made with an admin's view of all tasks, and its owner is no l
 
 class NewExport(TaskFilter, Layout):
     format: Annotated[Literal["csv", "xlsx", "jsonl"], Word] = "csv"
+    timezone: Zone = Field(default_factory=str, description="Of the file's times. By default yours, or UTC for jsonl.")
     notify: bool = Field(False, description="Mail the link, however quick the export is.")
 
     def filters(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(TaskFilter.model_fields), exclude_none=True)
+
+    def layout(self, default_zone: str) -> dict[str, Any]:
+        """What differs from a default `Layout`."""
+        chosen = self.model_dump(include=set(Layout.model_fields)) | {"timezone": self.timezone or default_zone}
+        return Layout(**chosen).model_dump(exclude_defaults=True)
 
     @field_validator("format")
     @classmethod
@@ -45,15 +51,18 @@ class NewExport(TaskFilter, Layout):
 def accept_export(db: Session, user: User, given: NewExport, key: str | None = None) -> Export:
     """A new export, which has no run yet; or the one that this idempotency key made before."""
     lock(db, f"exports of {user.id}")
-    layout = given.model_dump(include=set(Layout.model_fields), exclude_defaults=True)
-    wanted = {"format": given.format, "filters": given.filters(), "layout": layout, "notify": given.notify}
+    wanted = {"format": given.format, "filters": given.filters(), "notify": given.notify}
     if key and (earlier := db.scalar(select(Export).where(Export.user_id == user.id, Export.idempotency_key == key))):
-        if any(getattr(earlier, name) != value for name, value in wanted.items()):
+        # It is the same request, though the owner's zone may have changed since.
+        repeated = wanted | {"layout": given.layout(Layout(**earlier.layout).timezone)}
+        if any(getattr(earlier, name) != value for name, value in repeated.items()):
             raise Invalid("Idempotency-Key", "It was used before, for a different export.")
         return earlier
     if db.execute(select(func.count()).where(Export.user_id == user.id, IS_PENDING)).scalar_one() >= MAX_PENDING:
         raise TooMany(f"You have {MAX_PENDING} exports pending. Wait for one, or delete one.", retry_after=10)
-    export = Export(user_id=user.id, idempotency_key=key, **wanted)
+    # People read a spreadsheet's times as their own. A program reads jsonl, and expects those of the API.
+    layout = given.layout("UTC" if given.format == "jsonl" else user.timezone)
+    export = Export(user_id=user.id, idempotency_key=key, layout=layout, **wanted)
     db.add(export)
     db.flush()
     return export

@@ -1,7 +1,9 @@
+import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import openpyxl
 import time_machine
 
 from api.app import create_app
@@ -110,6 +112,24 @@ def test_export_takes_a_lists_filters_and_a_layout_and_mails_when_asked(database
     assert file.text == '\ufefftitle;due_at\n"Budget; late";2040-01-31 23:59:59\n'
     assert api.post(EXPORTS, json=filters | layout, headers=key).json["id"] == 1
     assert api.post(EXPORTS, json=filters | layout | {"separator": ","}, headers=key).status_code == 422
+
+
+def test_spreadsheets_are_in_their_owners_zone_unless_another_is_asked_for():
+    api, key = client(person(timezone="America/New_York")), {"Idempotency-Key": "abc"}
+    api.post("/api/v1/tasks", json={"title": "Tax", "due_at": "2040-01-15"})
+    api.post(EXPORTS, headers=key)
+    for body in ({"format": "xlsx"}, {"format": "jsonl"}, {"timezone": "UTC"}):
+        api.post(EXPORTS, json=body)
+    api.patch("/api/v1/me", json={"timezone": "Asia/Tokyo"})
+    work_off()
+
+    default, xlsx, jsonl, in_utc = (api.get(f"{EXPORTS}/{each}/download") for each in range(1, 5))
+    assert "2040-01-15 23:59:59" in default.text
+    assert str(openpyxl.load_workbook(io.BytesIO(xlsx.data)).active["G2"].value) == "2040-01-15 23:59:59"
+    assert all("2040-01-16 04:59:59" in each.text for each in (jsonl, in_utc))
+    assert [each["timezone"] for each in api.get(EXPORTS).json["data"]] == ["UTC"] * 2 + ["America/New_York"] * 2
+    assert api.post(EXPORTS, headers=key).json["id"] == 1
+    assert api.post(EXPORTS, headers=key, json={"timezone": "UTC"}).status_code == 422
 
 
 def test_layout_that_cannot_be_made_is_refused_with_the_cause():
