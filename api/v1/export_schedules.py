@@ -1,3 +1,5 @@
+from typing import Literal
+
 from apiflask import EmptySchema
 from flask import url_for
 from pydantic import BaseModel, Field
@@ -19,6 +21,7 @@ class ExportSchedule(ExportChoices):
     id: int
     cron: str
     paused: bool
+    paused_by: Literal["owner", "operator"] | None = Field(description="Only an operator ends an operator's pause.")
     next_due: Time | None = Field(description="None while it is paused.")
     last_export_id: int | None = Field(description="The newest of its exports that still exists.")
     entry: str = Field(description="Its name in the schedule, for `taskflow schedule:why`.")
@@ -64,6 +67,7 @@ def show(id: int) -> ExportSchedule:
 @blueprint.patch("/export-schedules/<int:id>")
 @blueprint.input(ScheduleChanges, arg_name="given")
 @blueprint.output(ExportSchedule)
+@blueprint.doc(responses={409: "An operator has removed it, or has paused it and this would continue it."})
 def change(id: int, given: BaseModel) -> ExportSchedule:
     """Change, pause or continue a recurring export"""
     with transaction() as db:

@@ -1,9 +1,9 @@
-"""Recurring exports, as their owner sees them. Each has an entry in the engine's schedule, which holds its pause."""
+"""Recurring exports, as their owner sees them. Each has an entry in the engine's schedule, which holds its pauses."""
 
 from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, Field, StringConstraints, create_model
 from sqlalchemy import func, select
@@ -19,7 +19,7 @@ from taskflow.jobs.definition import Job
 from taskflow.ledger.switches import is_on
 from taskflow.schedule import next_slots, operations, schedule_clock
 from taskflow.schedule.catalogue import entries_named
-from taskflow.schedule.decisions import entry_pause
+from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause
 
 MAX_SCHEDULES = 10
 MIN_GAP = timedelta(hours=1)
@@ -56,6 +56,7 @@ ScheduleChanges = create_model(
 
 class Standing(NamedTuple):
     paused: bool
+    paused_by: Literal["owner", "operator"] | None
     next_due: datetime | None
     last_export_id: int | None
 
@@ -74,7 +75,11 @@ def change_schedule(db: Session, user: User, schedule_id: int, given: BaseModel,
     lock(db, f"exports of {user.id}")
     schedule = get_schedule(db, user, schedule_id)
     changes = given.model_dump(mode="json", exclude_unset=True)
-    kept = schedule.export | {"cron": schedule.cron, "paused": standing_of(db, schedule).paused}
+    if not entries_named(db, [schedule.entry]):
+        raise Refused("An operator has removed this recurring export from the schedule, so it can only be deleted.")
+    if changes.get("paused") is False and _is_paused_by_operator(db, schedule):
+        raise Refused("An operator has paused this recurring export, and only an operator can continue it.")
+    kept = schedule.export | {"cron": schedule.cron, "paused": _is_paused_by_owner(db, schedule)}
     if changes.get("format", "csv") != "csv":
         del kept["separator"]
     _store(db, schedule, NewSchedule(**kept | changes), job)
@@ -102,15 +107,26 @@ def list_schedules(db: Session, user: User, *, after: int, limit: int) -> list[E
 
 
 def standing_of(db: Session, schedule: ExportSchedule) -> Standing:
-    """One whose entry an operator has removed counts as paused. Its owner can continue it."""
+    """One whose entry an operator has removed counts as paused by them."""
     entries = entries_named(db, [schedule.entry])
-    paused = not entries or is_on(db, entry_pause(schedule.entry))
-    next_due = None if paused else entries[0].timing.next_slot(schedule_clock.now(db))
-    return Standing(paused, next_due, db.scalar(select(func.max(Export.id)).where(*_made_by(schedule))))
+    last_export_id = db.scalar(select(func.max(Export.id)).where(*_made_by(schedule)))
+    if not entries or _is_paused_by_operator(db, schedule):
+        return Standing(True, "operator", None, last_export_id)
+    if _is_paused_by_owner(db, schedule):
+        return Standing(True, "owner", None, last_export_id)
+    return Standing(False, None, entries[0].timing.next_slot(schedule_clock.now(db)), last_export_id)
 
 
 def pending_export_of(db: Session, schedule: ExportSchedule) -> int | None:
     return db.scalar(select(Export.id).where(*_made_by(schedule), IS_PENDING).limit(1))
+
+
+def _is_paused_by_operator(db: Session, schedule: ExportSchedule) -> bool:
+    return is_on(db, entry_pause(schedule.entry)) or is_on(db, SCHEDULE_PAUSE)
+
+
+def _is_paused_by_owner(db: Session, schedule: ExportSchedule) -> bool:
+    return is_on(db, entry_pause(schedule.entry, by_owner=True))
 
 
 def _made_by(schedule: ExportSchedule) -> tuple[Any, ...]:
@@ -123,4 +139,4 @@ def _store(db: Session, schedule: ExportSchedule, given: NewSchedule, job: Job[.
     db.flush()
     arguments = {"schedule_id": schedule.id}
     operations.add(schedule.entry, job, given.cron, given.timezone, arguments=arguments, replace=True)
-    (operations.pause if given.paused else operations.resume)(schedule.entry)
+    (operations.pause if given.paused else operations.resume)(schedule.entry, by_owner=True)

@@ -96,7 +96,7 @@ def test_schedule_is_changed_field_by_field_and_only_by_its_owner(database, task
     assert made.json == made.json | {"timezone": "Asia/Tokyo", "notify": True, "paused": False, "entry": ENTRY}
     changed = api.patch(ONE, json={"format": "xlsx", "q": None, "paused": True}).json
     expected = {"format": "xlsx", "separator": ",", "filters": {"assigned_to": "me"}, "paused": True, "next_due": None}
-    assert changed == made.json | expected
+    assert changed == made.json | expected | {"paused_by": "owner"}
     for refused in ({"cron": None}, {"cron": "* * * * *"}, {"separator": ";"}, {"timezone": ""}, {"owner": 2}):
         assert api.patch(ONE, json=refused).status_code == 422
     assert (api.patch(ONE, json={}).json, api.get(SCHEDULES).json["data"]) == (changed, [changed])
@@ -104,12 +104,47 @@ def test_schedule_is_changed_field_by_field_and_only_by_its_owner(database, task
     assert root.get(SCHEDULES).json["data"] == []
 
     assert api.patch(ONE, json={"paused": False}).json["next_due"] == made.json["next_due"]
-    taskflow("schedule:remove", ENTRY)
-    assert api.get(ONE).json["paused"]
-    api.patch(ONE, json={"paused": False})
     assert ENTRY in taskflow("schedule:list")
     api.delete(ONE)
     assert (ENTRY in taskflow("schedule:list"), api.get(ONE).status_code) == (False, 404)
+
+
+@pytest.mark.parametrize("what", [[ENTRY], []])
+def test_only_an_operator_ends_an_operators_pause(at, taskflow, what):
+    ana = person()
+    task(ana, "Hers")
+    client(ana).post(SCHEDULES, json=MONDAYS)
+    taskflow("schedule:pause", *what)
+    refused = client(ana).patch(ONE, json={"paused": False, "q": "tax"})
+    assert (refused.status_code, "only an operator can continue it" in refused.json["error"]) == (409, True)
+    changed = client(ana).patch(ONE, json={"cron": "0 8 * * *"}).json
+    assert (changed["paused"], changed["paused_by"], "q" in changed["filters"]) == (True, "operator", False)
+    at("2027-03-20 07:00:01")
+    assert mailed_titles() == []
+
+    taskflow("schedule:continue", *what)
+    at("2027-03-21 07:00:01")
+    assert (mailed_titles(), client(ana).get(ONE).json["paused_by"]) == ([["Hers"]], None)
+
+
+def test_operator_does_not_end_an_owners_pause(at, taskflow):
+    ana = person()
+    client(ana).post(SCHEDULES, json=MONDAYS | {"paused": True})
+    taskflow("schedule:pause", ENTRY)
+    assert "still skipped. The entry is paused by its owner." in taskflow("schedule:continue", ENTRY)
+    at("2027-03-22 07:00:01")
+    assert (mailed_titles(), client(ana).get(ONE).json["paused_by"]) == ([], "owner")
+
+
+def test_owner_cannot_bring_back_what_an_operator_has_removed(taskflow):
+    api = client(person())
+    api.post(SCHEDULES, json=MONDAYS)
+    taskflow("schedule:remove", ENTRY)
+    for body in ({"paused": False}, {"cron": "@daily"}):
+        refused = api.patch(ONE, json=body)
+        assert (refused.status_code, "An operator has removed" in refused.json["error"]) == (409, True)
+    assert (ENTRY in taskflow("schedule:list"), api.get(ONE).json["paused_by"]) == (False, "operator")
+    assert api.delete(ONE).status_code == 204
 
 
 def test_number_and_frequency_are_limited():

@@ -20,9 +20,9 @@ MISSED = "No beat was alive, or it could not reach the database."
 EXCLUDED = "No beat was alive then, and the catch-up would have started at a time that the entry excludes."
 
 
-def entry_pause(name: str) -> str:
-    """The name of the switch that pauses this entry."""
-    return f"entry:{name}"
+def entry_pause(name: str, *, by_owner: bool = False) -> str:
+    """The name of a switch that pauses this entry. Operators have one and its owner another, which each lifts alone."""
+    return f"owner:{name}" if by_owner else f"entry:{name}"
 
 
 class LiveRun(NamedTuple):
@@ -54,6 +54,7 @@ def obstacle(entry: Entry, switches: Mapping[str, datetime]) -> tuple[str, datet
         return f"The environment is {settings().app_env}, not {' or '.join(entry.environments)}.", None
     for switch, applies, reason in (
         (entry_pause(entry.name), True, "The entry was paused."),
+        (entry_pause(entry.name, by_owner=True), True, "The entry was paused by its owner."),
         (SCHEDULE_PAUSE, not entry.when_paused, "The schedule was paused."),
         (MAINTENANCE, not entry.in_maintenance, "TaskFlow was in maintenance mode."),
     ):

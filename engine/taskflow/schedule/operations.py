@@ -44,7 +44,7 @@ class Listing:
     skipped_because: str | None
     next_due: datetime | None
     added: bool
-    #: Whether it was paused by name, and whether nothing else would skip its slots.
+    #: Whether an operator paused it by name, and whether nothing else would skip its slots.
     own_pause: bool
     only_own_pause: bool
     #: Whether it can be triggered and backfilled: its job exists, and this is one of its environments.
@@ -61,7 +61,8 @@ def list_entries(*, only: slice = slice(None), containing: str = "") -> list[Lis
 
 def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> Listing:
     timing, own_pause = entry.timing, entry_pause(entry.name) in switches
-    others = {name: switches[name] for name in (SCHEDULE_PAUSE, MAINTENANCE) if name in switches}
+    owners_pause = entry_pause(entry.name, by_owner=True)
+    others = {name: switches[name] for name in (owners_pause, SCHEDULE_PAUSE, MAINTENANCE) if name in switches}
     return Listing(
         name=entry.name,
         job=entry.job.name,
@@ -69,7 +70,7 @@ def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> List
         timezone=timing.timezone,
         words=timing.words(),
         description=entry.description,
-        paused=own_pause or (SCHEDULE_PAUSE in switches and not entry.when_paused),
+        paused=own_pause or owners_pause in switches or (SCHEDULE_PAUSE in switches and not entry.when_paused),
         skipped_because=present_obstacle(entry, switches),
         next_due=timing.next_slot(now),
         added=entry.added,
@@ -104,7 +105,8 @@ def remove(name: str) -> None:
         if not entry.added:
             raise Refused(f"{entry.name!r} is defined in code. Pause it, or drop it there with schedule.remove().")
         db.execute(delete(entries).where(entries.c.name == entry.name))
-        turn_off(db, entry_pause(entry.name))
+        for by_owner in (False, True):
+            turn_off(db, entry_pause(entry.name, by_owner=by_owner))
 
 
 def clear_cache() -> int:

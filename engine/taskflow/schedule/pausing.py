@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
 from taskflow.database.transactions import open_transaction
-from taskflow.errors import Refused
+from taskflow.errors import BadInput, Refused
 from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
@@ -21,19 +21,24 @@ from taskflow.schedule.tables import entries
 from taskflow.schedule.timing import stored_timing
 
 
-def pause(name: str | None = None) -> bool:
-    """Skip the slots of one entry, or of all. False means that it was paused already."""
+def pause(name: str | None = None, *, by_owner: bool = False) -> bool:
+    """Skip the slots of one entry, or of all. False means that it was paused already.
+
+    `by_owner` is for the person whom an entry serves. Their pause and an operator's are apart, and either holds it.
+    """
     with transaction() as db:
-        return turn_on(db, SCHEDULE_PAUSE if name is None else entry_pause(name_meant(db, name)))
+        if name is None:
+            return turn_on(db, _whole_pause(by_owner))
+        return turn_on(db, entry_pause(name_meant(db, name), by_owner=by_owner))
 
 
-def resume(name: str | None = None) -> bool:
-    """Undo `pause` with the same argument. False means that it was not paused."""
+def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
+    """Undo `pause` with the same arguments. False means that it was not paused."""
     if name is None:
-        return _lift(SCHEDULE_PAUSE)
+        return _lift(_whole_pause(by_owner))
     with transaction() as db:
         meant = name_meant(db, name)
-        return _lift(entry_pause(meant), only=meant)
+        return _lift(entry_pause(meant, by_owner=by_owner), only=meant)
 
 
 def down() -> bool:
@@ -46,7 +51,7 @@ def up() -> bool:
 
 
 def paused_entries(switches: Mapping[str, datetime]) -> list[str]:
-    """Those that were paused by name."""
+    """Those that an operator has paused by name."""
     prefix = entry_pause("")
     return sorted(each.removeprefix(prefix) for each in switches if each.startswith(prefix))
 
@@ -59,6 +64,12 @@ def name_meant(db: Session, name: str) -> str:
         if meant := meant_by(name, [*db.scalars(select(entries.c.name)), *paused_entries(switched_on(db))]):
             return meant
         raise
+
+
+def _whole_pause(by_owner: bool) -> str:
+    if by_owner:
+        raise BadInput("by_owner needs the name of an entry. Only an operator pauses the whole schedule.")
+    return SCHEDULE_PAUSE
 
 
 def _lift(switch: str, *, only: str | None = None) -> bool:

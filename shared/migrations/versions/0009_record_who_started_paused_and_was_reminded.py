@@ -17,3 +17,13 @@ def upgrade() -> None:
         sa.Column("token_id", _ID, nullable=False),
         sa.PrimaryKeyConstraint("run_id", name=op.f("service_run_starters_pkey")),
     )
+    _give_owners_their_pauses()
+
+
+def _give_owners_their_pauses() -> None:
+    """Nothing says who paused one, so it counts as paused by both, and neither starts what the other stopped."""
+    op.execute(
+        "INSERT INTO taskflow_switches (name, since) "
+        "SELECT 'owner:export-schedule:' || schedule.id, pause.since FROM service_export_schedules AS schedule "
+        "JOIN taskflow_switches AS pause ON pause.name = 'entry:export-schedule:' || schedule.id"
+    )

@@ -165,3 +165,14 @@ def test_entry_of_the_first_release_runs_as_before_even_with_a_wide_step(empty_d
     assert (entry.job, entry.cron, entry.next_due.minute) == ("tasks:remind", "*/90 * * * *", 0)
     request.getfixturevalue("clockwork").tick(clock.iso(entry.next_due))
     assert [(each.job, each.state) for each in all_runs(schedule="old")] == [("tasks:remind", "queued")]
+
+
+def test_owners_pause_shows_and_goes_with_its_entry(greet):
+    operations.add("it", "greet Ana", "0 * * * *")
+    operations.pause("it", by_owner=True)
+    assert (operations.resume("it"), listed()) == (False, [("it", "0 * * * *", True)])
+    operations.remove("it")
+    operations.add("it", "greet Ana", "0 * * * *")
+    assert listed() == [("it", "0 * * * *", False)]
+    with pytest.raises(BadInput, match="needs the name of an entry"):
+        operations.resume(by_owner=True)
