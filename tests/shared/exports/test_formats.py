@@ -91,7 +91,7 @@ def test_formulas_are_defused_in_csv_only(database):
 
 
 def test_no_cell_is_a_formula_whichever_separator_the_file_is_opened_with(database):
-    eve = person("Eve;=1", email="eve@example.com")
+    eve = person("=Eve;=1", email="eve@example.com")
     defused = {
         "a;=1+1": "a;'=1+1",
         "a\n=2+2\r\n- b\r@c": "a\n'=2+2\r\n'- b\r'@c",
@@ -104,6 +104,7 @@ def test_no_cell_is_a_formula_whichever_separator_the_file_is_opened_with(databa
         task(eve, title, to=eve, description=title)
     for separator in ",;\t":
         data = export(eve, "csv", {"separator": separator})
+        assert formulas_in(export(eve, "csv", {"separator": separator, "columns": ["creator", "title"]})) == []
         assert (formulas_in(data), [row["title"] for row in csv_rows(data, separator)]) == ([], [*defused.values()])
 
 
