@@ -5,9 +5,10 @@ from flask import Response, g, render_template, request
 
 from api.downloads import download
 from shared.exports.links import download_of
-from shared.users.accounts import OwnChanges, update_user
+from shared.users.accounts import OwnChanges
 from shared.users.tokens import unsubscriber
 from taskflow.database import reading, transaction
+from workers.jobs.remind import update_user_and_reminders
 
 blueprint = APIBlueprint("links", __name__, enable_openapi=False)
 
@@ -30,7 +31,7 @@ def ask_to_unsubscribe() -> str:
 def unsubscribe() -> str:
     undo = "undo" in request.form
     with transaction() as db:
-        user = update_user(db, unsubscriber(db, _token()).id, OwnChanges(reminders=undo))
+        user = update_user_and_reminders(db, unsubscriber(db, _token()).id, OwnChanges(reminders=undo))
     return render_template("pages/unsubscribe.html", user=user, undone=undo)
 
 

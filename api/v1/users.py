@@ -3,7 +3,7 @@ from pydantic import BaseModel, Field
 from api.admission import hashes_passwords
 from api.credentials import client_address
 from api.v1.base import Output, PageQuery, Secret, api_blueprint, bearer, caller
-from shared.users.accounts import NewUser, OwnChanges, UserChanges, create_user, list_users, update_user
+from shared.users.accounts import NewUser, OwnChanges, UserChanges, create_user, list_users
 from shared.users.login import confirm_password
 from shared.users.permissions import allow_login_to_change, allow_program_to_change, allow_program_to_create
 from shared.users.tables import User
@@ -11,7 +11,7 @@ from shared.users.tokens import login_token
 from taskflow.database import reading, transaction
 from taskflow.errors import Forbidden
 from workers.jobs.login_changed import announce_change
-from workers.jobs.remind import follow_reminder_time
+from workers.jobs.remind import update_user_and_reminders
 from workers.jobs.welcome import welcome
 
 blueprint = api_blueprint("users")
@@ -139,6 +139,4 @@ def _change(user_id: int, given: ConfirmedChanges) -> User:
         announce_change(user, given)
 
     with transaction() as db:
-        user = update_user(db, user_id, given, before)
-        follow_reminder_time(db, user, given)
-    return user
+        return update_user_and_reminders(db, user_id, given, before)

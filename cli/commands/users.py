@@ -6,12 +6,12 @@ import click
 
 from cli.base import command
 from shared.users import tokens
-from shared.users.accounts import NewUser, UserChanges, create_user, update_user, user_by_email
+from shared.users.accounts import NewUser, UserChanges, create_user, user_by_email
 from taskflow.cli.base import ID, json_option, show
 from taskflow.database import reading, transaction
 from taskflow.errors import BadInput
 from workers.jobs.login_changed import announce_change
-from workers.jobs.remind import follow_reminder_time
+from workers.jobs.remind import update_user_and_reminders
 
 
 @command("users:create")
@@ -44,8 +44,8 @@ def users_update(address: str, **given: Any) -> None:
         raise BadInput("Say what to change, such as --password, --admin or --inactive.")
     wanted = UserChanges(**changes)
     with transaction() as db:
-        user = update_user(db, user_by_email(db, address).id, wanted, lambda old: announce_change(old, wanted))
-        follow_reminder_time(db, user, wanted)
+        user_id = user_by_email(db, address).id
+        user = update_user_and_reminders(db, user_id, wanted, lambda old: announce_change(old, wanted))
     click.echo(f"Changed {', '.join(changes)} of {user.email}.")
 
 

@@ -82,10 +82,10 @@ def run_series() -> str:
     return hashlib.sha256(f"{attempt.id} {attempt.claim.arguments}".encode()).hexdigest()[:32]
 
 
-def send(mail: Mail) -> None:
-    """Send it unless it has been sent, and record the server's answer. Raises a `MailError` if it fails."""
+def send(mail: Mail) -> bool:
+    """Send it and record the server's answer. False means that it was sent before. Raises a `MailError` if it fails."""
     if mail.may_repeat and _was_sent(mail):
-        return
+        return False
     try:
         answer, file = transmit(mail)
     except MailError as error:
@@ -96,6 +96,7 @@ def send(mail: Mail) -> None:
         _record(mail, error.status, str(error))
         raise
     _record(mail, SENT, answer, file)
+    return True
 
 
 def transmit(mail: Mail) -> tuple[str, str | None]:

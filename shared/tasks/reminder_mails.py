@@ -11,16 +11,9 @@ from sqlalchemy import ColumnElement, Row, Select, bindparam, func, select, upda
 from shared.mail.message import Mail
 from shared.mail.sending import render, run_series
 from shared.settings import settings
+from shared.tasks.reminded import Listed, mark_as_listed
 from shared.tasks.reminder_times import first_after_today, start_of_today, timing_of
-from shared.tasks.reminders import (
-    FIRST_LOOK_BACK,
-    INSTANT,
-    IS_THEIRS_AND_OPEN,
-    IS_WANTED,
-    NOW,
-    UNTIL,
-    start_of_reminder,
-)
+from shared.tasks.reminders import FIRST_LOOK_BACK, IS_THEIRS_AND_OPEN, IS_WANTED, NOW, UNTIL, is_missed
 from shared.tasks.tables import Task
 from shared.users.tables import User
 from shared.users.tokens import unsubscribe_token
@@ -42,6 +35,8 @@ class Reminder(NamedTuple):
     mail: Mail
     #: New values for the user's columns that say what they have been told.
     marks: dict[str, datetime]
+    #: The tasks that no later reminder has to make up for, once this one is sent.
+    listed: Sequence[Listed]
 
 
 def reminders(ids: Sequence[int], until: datetime, series: str | None, run_id: int | None = None) -> Iterator[Reminder]:
@@ -63,11 +58,11 @@ def reminders(ids: Sequence[int], until: datetime, series: str | None, run_id: i
             continue
         checked_at = user.overdue_checked_at or now - FIRST_LOOK_BACK
         if due[user.id] or any(row.due_at >= checked_at for row in overdue[user.id]):
-            marks = {"overdue_checked_at": now}
-            marks |= {"reminded_at": now, "unreminded_from": until + INSTANT} if daily else {}
+            marks = {"overdue_checked_at": now} | ({"reminded_at": now} if daily else {})
+            listed = [Listed(row.id, user.id, row.due_at) for row in due[user.id]] if daily else []
             # Each day's is a mail of its own, or yesterday's delivery would be taken for today's.
             its_series = f"{series or run_series()} {start_of_today(user.timezone, now)}" if daily else series
-            yield Reminder(user.id, _mail(user, due[user.id], overdue[user.id], now, its_series), marks)
+            yield Reminder(user.id, _mail(user, due[user.id], overdue[user.id], now, its_series), marks, listed)
 
 
 def mark_as_told(sent: Sequence[Reminder]) -> None:
@@ -75,6 +70,7 @@ def mark_as_told(sent: Sequence[Reminder]) -> None:
     if sent:
         with transaction() as db:
             db.connection().execute(_MARK, [{**each.marks, "user_id": each.user_id} for each in sent])
+            mark_as_listed(db, [task for each in sent for task in each.listed])
 
 
 def _mail(user: User, due: Rows, overdue: Rows, now: datetime, series: str | None) -> Mail:
@@ -83,36 +79,42 @@ def _mail(user: User, due: Rows, overdue: Rows, now: datetime, series: str | Non
     def spelled(rows: Rows) -> list[tuple[str, str]]:
         return [(row.title, f"{row.due_at.astimezone(zone):%Y-%m-%d %H:%M:%S}") for row in rows]
 
+    def more(rows: Rows) -> int:
+        return int(rows[0].total) - len(rows) if rows else 0
+
+    ahead, missed = [row for row in due if row.due_at >= now], [row for row in due if row.due_at < now]
     return render(
         "reminder",
         to=user,
         series=series,
         unsubscribe=f"{settings().app_url}/unsubscribe?token={unsubscribe_token(user)}",
-        tasks=spelled([row for row in due if row.due_at >= now]),
-        missed=spelled([row for row in due if row.due_at < now]),
-        more=due[0].total - len(due) if due else 0,
+        tasks=spelled(ahead),
+        more=more(ahead),
+        missed=spelled(missed),
+        more_missed=more(missed),
         overdue=spelled(overdue),
-        more_overdue=overdue[0].total - len(overdue) if overdue else 0,
+        more_overdue=more(overdue),
     )
 
 
 @cache
 def _due(daily: bool) -> Select[*tuple[Any, ...]]:
-    # After a long outage, what was missed must not crowd out what can still be done in time.
-    in_order = [Task.due_at < NOW, Task.due_at]
-    return _first_of_each(Task.due_at.between(start_of_reminder(daily=daily), UNTIL), in_order, MAX_LISTED)
+    is_due = (Task.due_at <= UNTIL) & ((Task.due_at >= NOW) | is_missed(daily=daily))
+    return _first_of_each(is_due, Task.due_at.asc(), MAX_LISTED)
 
 
 @cache
 def _overdue(daily: bool) -> Select[*tuple[Any, ...]]:
-    is_overdue = User.overdue_reminders & (Task.due_at < start_of_reminder(daily=daily))
-    return _first_of_each(is_overdue, [Task.due_at.desc()], MAX_OVERDUE_LISTED)
+    is_overdue = User.overdue_reminders & (Task.due_at < NOW) & ~is_missed(daily=daily)
+    return _first_of_each(is_overdue, Task.due_at.desc(), MAX_OVERDUE_LISTED)
 
 
-def _first_of_each(which: ColumnElement[bool], order: Sequence[Any], limit: int) -> Select[*tuple[Any, ...]]:
-    place = func.row_number().over(partition_by=User.id, order_by=[*order, Task.id]).label("place")
-    total = func.count().over(partition_by=User.id).label("total")
-    theirs = select(Task.assigned_to, Task.title, Task.due_at, place, total).join(User, IS_THEIRS_AND_OPEN)
+def _first_of_each(which: ColumnElement[bool], order: ColumnElement[Any], limit: int) -> Select[*tuple[Any, ...]]:
+    # What is past has a limit of its own, so that it and what is ahead never crowd each other out.
+    lists = (User.id, Task.due_at < NOW)
+    place = func.row_number().over(partition_by=lists, order_by=[order, Task.id]).label("place")
+    total = func.count().over(partition_by=lists).label("total")
+    theirs = select(Task.id, Task.assigned_to, Task.title, Task.due_at, place, total).join(User, IS_THEIRS_AND_OPEN)
     tasks = theirs.where(_THESE, which).subquery()
     return select(tasks).where(tasks.c.place <= limit).order_by(tasks.c.place)
 

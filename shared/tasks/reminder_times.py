@@ -40,10 +40,8 @@ def first_after_today(timing: Timing, timezone: str, now: datetime) -> datetime:
     return _first_from(timing, _today(timezone, now) + timedelta(days=1), timezone)
 
 
-def is_today_left_out(timing: Timing, timezone: str, expected: datetime, now: datetime) -> bool:
-    """Whether a reminder was expected today, and `timing` has no slot left for it."""
-    is_over = timing.next_slot(now) == first_after_today(timing, timezone, now)
-    return is_over and _today(timezone, expected) <= _today(timezone, now)
+def has_passed_today(timing: Timing, timezone: str, now: datetime) -> bool:
+    return _first_from(timing, _today(timezone, now), timezone) <= now
 
 
 def _today(timezone: str, now: datetime) -> date:

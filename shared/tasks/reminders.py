@@ -1,27 +1,26 @@
-"""Who is to be reminded. A daily reminder starts where the person's last one ended, and any other starts now."""
+"""Who is to be reminded. A daily reminder also makes up for the tasks that fell due before one listed them."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, case, func, literal, select, update
+from sqlalchemy import ColumnElement, bindparam, false, func, literal, select, update
 
+from shared.tasks.reminded import IS_OPEN, IS_UNLISTED
 from shared.tasks.reminder_times import first_after_today, start_of_today, timing_of
 from shared.tasks.tables import Task
 from shared.users.tables import User
 from taskflow import clock
 from taskflow.database import reading, transaction
-from taskflow.database.schema import Instant, among, earlier
+from taskflow.database.schema import Instant, among
 
 BATCH = 1000
-#: A reminder includes its end, so the next one starts this much later.
-INSTANT = timedelta(microseconds=1)
 #: Until someone's overdue tasks have been checked once, those of this long count as new.
 FIRST_LOOK_BACK = timedelta(days=1)
 
 NOW, UNTIL = (bindparam(name, type_=Instant()) for name in ("now", "until"))
 IS_WANTED = User.active & User.reminders
-IS_THEIRS_AND_OPEN = (Task.assigned_to == User.id) & (Task.status != "done")
+IS_THEIRS_AND_OPEN = (Task.assigned_to == User.id) & IS_OPEN
 
 
 class Assignee(NamedTuple):
@@ -33,8 +32,8 @@ class Assignee(NamedTuple):
     until: datetime
 
 
-def start_of_reminder(*, daily: bool) -> ColumnElement[datetime]:
-    return earlier(NOW, User.unreminded_from.expression) if daily else NOW
+def is_missed(*, daily: bool) -> ColumnElement[bool]:
+    return (Task.due_at < NOW) & IS_UNLISTED if daily else false()
 
 
 def assignees_to_remind(until: datetime) -> list[Assignee]:
@@ -61,8 +60,8 @@ def claim_todays_reminders(who: ColumnElement[bool], run_id: int) -> list[Assign
 
 def _people(who: ColumnElement[bool], now: datetime, until: datetime, *, daily: bool) -> Iterator[list[Assignee]]:
     checked_at = func.coalesce(User.overdue_checked_at, literal(now - FIRST_LOOK_BACK, Instant()))
-    start = earlier(start_of_reminder(daily=daily), case((User.overdue_reminders, checked_at)))
-    reasons = IS_WANTED & IS_THEIRS_AND_OPEN & Task.due_at.between(start, UNTIL)
+    is_news = (Task.due_at >= NOW) | is_missed(daily=daily) | (User.overdue_reminders & (Task.due_at >= checked_at))
+    reasons = IS_WANTED & IS_THEIRS_AND_OPEN & (Task.due_at <= UNTIL) & is_news
     count = select(func.count()).select_from(Task).where(reasons).scalar_subquery()
     query = select(User.id, User.name, User.email, count).where(who).order_by(User.id).limit(BATCH)
     after = 0
@@ -78,9 +77,8 @@ def _people(who: ColumnElement[bool], now: datetime, until: datetime, *, daily: 
 def _claim(batch: list[Assignee], owed: ColumnElement[bool], run_id: int, now: datetime) -> list[Assignee]:
     """`owed` is asked again, so that of two runs only one gets a person."""
     theirs = update(User).where(owed, among(User.id.expression, "ids"))
-    since = func.coalesce(User.unreminded_from, literal(now, Instant()))
-    to_mail = theirs.values(reminder_run=run_id, reminded_at=now, unreminded_from=since).returning(User.id)
-    up_to_date = theirs.values(overdue_checked_at=now, unreminded_from=batch[0].until + INSTANT)
+    to_mail = theirs.values(reminder_run=run_id, reminded_at=now).returning(User.id)
+    up_to_date = theirs.values(overdue_checked_at=now)
     with transaction() as db:
         taken = set(db.connection().scalars(to_mail, {"ids": [each.id for each in batch if each.tasks]}))
         db.connection().execute(up_to_date, {"ids": [each.id for each in batch if not each.tasks]})

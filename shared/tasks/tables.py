@@ -33,6 +33,9 @@ class Task(Base):
     created_at: Mapped[datetime] = mapped_column(default=clock.now)
     #: None until its first change.
     changed_at: Mapped[datetime | None] = mapped_column(onupdate=clock.now)
+    #: The assignee and the due time with which a daily reminder last listed it.
+    reminded_user: Mapped[int | None]
+    reminded_due: Mapped[datetime | None]
 
     @property
     def updated_at(self) -> datetime:

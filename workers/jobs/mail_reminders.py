@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -10,9 +11,8 @@ from sqlalchemy import case, func, select
 
 from shared.mail.errors import MailError
 from shared.mail.history import accepted_by_recipient
-from shared.mail.message import Mail
 from shared.mail.sending import PATIENT, run_series, send
-from shared.tasks.reminder_mails import mark_as_told, reminders
+from shared.tasks.reminder_mails import Reminder, mark_as_told, reminders
 from shared.tasks.reminders import Assignee
 from taskflow import Part, Postpone, RunFailed, Skip, current_run, job
 from taskflow.database import reading
@@ -50,11 +50,9 @@ def mail_batch(user_ids: list[int], until: datetime, series: str | None, claimed
 
 def send_one(user_id: int, until: datetime, series: str | None, claimed_by: int | None = None) -> bool:
     """False if nothing is left to say."""
-    found = list(reminders([user_id], until, series, claimed_by))
-    for each in found:
-        send(each.mail)
-    mark_as_told(found)
-    return bool(found)
+    sent = [_sent(each) for each in reminders([user_id], until, series, claimed_by)]
+    mark_as_told(sent)
+    return bool(sent)
 
 
 def mails_to(assignees: Sequence[Assignee], series: str | None, claimed_by: int | None) -> Iterator[Part]:
@@ -108,18 +106,16 @@ def _try_each(
     sent, left = [], []
     try:
         for each in reminders(user_ids, until, series, claimed_by):
-            if time.monotonic() < deadline and _is_accepted(replace(each.mail, may_repeat=may_repeat)):
-                sent.append(each)
-            else:
-                left.append(each.user_id)
+            if time.monotonic() < deadline:
+                with suppress(MailError):
+                    sent.append(_sent(each._replace(mail=replace(each.mail, may_repeat=may_repeat))))
+                    continue
+            left.append(each.user_id)
     finally:
         mark_as_told(sent)
     return len(sent), left
 
 
-def _is_accepted(mail: Mail) -> bool:
-    try:
-        send(mail)
-    except MailError:
-        return False
-    return True
+def _sent(reminder: Reminder) -> Reminder:
+    """If an earlier attempt sent it, that mail may have listed other tasks, so none counts as listed."""
+    return reminder if send(reminder.mail) else reminder._replace(listed=[])

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Annotated
 
@@ -8,16 +8,17 @@ from sqlalchemy.orm import Session
 
 from shared.mail.errors import MailError
 from shared.mail.sending import run_series
-from shared.tasks.reminder_times import DEFAULT_ENTRY, cron_of, default_timing, is_today_left_out, timing_of
+from shared.tasks.reminded import drop_backlog
+from shared.tasks.reminder_times import DEFAULT_ENTRY, cron_of, default_timing, has_passed_today, timing_of
 from shared.tasks.reminders import Assignee, assignees_to_remind, claim_todays_reminders
-from shared.users.accounts import OwnChanges
+from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.switches import MAINTENANCE, switched_on
+from taskflow.ledger.switches import MAINTENANCE, is_on, switched_on
 from taskflow.schedule import operations
 from taskflow.schedule.catalogue import entries_named, entry_names
-from taskflow.schedule.decisions import present_obstacle
+from taskflow.schedule.decisions import entry_pause, present_obstacle
 from taskflow.text_table import text_table
 from workers.jobs.mail_reminders import Tally, mails_to, send_one, tally
 
@@ -50,25 +51,47 @@ def remind_today(user_id: int) -> Tally:
     return _gather(_unless_stopped(_daily_mails(User.id == user_id)))
 
 
-def follow_reminder_time(db: Session, user: User, given: OwnChanges) -> None:
-    """Call it in the change's transaction, once `user` has changed."""
-    if not given.model_fields_set & {"reminder_time", "timezone"}:
-        return
+def update_user_and_reminders(
+    db: Session, user_id: int, given: OwnChanges, before: Callable[[User], None] = lambda _: None
+) -> User:
+    """Like `update_user`, and their reminders follow the change."""
+    changed: set[str] = set()
+
+    def compare(unchanged: User) -> None:
+        before(unchanged)
+        changed.update(given.differences_from(unchanged))
+
+    user = update_user(db, user_id, given, compare)
+    if changed & {"active", "reminders"} and user.active and user.reminders:
+        drop_backlog(db, user.id)
+    if changed & {"reminder_time", "timezone"}:
+        _follow_the_move(db, user)
+    return user
+
+
+def _follow_the_move(db: Session, user: User) -> None:
     _keep_an_entry_for_each_choice(db)
-    timing, default = timing_of(user.reminder_time, user.timezone), default_timing()
-    expected = user.unreminded_from or (default.next_slot(user.created_at) if default else None)
-    if timing and expected and is_today_left_out(timing, user.timezone, expected, clock.now()):
+    if user.reminder_time and is_on(db, entry_pause(_entry_of(user.reminder_time, user.timezone))):
+        return
+    timing = timing_of(user.reminder_time, user.timezone)
+    # The run finds out whether they have had today's.
+    if timing and has_passed_today(timing, user.timezone, clock.now()):
         remind_today.using(unique=user.id).dispatch(user.id)
+
+
+def _entry_of(time: str, timezone: str) -> str:
+    return f"{remind_at.name} {time} {timezone}"
 
 
 def _keep_an_entry_for_each_choice(db: Session) -> None:
     """So a run starts only at a time that someone has chosen, and `schedule:why` answers for it."""
     lock(db, "reminder times")
     choices = db.execute(select(User.reminder_time, User.timezone).where(User.reminder_time.is_not(None)).distinct())
-    wanted = {f"{remind_at.name} {time} {timezone}": (str(time), timezone) for time, timezone in choices}
+    wanted = {_entry_of(str(time), timezone): (str(time), timezone) for time, timezone in choices}
     present = {name for name in entry_names(db) if name.startswith(f"{remind_at.name} ")}
     for name in present - wanted.keys():
-        operations.remove(name)
+        if not is_on(db, entry_pause(name)):  # or a user could end an operator's pause, by leaving and coming back
+            operations.remove(name)
     for name in wanted.keys() - present:
         time, timezone = wanted[name]
         operations.add(name, remind_at, cron_of(time), timezone, arguments={"time": time, "timezone": timezone})

@@ -12,7 +12,7 @@ from sqlalchemy import func, insert, select
 from shared.mail.sending import outbox
 from shared.migrations import migrate
 from shared.tasks.tables import Task
-from shared.users.accounts import OwnChanges, update_user
+from shared.users.accounts import OwnChanges
 from shared.users.tables import User
 from taskflow import clock
 from taskflow.beat.planning import Beat
@@ -29,8 +29,9 @@ from tests.support.mail_server import text_of
 from tests.support.people import client, person, task
 from tests.support.release import on_first_release
 from tests.support.site import configure
+from workers.jobs import mail_reminders
 from workers.jobs.mail_reminders import mail_reminder
-from workers.jobs.remind import follow_reminder_time
+from workers.jobs.remind import update_user_and_reminders
 
 LA, TOKYO = "America/Los_Angeles", "Asia/Tokyo"
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -81,7 +82,7 @@ def site(monkeypatch):
 def choose(user, **choices):
     given = OwnChanges(**choices)
     with transaction() as db:
-        follow_reminder_time(db, update_user(db, user.id, given), given)
+        update_user_and_reminders(db, user.id, given)
 
 
 def busy(user, start, end, every):
@@ -119,10 +120,10 @@ def test_each_person_is_reminded_at_their_own_time_and_no_run_starts_between(dat
         busy(user, at("04 00:30"), at("08 00:00"), 6 * HOUR)
     site.run_until(at("06 00:00"))
 
-    assert times(ana, LA) == ["04 08:00", "05 08:00"]
+    assert times(ana, LA) == ["03 16:00", "04 08:00", "05 08:00"]
     assert times(ben, LA) == ["04 01:00", "05 01:00"]
     assert times(cleo, TOKYO) == ["04 09:00", "05 08:00", "06 08:00"]
-    assert len(all_runs()) == 14
+    assert len(all_runs()) == 16
 
 
 def test_time_of_day_is_read_as_people_type_it():
@@ -179,6 +180,94 @@ def test_newcomer_who_chooses_a_time_that_has_passed_still_gets_todays(site):
     choose(ana, reminder_time="08:00")
     site.run_until(at("05 12:00"))
     assert (times(ana), listed(outbox[0])) == (["04 08:30"], ["Today"])
+
+
+@pytest.mark.parametrize("joined", ["04 00:00", "04 10:00"])
+def test_move_to_a_time_that_has_passed_brings_todays_at_once_and_only_once(site, joined):
+    site.start()
+    site.run_until(at(joined))
+    ana = person()
+    site.run_until(at("04 12:00"))
+    task(ana, "Today", to=ana, due_at=at("04 15:00"))
+    for time in ("11:00", "10:00"):
+        choose(ana, reminder_time=time)
+        site.work()
+    site.run_until(at("05 12:00"))
+    assert (times(ana), listed(outbox[0])) == (["04 12:00"], ["Today"])
+
+
+def test_task_that_comes_between_two_reminders_is_in_the_second_and_in_no_later_one(database, site):
+    site.start()
+    ana, ben = person(), person("Ben")
+    moved = task(ana, "Moved", to=ana, due_at=at("04 10:00"))
+    handed_on = task(ana, "Handed on", to=ben, due_at=at("04 11:00"))
+    reopened = task(ana, "Reopened", to=ana, due_at=at("04 12:00"), status="done")
+    task(ana, "Told", to=ana, due_at=at("04 13:00"))
+    site.run_until(at("04 14:00"))
+    api = client(ana)
+    api.post("/api/v1/tasks", json={"title": "New", "assigned_to": ana.id, "due_at": "2027-01-04 16:00"})
+    changes = {moved: {"due_at": "2027-01-04 15:00"}, handed_on: {"assigned_to": ana.id}, reopened: {"status": "todo"}}
+    for each, body in changes.items():
+        api.patch(f"/api/v1/tasks/{each.id}", json=body)
+    site.run_until(at("07 00:00"))
+
+    expected = [["Moved", "Told"], ["Handed on", "Reopened", "Moved", "New"]]
+    assert [listed(mail) for _, mail in mails(ana)] == expected
+    assert "These fell due since your last reminder.\n\n- Handed on" in text_of(outbox[-1])
+    assert client(ana).get(f"/api/v1/tasks/{moved.id}").json["updated_at"] == "2027-01-04 14:00:00"
+
+
+def test_choices_that_are_sent_again_unchanged_bring_no_mail_and_lose_no_task(site):
+    site.start()
+    choose(ana := person(), reminder_time="08:00")
+    site.run_until(at("04 12:00"))
+    task(ana, "Missed", to=ana, due_at=at("04 13:00"))
+    site.run_until(at("04 14:00"))
+    choose(ana, reminder_time="08:00", reminders=True)
+    site.run_until(at("06 00:00"))
+    assert (times(ana), listed(outbox[0])) == (["05 08:00"], ["Missed"])
+
+
+def test_task_that_a_move_to_a_later_hour_passes_is_in_that_reminder(site):
+    site.start()
+    task(ana := person(), "Passed", to=ana, due_at=at("04 12:00"))
+    choose(ana, reminder_time="18:00")
+    site.run_until(at("06 00:00"))
+    assert (times(ana), listed(outbox[0])) == (["04 18:00"], ["Passed"])
+
+
+def test_tasks_that_a_full_reminder_only_counts_are_listed_in_the_next(site):
+    site.start()
+    dues = busy(ana := person(), at("04 10:00"), at("06 08:00"), timedelta(minutes=23))
+    site.run_until(at("08 00:00"))
+    assert sorted(title for mail in outbox for title in listed(mail)) == list(map(clock.iso, dues))
+    assert (times(ana), "And 11 more." in text_of(outbox[0])) == (["04 09:00", "05 09:00", "06 09:00"], True)
+
+
+def test_task_that_comes_between_a_mail_and_its_repeated_attempt_is_not_taken_for_listed(site, monkeypatch):
+    site.start()
+    task(ana := person(), "First", to=ana, due_at=at("04 15:00"))
+    site.run_until(at("04 09:00"), works=False)
+    one_attempt(all_runs()[0].id)
+    with monkeypatch.context() as dying:
+        dying.setattr(mail_reminders, "mark_as_told", lambda sent: 1 / 0)
+        one_attempt(all_runs()[1].id)
+    task(ana, "Second", to=ana, due_at=at("04 16:00"))
+    site.run_until(at("06 00:00"))
+    assert [listed(mail) for mail in outbox] == [["First"], ["First", "Second"]]
+
+
+def test_user_cannot_end_an_operators_pause_of_their_time_by_choosing_it_again(site):
+    site.start()
+    task(ana := person(), to=ana, due_at=at("05 12:00"))
+    choose(ana, reminder_time="08:00")
+    operations.pause("tasks:remind-at 08:00 UTC")
+    site.run_until(at("04 13:00"))
+    task(ana, to=ana, hours=1)
+    for time in ("20:00", "08:00"):
+        choose(ana, reminder_time=time)
+    site.run_until(at("06 00:00"))
+    assert outbox == []
 
 
 def only_in_production():
@@ -279,12 +368,13 @@ def test_newly_overdue_task_is_worth_one_mail_and_old_ones_only_ride_along(datab
     site.run_until(at("12 12:00"))
 
     assert [(sent.day, mail["Subject"], listed(mail)) for sent, mail in mails(ana)] == [
+        (4, "Your overdue tasks", ["Old"]),
         (5, "Your tasks due soon", ["First", "Old"]),
         (6, "Your overdue tasks", ["First", "Old"]),
         (9, "Your tasks due soon", ["Second", "First", "Old"]),
         (10, "Your overdue tasks", ["Second", "First", "Old"]),
     ]
-    assert [(sent.day, listed(mail)) for sent, mail in mails(ben)] == [(5, ["First"]), (9, ["Second"])]
+    assert [(sent.day, listed(mail)) for sent, mail in mails(ben)] == [(4, ["Old"]), (5, ["First"]), (9, ["Second"])]
 
 
 def test_overdue_list_is_brief_and_a_run_by_hand_does_not_nag_either(taskflow):
@@ -318,17 +408,22 @@ def test_mail_queued_by_the_first_release_is_sent():
 def test_upgrade_on_the_day_of_a_reminder_goes_on_from_it(empty_database, request):
     slot = clock.now().replace(hour=0, minute=0, second=0, microsecond=0)
     on_first_release(f"""
-        from datetime import datetime
+        from datetime import datetime, timedelta
         from sqlalchemy import update
         from shared.database import transaction
         from shared.queue.tables import runs
         from shared.schedule import operations
+        from shared.tasks.tables import Task
         from shared.users.tables import User
 
         slot = datetime.fromisoformat("{slot}")
         operations.trigger("tasks:remind")
         with transaction() as db:
             db.add(User(name="Ana", email="ana@example.com", password_hash="", stamp="", created_at=slot))
+            db.flush()
+            for title, hours in [("Old", -99), ("Told", 20), ("Between", 30), ("Ahead", 50)]:
+                due = slot + timedelta(hours=hours)
+                db.add(Task(title=title, created_by=1, assigned_to=1, due_at=due, created_at=slot))
             db.execute(update(runs).values(slot=slot, state="done", finished_at=slot))
     """)
     migrate()
@@ -337,8 +432,6 @@ def test_upgrade_on_the_day_of_a_reminder_goes_on_from_it(empty_database, reques
     site.start()
     with reading() as db:
         ana = db.get_one(User, 1)
-    for title, hours in {"Told": 20, "Between": 30, "Ahead": 50}.items():
-        task(ana, title, to=ana, due_at=slot + hours * HOUR)
     choose(ana, reminder_time="18:00")
     site.run_until(slot + 2 * DAY)
     assert [(sent - slot, listed(mail)) for sent, mail in mails(ana)] == [(42 * HOUR, ["Ahead", "Between"])]
@@ -413,6 +506,6 @@ def test_one_reminder_a_day_and_no_task_between_two_around_each_clock_change(sit
             assert min(days) <= 1 or was_out, ("a day without one", user.name, earlier, later)
         assert end - sent[-1] < 2 * DAY
         told = {title for mail in received for title in listed(mail)}
-        assert [due for due in dues if sent[0] <= due <= sent[-1] and clock.iso(due) not in told] == []
+        assert [due for due in dues if due <= sent[-1] and clock.iso(due) not in told] == []
         if user in steady and not outages:
-            assert not any("fell due since" in text_of(mail) for mail in received)
+            assert not any("fell due since" in text_of(mail) for mail in received[1:])
