@@ -11,7 +11,7 @@ import dramatiq
 
 from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.current import adopt_named, load_env_files, on_new_host
+from taskflow.hosting.current import adopt_named, keep_host, load_env_files, on_new_host
 from taskflow.jobs.broker import broker
 from taskflow.jobs.definition import known_jobs
 from taskflow.logs import configure_logging, enable_loggers
@@ -27,6 +27,7 @@ def load() -> None:
         with host.context():
             importlib.import_module("taskflow.built_in.entry_jobs")
             importlib.import_module("taskflow.built_in.entries")
+            importlib.import_module("taskflow.jobs.of_tests")
             host.load()
             for name in modules:
                 importlib.import_module(name)
@@ -61,6 +62,7 @@ def load_daemon(app: str | None) -> None:
     try:
         if app:
             adopt_named(app)
+        keep_host()
         configure_logging()
         load()
     except Refused as error:

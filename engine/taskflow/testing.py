@@ -14,13 +14,15 @@ from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.beat.planning import Beat
-from taskflow.database import host_sessions, reading, transaction
+from taskflow.database import host_sessions, reading
 from taskflow.database.joining import before_writing
+from taskflow.errors import Skip
 from taskflow.execution.inline import attempt_in_caller, monitored
 from taskflow.history import Run, RunFilter, attempts_of, get_run, list_runs
 from taskflow.hosting import Host, adopt, current_host
-from taskflow.hosting.current import is_adopted
+from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.executor import before_job
 from taskflow.keys import unseal
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
 from taskflow.ledger.claims import Ending
@@ -32,12 +34,14 @@ from taskflow.ledger.waking import WAIT_IS_OVER, wake
 from taskflow.loading import load
 from taskflow.migrations import for_tests, migrate, pending_migrations
 from taskflow.schedule import schedule
+from taskflow.schedule.entry import EXEC_JOB
 from taskflow.schedule.tables import entries
 
 #: A job that queues itself would otherwise never let a test end.
 MAX_ATTEMPTS = 10_000
 #: The host of the `ledger` that is in use, if one is.
 _emptied_afterwards: list[Host] = []
+_may_use_a_shell: set[str] = set()
 
 
 class Ledger:
@@ -45,6 +49,12 @@ class Ledger:
 
     def __init__(self) -> None:
         self._beat = Beat(schedule.entries(), Lease(BEAT))
+
+    def allow_shell(self, *entries: str) -> None:
+        """Let these entries, or all, execute their shell commands in this test. Otherwise their runs are skipped."""
+        if unknown := set(entries) - schedule.entries().keys():
+            raise ValueError(f"No entry is named {min(unknown)!r}.")
+        _may_use_a_shell.update(entries or schedule.entries())
 
     def dispatched(self, job: Job[...] | str) -> list[dict[str, Any]]:
         """The arguments of each run of the job, oldest first, whatever has become of it."""
@@ -99,13 +109,20 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.add_cleanup(stack.close)
     Host.test_folder = Path(stack.enter_context(TemporaryDirectory(prefix="taskflow-")))
     stack.callback(setattr, Host, "test_folder", None)
-    stack.callback(for_tests.empty_all_claimed)
+    stack.callback(for_tests.clean_up_all)
     event.listen(Session, "after_begin", host_sessions.note_begin)
     stack.callback(event.remove, Session, "after_begin", host_sessions.note_begin)
     before_writing.append(_before_writing)
     stack.callback(before_writing.remove, _before_writing)
     before_record.append(_before_record)
     stack.callback(before_record.remove, _before_record)
+    before_job.insert(0, _skip_shell_commands)  # before the entry's hooks are called, or its files are opened
+    stack.callback(before_job.remove, _skip_shell_commands)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup() -> None:
+    for_tests.check_again()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -132,18 +149,19 @@ def fresh_ledger(host: Host, folder: Path) -> Iterator[Ledger]:
             adopt(host)
             load()
             for_tests.refuse_another_than_the_apps()
+            for_tests.claim()
             if pending_migrations():
                 migrate()
-            for_tests.claim_and_empty()
+            for_tests.clean_up()
             try:
                 yield Ledger()
             finally:
                 host_sessions.release_locks()
                 if not pending_migrations():
-                    with transaction() as db:
-                        for_tests.empty(db.connection())
+                    for_tests.clean_up()
     finally:
         _emptied_afterwards.pop()
+        _may_use_a_shell.clear()
         event.remove(Engine, "before_cursor_execute", _use_the_engines_clock)
         clock.shift = timedelta()
         adopt(host)
@@ -152,10 +170,7 @@ def fresh_ledger(host: Host, folder: Path) -> Iterator[Ledger]:
 def _serve(app: Any) -> None:
     """Another test may have made another app since this one was made."""
     if host := getattr(app, "extensions", {}).get("taskflow"):
-        if getattr(host, "app", app) is not app:
-            host.serve(app)
-        elif not is_adopted(host):
-            adopt(host)
+        host.serve(app)
 
 
 def _before_writing(db: Session | None) -> None:
@@ -167,7 +182,15 @@ def _before_writing(db: Session | None) -> None:
 
 
 def _before_record(requests: Sequence[Request]) -> tuple[Sequence[Request], None]:
-    return (for_tests.mark(requests) if current_host().under_test and not _emptied_afterwards else requests), None
+    return (for_tests.mark(requests) if current_host().under_test else requests), None
+
+
+def _skip_shell_commands(attempt: Attempt) -> None:
+    """A shell command reaches the real world, whatever database the test has."""
+    claim = attempt.claim
+    under_test = _emptied_afterwards or current_host().under_test
+    if claim.job == EXEC_JOB and under_test and claim.schedule not in _may_use_a_shell:
+        raise Skip("A test executes no shell command unless it has called ledger.allow_shell().")
 
 
 def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:

@@ -77,8 +77,8 @@ def test_with_ledger(app, ledger):
     assert [each.state for each in ledger.work()] == ["done"]
 
 def test_another_app():
-    create_app("sqlite://")
-    ship.dispatch(1)
+    with create_app("sqlite://").app_context():
+        ship.dispatch(1)
 
 test_view_again = test_view
 """
@@ -167,7 +167,9 @@ def test_real_use_of_a_database_that_tests_once_used_is_never_emptied(run_tests,
     real = {"DB": f"sqlite:///{Path.cwd()}/shop.db", "TASKFLOW_KEY": generate_key()}
     run_tests("import os\ndef test_killed(app, ledger): os._exit(7)", code=7, **real)
     assert site.run(sys.executable, "-c", REAL + use, **real).returncode == 0
-    assert "Give the tests a database of their own" in run_tests(MIXED, code=1, **real)
+    report = run_tests(MIXED, code=1, **real)
+    assert "Give the tests a database of their own" in report
+    assert "FAILED test_shop.py::test_view " in report
     with closing(sqlite3.connect("shop.db")) as db:
         assert db.execute(f"SELECT count(*) FROM taskflow_{rows}").fetchone() == (1,)
 

@@ -1,43 +1,84 @@
-"""Actions that wait for a commit."""
+"""Actions that wait for a commit, and warnings of one that never came."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from taskflow.database.listening import listen_once
 
+log = logging.getLogger(__name__)
 _WAITING = "taskflow.awaiting_commit"
 _COMMITTED = "taskflow.committed"
+_ROLLED_BACK = "taskflow.rolled_back"
 
 
 class OwnSession(Session):
     """Has the listeners from the start. Anyone else's session gets them when it is first given an action."""
 
 
+@dataclass
+class _Waiting:
+    """For the end of one transaction or savepoint."""
+
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    at_stake: list[str] = field(default_factory=list)
+
+
 def after_commit(db: Session, action: Callable[[], None]) -> None:
     """Call `action` once this transaction has committed, and never if it or the present savepoint rolls back."""
+    _waiting(db).actions.append(action)
+
+
+def log_if_dropped(db: Session, what: str) -> None:
+    """`what` begins a sentence."""
+    listen_once(db, "after_rollback", _note_rollback)
+    _waiting(db).at_stake.append(what)
+
+
+def _waiting(db: Session) -> _Waiting:
     listen_once(db, "after_commit", _note_commit)
     listen_once(db, "after_transaction_end", _on_end)
-    db.info.setdefault(_WAITING, {}).setdefault(db.get_nested_transaction(), []).append(action)
+    waiting: _Waiting = db.info.setdefault(_WAITING, {}).setdefault(db.get_nested_transaction(), _Waiting())
+    return waiting
 
 
 def _note_commit(db: Session) -> None:
     db.info[_COMMITTED] = db.get_nested_transaction() or db.get_transaction()
 
 
+def _note_rollback(db: Session) -> None:
+    db.info[_ROLLED_BACK] = db.get_nested_transaction() or db.get_transaction()
+
+
 def _on_end(db: Session, ended: SessionTransaction) -> None:
     if ended.parent and not ended.nested:
         return  # the one that a flush makes
-    waiting = db.info.get(_WAITING, {})
-    actions = waiting.pop(ended if ended.nested else None, [])
-    if db.info.pop(_COMMITTED, None) is not ended:
+    committed, rolled_back = (db.info.pop(name, None) is ended for name in (_COMMITTED, _ROLLED_BACK))
+    if (waiting := db.info.get(_WAITING, {}).pop(ended if ended.nested else None, None)) is None:
         return
-    if ended.nested:
-        waiting.setdefault(db.get_nested_transaction(), []).extend(actions)
+    if not committed:
+        _log_dropped(waiting.at_stake, rolled_back)
+    elif ended.nested:
+        outer = _waiting(db)
+        outer.actions += waiting.actions
+        outer.at_stake += waiting.at_stake
     else:
-        for action in actions:
+        for action in waiting.actions:
             action()
+
+
+def _log_dropped(dropped: list[str], rolled_back: bool) -> None:
+    for what, count in Counter(dropped).items():
+        times = f" {count:,} times" if count > 1 else ""
+        if rolled_back:
+            log.info("%s was dropped%s, because the app's session was rolled back.", what, times)
+        else:
+            advice = "Commit it, or give at_once=True."
+            log.warning("%s was dropped%s, because the app's session was never committed. %s", what, times, advice)
 
 
 event.listen(OwnSession, "after_commit", _note_commit)

@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, Engine, event
 
+from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
 from taskflow.database.poolers import have_host_suit_a_pooler
 from taskflow.database.sqlite import give_a_clock
@@ -48,6 +49,7 @@ def prepare_host_engine(engine: Engine) -> None:
         listen_once(engine, "begin", _note_begin)
         if _is_in_memory(engine.url):
             _move_to_a_file(engine)
+    follow_transactions(engine)
     have_host_suit_a_pooler(engine)
     allow_asking(engine)
 
@@ -89,6 +91,17 @@ def has_creator(engine: Engine) -> bool:
 
 def url_of(engine: Engine) -> URL:
     return engine.url if engine.dialect.name != "sqlite" else URL.create("sqlite", database=sqlite_path(engine))
+
+
+def address_of(engine: Engine) -> object:
+    """Equal for two engines that connect in the same way. None if that cannot be told."""
+    if has_creator(engine):
+        return None
+    if engine.dialect.name == "sqlite":
+        return sqlite_path(engine)
+    arguments, options = connect_arguments(engine)
+    # A password may be a token that is new each time, and the context is psycopg's for one engine.
+    return arguments, {name: each for name, each in options.items() if name not in ("password", "context")}
 
 
 def connect_like(ours: Engine, theirs: Engine) -> None:

@@ -1,9 +1,8 @@
 """Joining a session that is the host's, so that a run commits with the host's own changes."""
 
 import os
-import sqlite3
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -12,9 +11,11 @@ from sqlalchemy.orm import Session, scoped_session
 
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
+from taskflow.database.host_work import is_active, open_sessions, uncommitted
 from taskflow.database.listening import listen_once
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
+from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
 from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
 from taskflow.hosting.current import on_new_host
@@ -34,34 +35,53 @@ on_new_host.append(_checked.clear)
 
 
 def joined(given: AnySession) -> Session:
-    """The session itself, flushed so that its new rows have their ids. Refuses one that cannot commit with a run."""
+    """The session itself. Refuses one that cannot commit with a run."""
     db = given() if isinstance(given, scoped_session) else given
     if not isinstance(db, Session):
         raise TypeError("db must be a SQLAlchemy Session, such as `db.session` or what `transaction()` gives.")
     if isinstance(db, OwnSession):
-        db.flush()
         return db
+    current_host().check_caller()
     _refuse_autocommit(db.connection())
     refuse_another_database(db.connection())
     for observer in before_writing:
         observer(db)
+    _refuse_another_bind(db)
     db.info[_JOINED] = db.get_transaction()
-    _flush_to_one_database(db)
-    listen_once(db, "before_commit", _flush_to_one_database)  # the other write may come after the dispatch
+    for moment in ("after_flush", "before_commit"):  # the other write may come after the dispatch
+        listen_once(db, moment, _keep_to_one_database)
     return db
 
 
-def host_has_changes() -> bool:
-    """Whether the session of the host's code holds anything that only its commit would keep."""
-    if (db := current_host().session()) is None:
+def is_joined(db: Session) -> bool:
+    """Whether the engine has written in the transaction that this session of the host's is in."""
+    return db.in_transaction() and db.info.get(_JOINED) is db.get_transaction()
+
+
+def can_join(db: Session) -> bool:
+    if not is_active(db) or any(map(has_failed, connections_of(db))):
         return False
-    if db.new or db.deleted or any(map(db.is_modified, db.dirty)):
-        return True
-    return db.in_transaction() and _may_have_written(db.connection())
+    try:
+        _refuse_autocommit(db.connection())
+        refuse_another_database(db.connection())
+    except BadInput:
+        return False
+    return True
+
+
+def unflushed(db: Session) -> AbstractContextManager[object]:
+    """A flush would hide the host's new objects from its own `before_commit` listeners."""
+    return nullcontext() if isinstance(db, OwnSession) else db.no_autoflush
+
+
+def host_has_changes() -> bool:
+    """Whether the host's code holds anything that only its commit would keep."""
+    return bool(uncommitted())
 
 
 def prepare_to_write() -> None:
     """Before a transaction of TaskFlow's own."""
+    current_host().check_caller()
     _refuse_to_wait_for_the_host()
     for observer in before_writing:
         observer(None)
@@ -69,16 +89,13 @@ def prepare_to_write() -> None:
 
 def _refuse_to_wait_for_the_host() -> None:
     """On SQLite, a transaction of TaskFlow's own would wait for a lock that its own thread holds."""
-    host = current_host()
-    if host.engine is None or host.engine.dialect.name != "sqlite":
+    if (engine := current_host().engine) is None or engine.dialect.name != "sqlite":
         return
-    theirs = {each for each in open_in_this_thread() if each.dialect is host.engine.dialect}
-    if (db := host.session()) and db.in_transaction():
-        theirs.add(db.connection())
-    if any(map(holds_write_lock, theirs)):
+    theirs = set(open_in_this_thread()).union(*map(connections_of, open_sessions()))
+    if any(holds_write_lock(each) for each in theirs if each.dialect is engine.dialect):
         raise Refused(
-            "The app's session has changes that are not committed, and holds SQLite's one write lock. "
-            "Commit them first, or join them, as in `job.using(db=db.session).dispatch()`."
+            "The app's open transaction holds SQLite's one write lock, so nothing else can commit before it does. "
+            "Commit it first, or join it, as in `job.using(db=db.session).dispatch()`."
         )
 
 
@@ -90,30 +107,23 @@ def _refuse_autocommit(connection: Connection) -> None:
     if commits_at_once:
         raise BadInput(
             "That session is in AUTOCOMMIT, so a rollback would not take the run back. Use a session on "
-            '`engine.execution_options(isolation_level="SERIALIZABLE")` or another level, or leave the session out, '
-            "as in `job.dispatch()`."
+            '`engine.execution_options(isolation_level="SERIALIZABLE")` or another level.'
         )
 
 
-def _flush_to_one_database(db: Session) -> None:
-    transaction = db.get_transaction()
-    if db.info.get(_JOINED) is not transaction or transaction is None:
-        return
-    db.flush()
-    # SQLAlchemy has no public list of the connections that a session is using.
-    for other in {each[0] for each in transaction._connections.values()} - {db.connection()}:
-        if not db.twophase and _may_have_written(other):
+def _keep_to_one_database(db: Session, *_: Any) -> None:
+    if is_joined(db):
+        _refuse_another_bind(db)
+
+
+def _refuse_another_bind(db: Session) -> None:
+    for other in () if db.twophase else connections_of(db) - {db.connection()}:
+        if has_written(other) or not (is_watched(other) or other.dialect.name in ("postgresql", "sqlite")):
             raise BadInput(
                 f"That session also has changes on another bind ({other.engine.url.database}), which commits apart "
                 "from the run, so a failure could keep one without the other. Commit those changes first and then "
                 "dispatch, or make them in the job."
             )
-
-
-def _may_have_written(connection: Connection) -> bool:
-    if connection.dialect.name == "postgresql":
-        return connection.scalar(text("SELECT txid_current_if_assigned()")) is not None
-    return connection.dialect.name != "sqlite" or holds_write_lock(connection)
 
 
 def refuse_another_database(theirs: Connection) -> None:
@@ -132,7 +142,7 @@ def refuse_another_database(theirs: Connection) -> None:
 
 def identity(connection: Connection) -> object:
     """Equal for two connections that reach the same ledger."""
-    return _file_of(connection) if connection.dialect.name == "sqlite" else connection.execute(_WHICH_LEDGER).one()
+    return file_of(connection) if connection.dialect.name == "sqlite" else connection.execute(_WHICH_LEDGER).one()
 
 
 def _identity_of_ours(ours: Engine) -> object:
@@ -140,22 +150,3 @@ def _identity_of_ours(ours: Engine) -> object:
         return os.path.realpath(str(ours.url.database))
     with ours.connect() as connection:
         return identity(connection)
-
-
-def _file_of(connection: Connection) -> str:
-    path: str = connection.connection.execute("PRAGMA database_list").fetchall()[0][2]
-    return path and os.path.realpath(path)
-
-
-def holds_write_lock(connection: Connection) -> bool:
-    """On SQLite. A connection that has only read may have a transaction too."""
-    if not connection.connection.in_transaction:
-        return False
-    if not (path := _file_of(connection)):
-        return True  # it is in memory, where no probe can tell
-    with closing(sqlite3.connect(path, timeout=0.5)) as probe:
-        try:
-            probe.execute("BEGIN IMMEDIATE")
-        except sqlite3.OperationalError:
-            return True
-    return False

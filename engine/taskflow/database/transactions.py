@@ -15,8 +15,10 @@ from taskflow.calling import holds_up
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.pools import current_pool, on_postgresql
+from taskflow.database.writes import connections_of
 from taskflow.errors import Refused
 from taskflow.forks import ForkEndsHere
+from taskflow.hosting import current_host
 
 _open: ContextVar[Session | None] = ContextVar("transaction", default=None)
 os.register_at_fork(after_in_child=lambda: _open.set(None))
@@ -38,8 +40,10 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         with outer.begin_nested(), ForkEndsHere(NOT_THE_CHILDS):
             yield outer
     elif given:
+        _refuse_to_wait_for_a_task()
         try:
-            with _opened(given):
+            _take_sqlite_lock(given.connection())
+            with opened(given):
                 yield given
             given.commit()
         except BaseException:
@@ -49,12 +53,13 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         prepare_to_write()
         _refuse_to_wait_for_a_task()
         bind = on if isinstance(on, Connection) else current_pool().writer
-        with OwnSession(bind, expire_on_commit=False) as db, db.begin(), _opened(db):
+        with OwnSession(bind, expire_on_commit=False) as db, db.begin(), opened(db):
             yield db
 
 
 @contextmanager
-def _opened(db: Session) -> Iterator[None]:
+def opened(db: Session) -> Iterator[None]:
+    """Make this the open transaction for a block, without ending it."""
     token = _open.set(db)
     try:
         _threads[db] = threading.get_ident()
@@ -65,11 +70,26 @@ def _opened(db: Session) -> Iterator[None]:
         _open.reset(token)
 
 
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """The block is outside whatever transaction is open."""
+    token = _open.set(None)
+    try:
+        yield
+    finally:
+        _open.reset(token)
+
+
+def _take_sqlite_lock(connection: Connection) -> None:
+    """The driver would take it only at the first write, when what the block has read may be out of date."""
+    if connection.dialect.name == "sqlite" and not connection.connection.in_transaction:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
 def _refuse_to_wait_for_a_task() -> None:
     """To wait for SQLite's write lock would block the event loop, which its holder needs in order to free it."""
-    held_up = [db.get_transaction() for db, thread in _threads.copy().items() if holds_up(thread)]
-    # A session takes the lock with its first statement. SQLAlchemy has no public list of its connections.
-    if any(each and each._connections for each in held_up) and not on_postgresql():
+    held_up = [db for db, thread in _threads.copy().items() if holds_up(thread)]
+    if any(map(connections_of, held_up)) and not on_postgresql():  # a session takes the lock with its first statement
         raise Refused(
             "Another task is awaiting inside transaction() or completing(), and holds SQLite's one write lock. "
             "Move its await out of that block."
@@ -84,6 +104,7 @@ def open_transaction() -> Session | None:
 @contextmanager
 def reading() -> Iterator[Session]:
     """Read what is committed, on a connection of its own, without blocking any writer."""
+    current_host().check_caller()
     # It ends with a commit, because a rollback makes psycopg drop the connection's prepared statements.
     with OwnSession(current_pool().reader, expire_on_commit=False) as db, db.begin(), ForkEndsHere(NOT_THE_CHILDS):
         yield db

@@ -20,18 +20,31 @@ ENTRY_POINT = "taskflow.app"
 #: Each forgets something that was made from the last host's settings.
 on_new_host: list[Callable[[], None]] = []
 _host: Host | None = None
+_kept = False
 
 
 def adopt(host: Host) -> None:
     """Make this the process's host, in place of any other."""
-    global _host
-    _host = host
+    global _host, _kept
+    _host, _kept = host, False
     for forget in on_new_host:
         forget()
 
 
-def is_adopted(host: Host) -> bool:
-    return host is _host
+def keep_host() -> None:
+    """For a worker or a beat, which an app that its jobs make must not lead to another database."""
+    global _kept
+    current_host()
+    _kept = True
+
+
+def is_kept() -> bool:
+    return _kept
+
+
+def adopted_host() -> Host | None:
+    """Unlike `current_host`, this loads none."""
+    return _host
 
 
 def current_host() -> Host:
@@ -56,7 +69,9 @@ def adopt_named(name: str | None) -> None:
     host = found if isinstance(found, Host) else getattr(found, "extensions", {}).get("taskflow")
     if not isinstance(host, Host):
         raise BadInput(f"{APP_VARIABLE} names an app that has no TaskFlow. Call TaskFlow(app, db) as it is made.")
-    if host is not _host:
+    if host is not found:
+        host.serve(found)
+    elif host is not _host:
         adopt(host)
 
 

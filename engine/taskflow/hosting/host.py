@@ -68,6 +68,10 @@ class Host:
         apart = {} if self.engine else {url: f"sqlite:///{folder}/ledger.db"}
         return _quiet(self.settings_class.read({key: _TEST_KEY}, os.environ, apart, *overrides))
 
+    def serve(self, app: Any) -> None:
+        """Have the process serve this app, of those that the host has been given."""
+        raise NotImplementedError
+
     def load(self) -> None:
         """Called once, before `modules` are imported."""
 
@@ -90,6 +94,17 @@ class Host:
     def session(self) -> Session | None:
         """The session that the host's code in this thread is using, if any."""
         return None
+
+    def open_session(self) -> Session | None:
+        """The session that it would use, made now if need be."""
+        return self.session()
+
+    def scope(self) -> dict[str, Any] | None:
+        """A place for notes that lasts as long as the present request or `context`, if there is one."""
+        return None
+
+    def check_caller(self, *, dispatching: bool = False) -> None:
+        """Raise `Refused` if the calling code may belong to another app, whose ledger this is not."""
 
     def write_file(self, path: str, chunks: Iterable[bytes], append: bool) -> None:
         """For `send_output_to` and `append_output_to`. Writing in place keeps a file's mode and links."""

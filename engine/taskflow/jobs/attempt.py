@@ -15,10 +15,12 @@ from sqlalchemy.orm import Session
 
 from taskflow.calling import running_loop, while_waiting
 from taskflow.database import after_commit, open_transaction, transaction
-from taskflow.database.joining import AnySession
+from taskflow.database.belonging import session_to_complete
+from taskflow.database.host_work import uncommitted
+from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.schema import MAX_ID
 from taskflow.database.transactions import NOT_THE_CHILDS
-from taskflow.errors import Interrupted
+from taskflow.errors import Interrupted, Permanent
 from taskflow.forks import ForkEndsHere
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow import Workflow
@@ -95,16 +97,22 @@ class Attempt(Workflow):
     def completing(self, session: AnySession | None = None) -> Iterator[Session]:
         """Commit the block's writes together with the run's finish, so that they happen exactly once.
 
-        Given the app's own session, it commits that, with all that it holds.
+        It commits the app's own session, or the one that is given, with all that it holds.
         """
         if self.stored or open_transaction():
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
         try:
-            with transaction(session) as db:
+            with transaction(session_to_complete() if session is None else session) as db:
                 with ForkEndsHere(NOT_THE_CHILDS):
                     yield db
                 self.refuse_to_finish_early()
-                self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
+                if uncommitted(besides=db):
+                    raise Permanent(
+                        "completing() ended while another session of the app's had changes that were not committed. "
+                        "Give it that session, as in completing(session), or commit that one first."
+                    )
+                with unflushed(db):
+                    self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
         finally:
             self.committing = self.stored is not None
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, ParamSpec, Self
 
 from sqlalchemy.orm import Session
 
-from taskflow.database import open_transaction
+from taskflow.database.belonging import callers_transaction
 from taskflow.database.joining import AnySession, joined
 from taskflow.errors import BadInput
 from taskflow.jobs.arguments import Signature
@@ -41,7 +41,10 @@ class Dispatcher(Generic[P]):
     ) -> Self:
         if at_once and db is not None:
             raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
-        return cls(signature, request, None if db is None else joined(db), options, at_once)
+        if db is None:
+            return cls(signature, request, None, options, at_once)
+        (session := joined(db)).flush()  # so that new rows have their ids when the arguments are read
+        return cls(signature, request, session, options)
 
     def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
         return self.dispatch_many([self.signature.bind(args, kwargs)])[0]
@@ -54,9 +57,10 @@ class Dispatcher(Generic[P]):
         return trace_dispatch(requests, self._record)
 
     def _record(self, requests: Sequence[Request]) -> list[int]:
-        if db := self.db or (not self.at_once and open_transaction()):
-            return record(db, requests)
-        return record_alone(requests)
+        if not requests:
+            return []
+        with callers_transaction(f"A dispatch of {requests[0].job}", self.db, at_once=self.at_once) as db:
+            return record(db, requests) if db else record_alone(requests)
 
     def part(self, *args: P.args, **kwargs: P.kwargs) -> Part:
         """A run for `gather` or `call` to queue, and wait for."""

@@ -1,29 +1,38 @@
 """Making and emptying the ledgers of tests. The database is the app's choice, and may be a real one."""
 
+import os
+import re
+import socket
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, Engine, delete, inspect, select
+from sqlalchemy import ColumnElement, Connection, Engine, Table, delete, event, false, inspect, select, true
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from taskflow.database import engine, on_postgresql, transaction
+from taskflow.database import engine, on_postgresql, reading, transaction
 from taskflow.database.host_engine import has_creator
 from taskflow.database.joining import identity, refuse_another_database
+from taskflow.database.schema import PREFIX
 from taskflow.errors import Refused
 from taskflow.hosting import current_host
+from taskflow.jobs.of_tests import OF_A_TEST
 from taskflow.ledger.requests import Request
-from taskflow.ledger.tables import runs
+from taskflow.ledger.tables import leases, runs
 from taskflow.migrations import ENGINE
 from taskflow.migrations.tables import metadata
 
-#: The `request_id` of a run that a test dispatched without `ledger`. A mark on the whole database would outlive
-#: the tests, and cover what real use writes later.
-OF_A_TEST = "taskflow.testing"
-#: The ledgers that held nothing real when this process first wrote to them.
+_INSERT = re.compile(rf"INSERT INTO ({PREFIX}\w+)")
+#: The ledgers that held nothing real when this process first wrote to them, and those that this test has found so.
 _claimed: dict[object, Engine] = {}
+_checked: set[object] = set()
+#: The tables that this process has added rows to. Rows in any other are someone else's.
+_added_to: set[str] = set()
+#: Their rows go with their runs.
+_OF_RUNS = {each for each in metadata.sorted_tables for key in each.foreign_keys if key.references(runs)} - {runs}
 
 
 def mark(requests: Sequence[Request]) -> list[Request]:
@@ -47,53 +56,87 @@ def make_usable(db: Session | None) -> None:
             if not on_postgresql() and not connection.connection.in_transaction:
                 connection.exec_driver_sql("BEGIN")  # or a rollback would keep the tables, and not their version
             ENGINE.upgrade(connection)
-        if identity(connection) not in _claimed:
+        if identity(connection) not in _checked:
             _claim(connection)
 
 
-def claim_and_empty() -> None:
+def check_again() -> None:
+    """Before each test, since real use may have begun meanwhile."""
+    _checked.clear()
+
+
+def claim() -> None:
+    """Refuses a database that is in real use."""
+    with reading() as db:
+        _claim(db.connection())
+
+
+def clean_up() -> None:
     with transaction() as db:
-        if name := _claim(db.connection()):
-            raise Refused(
-                f"The database {engine().url.database} has rows in {name} that are not known to be a test's, so it "
-                "may be a real one. Give the tests a database of their own. If this is theirs, and a test that was "
-                "killed left the rows, drop the database or all its tables that start with taskflow_."
-            )
-        empty(db.connection())
+        _claimed[identity(db.connection())] = engine()  # on PostgreSQL, making the tables has changed its identity
+        _delete_what_tests_made(db.connection())
 
 
-def empty(connection: Connection) -> None:
-    for table in reversed(metadata.sorted_tables):
-        connection.execute(delete(table))
-
-
-def empty_all_claimed() -> None:
+def clean_up_all() -> None:
     """When pytest ends, since the next process could not tell whose the rows other than runs are."""
     for key, each in _claimed.items():
         if each.dialect.name != "sqlite" or Path(str(key)).exists():
             with suppress(DBAPIError), each.begin() as connection:  # the tests may have dropped it
-                if identity(connection) == key and not _table_in_real_use(connection):
-                    empty(connection)
+                if identity(connection) == key:
+                    _delete_what_tests_made(connection)
         each.dispose()
+    if _claimed:
+        event.remove(Engine, "after_cursor_execute", _note_insert)
     _claimed.clear()
 
 
-def _claim(connection: Connection) -> str | None:
-    """Returns the table that stands in the way, if any."""
-    if not (name := _table_in_real_use(connection)):
-        _claimed[identity(connection)] = engine()
-    return name
+def _claim(connection: Connection) -> None:
+    if (table := _table_in_real_use(connection)) is not None:
+        raise Refused(
+            f"The database {engine().url.database} has rows in {table.name} that are not known to be a test's, so it "
+            "may be a real one, and nothing was written to it. Give the tests a database of their own. If this is "
+            "theirs, and a test that was killed left the rows, drop the database or all its tables that start with "
+            f"{PREFIX}."
+        )
+    if not _claimed:
+        event.listen(Engine, "after_cursor_execute", _note_insert)
+    _claimed[key := identity(connection)] = engine()
+    _checked.add(key)
 
 
-def _table_in_real_use(connection: Connection) -> str | None:
-    if connection.scalar(select(runs.c.id).where(runs.c.request_id.is_distinct_from(OF_A_TEST)).limit(1)):
-        return runs.name
-    if identity(connection) in _claimed:
-        return None
-    of_runs = {runs, *(each for each in metadata.sorted_tables for key in each.foreign_keys if key.references(runs))}
-    others = (
-        each for each in metadata.sorted_tables if each not in of_runs and inspect(connection).has_table(each.name)
-    )
-    return next(
-        (each.name for each in others if connection.execute(select(1).select_from(each).limit(1)).first()), None
-    )
+def _note_insert(_connection: Connection, _cursor: Any, statement: str, *_: Any) -> None:
+    _added_to.update(_INSERT.findall(statement))
+
+
+def _delete_what_tests_made(connection: Connection) -> None:
+    """Once someone else has used the ledger too, only runs and leases can be told apart."""
+    if _table_in_real_use(connection) is None:
+        for table in reversed(metadata.sorted_tables):
+            connection.execute(delete(table))
+    else:
+        connection.execute(delete(runs).where(runs.c.request_id == OF_A_TEST))
+        connection.execute(delete(leases).where(_of_this_process()))
+
+
+def _table_in_real_use(connection: Connection) -> Table | None:
+    present, claimed = inspect(connection).get_table_names(), identity(connection) in _claimed
+    for table in (runs, *(each for each in metadata.sorted_tables if each is not runs and each not in _OF_RUNS)):
+        any_row = select(1).select_from(table).where(_of_others(table, claimed)).limit(1)
+        if table.name in present and connection.scalar(any_row):
+            return table
+    return None
+
+
+def _of_others(table: Table, claimed: bool) -> ColumnElement[bool]:
+    """The rows that no test is known to have made."""
+    if table is runs:
+        unmarked = runs.c.request_id.is_distinct_from(OF_A_TEST)
+        # A row of skipped slots has no request to carry the mark. Another's beat would show in the leases.
+        return unmarked & runs.c.last_slot.is_(None) if claimed else unmarked
+    if table is leases:
+        return ~_of_this_process()
+    return false() if claimed and table.name in _added_to else true()
+
+
+def _of_this_process() -> ColumnElement[bool]:
+    return leases.c.id.startswith(f"{socket.gethostname()}:{os.getpid()}:", autoescape=True)

@@ -1,0 +1,119 @@
+"""The transaction that a dispatch, a signal or a run's finish belongs in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import func, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
+
+from taskflow.database.commit_actions import OwnSession, log_if_dropped
+from taskflow.database.errors import LOCK_TIMEOUT, sqlstate
+from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
+from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
+from taskflow.database.pools import on_postgresql
+from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
+from taskflow.database.writes import connections_of, has_written, took_write_lock
+from taskflow.errors import BadInput, Refused
+from taskflow.hosting import current_host
+
+#: While this key is true in the host's scope, nothing joins the host's sessions unasked.
+APART = "taskflow.apart"
+#: How long `at_once` waits for a row that may be locked by its own caller.
+LOCK_SECONDS = 5.0
+_OR_APART = "Or give at_once=True, to commit this by itself."
+
+
+@contextmanager
+def transaction_for(what: str, db: AnySession | None = None, *, at_once: bool = False) -> Iterator[Session]:
+    """The first of: `db`, the open `transaction()`, the host's session if it has uncommitted writes, or a new one.
+
+    Only a new one is committed here, and `at_once` asks for one. `what` begins a sentence, as "The signal 'paid'" does.
+    """
+    with callers_transaction(what, db, at_once=at_once) as found:
+        if found is None or (found is open_transaction() and isinstance(found, OwnSession)):
+            with transaction() as own:
+                yield own
+        elif found is open_transaction():  # a savepoint would flush it
+            yield found
+        else:
+            with opened(found):
+                yield found
+
+
+@contextmanager
+def callers_transaction(what: str, db: AnySession | None = None, *, at_once: bool = False) -> Iterator[Session | None]:
+    """As `transaction_for`, but None stands for a new one, to a caller that can do with a single statement."""
+    if at_once and db is not None:
+        raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
+    if db is None and not open_transaction():
+        current_host().check_caller(dispatching=True)
+    if at_once:
+        with _apart(what) as own:
+            yield own
+        return
+    found = joined(db) if db is not None else _found_by_itself(what)
+    if found is None or isinstance(found, OwnSession):
+        yield found
+        return
+    with unflushed(found):
+        yield found
+    log_if_dropped(found, what)
+
+
+def session_to_complete() -> Session | None:
+    """For a bare `completing()`: the host's session, unless that cannot commit together with the ledger."""
+    sessions = open_sessions()
+    found = next(filter(has_changes, sessions), None) or current_host().open_session() or next(iter(sessions), None)
+    return found if found and can_join(found) else None
+
+
+def _found_by_itself(what: str) -> Session | None:
+    if outer := open_transaction():
+        return joined(outer)
+    if (current_host().scope() or {}).get(APART):
+        return None
+    if any(map(has_written, bare_connections())):
+        raise Refused(
+            f"{what} cannot join a connection of the app's that has uncommitted writes, since only a Session tells of "
+            f"its commit. Commit first, or write through a Session. {_OR_APART}"
+        )
+    writing = list(filter(_is_writing, open_sessions()))
+    if len(writing) > 1:
+        raise Refused(f"{what} could join several sessions that have uncommitted writes. Give one as `db`. {_OR_APART}")
+    try:
+        return joined(writing[0]) if writing else None
+    except BadInput as error:
+        raise BadInput(f"{what} joins the app's session, which has uncommitted writes. {error} {_OR_APART}") from None
+
+
+def _is_writing(db: Session) -> bool:
+    """Once it has SQLite's one write lock, nothing could commit beside it."""
+    in_the_way = (each for each in connections_of(db) if took_write_lock(each) and each is db.connection())
+    return has_changes(db) or (is_active(db) and any(in_the_way))
+
+
+@contextmanager
+def _apart(what: str) -> Iterator[Session | None]:
+    outer = open_transaction()
+    if outer and connections_of(outer) and not on_postgresql():
+        raise Refused(
+            f"{what} cannot commit at once, because the open transaction holds SQLite's one write lock. "
+            "Move it before or after that block, or leave at_once out."
+        )
+    with set_aside():
+        if not (on_postgresql() and (outer or any(map(is_joined, open_sessions())))):
+            yield None
+            return
+        # PostgreSQL cannot tell that the lock's holder is waiting for this, and would let both wait for ever.
+        try:
+            with transaction() as own:
+                own.execute(select(func.set_config("lock_timeout", str(int(LOCK_SECONDS * 1000)), True)))
+                yield own
+        except DBAPIError as error:
+            if sqlstate(error) != LOCK_TIMEOUT:
+                raise
+            raise Refused(
+                f"{what} cannot commit at once, because its run or its key is locked, probably by the caller's own "
+                "open transaction. Commit that first, or leave at_once out."
+            ) from error

@@ -1,0 +1,92 @@
+"""The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
+
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakSet, ref
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.orm import Session, SessionTransaction
+
+from taskflow.database.writes import connections_of, has_written, is_watched, watch_writes
+from taskflow.hosting import current_host
+
+_BEGUN = "taskflow.begun"
+#: The tasks and threads of one request share its scope. Each may join only what it, or its maker, has begun.
+_begun_here: ContextVar[tuple[ref[Any], ...]] = ContextVar("host_transactions", default=())
+#: Those that a session has used. Their writes are that session's, as in tests that roll back an outer transaction.
+_of_sessions: WeakSet[Connection] = WeakSet()
+
+
+def follow_transactions(engine: Engine) -> None:
+    """Find the sessions that the host makes on this engine itself, and knows nothing of."""
+    if not is_watched(engine):
+        watch_writes(engine)
+        event.listen(engine, "begin", _note)
+    if not event.contains(Session, "after_begin", _note_connection):
+        event.listen(Session, "after_begin", _note_connection)
+        event.listen(Session, "after_transaction_create", _note_session)
+
+
+def open_sessions(*, of_other_tasks: bool = False) -> list[Session]:
+    """Those that are in a transaction."""
+    named = current_host().session()
+    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
+    return [each for each in (named, *others) if each is not None and each.in_transaction()]
+
+
+def bare_connections(*, of_other_tasks: bool = False) -> list[Connection]:
+    """Those that no session uses, as from `engine.begin()`."""
+    return [each for each in _begun(of_other_tasks) if isinstance(each, Connection) and each not in _of_sessions]
+
+
+def has_changes(db: Session) -> bool:
+    """Whether it holds anything that only its commit would keep. It is not flushed."""
+    if not is_active(db):
+        return False
+    return bool(db.new or db.deleted or any(map(db.is_modified, db.dirty)) or any(map(has_written, connections_of(db))))
+
+
+def is_active(db: Session) -> bool:
+    """Not after a flush has failed, nor while its `after_commit` listeners are called."""
+    transaction = db.get_nested_transaction() or db.get_transaction()
+    return transaction is None or transaction.is_active
+
+
+def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False) -> list[Session | Connection]:
+    """All that would lose changes if the request or attempt ended now."""
+    sessions = (each for each in open_sessions(of_other_tasks=of_other_tasks) if each is not besides)
+    return [*filter(has_changes, sessions), *filter(has_written, bare_connections(of_other_tasks=of_other_tasks))]
+
+
+def _begun(of_other_tasks: bool) -> list[Session | Connection]:
+    if not (begun := (current_host().scope() or {}).get(_BEGUN)):
+        return []
+    found = (each() for each in (begun.copy() if of_other_tasks else _begun_here.get()) if each in begun)
+    return [each for each in found if each is not None and each.in_transaction()]
+
+
+def _note(begun: Session | Connection) -> None:
+    if (scope := current_host().scope()) is not None:
+        # Weakly, since a session that the app has dropped gives its connection back only when it is freed.
+        noted, all_noted = ref(begun), scope.setdefault(_BEGUN, set())
+        all_noted -= {each for each in all_noted.copy() if not _is_open(each)}
+        all_noted.add(noted)
+        _begun_here.set((*(each for each in _begun_here.get() if each in all_noted and each() is not begun), noted))
+
+
+def _is_open(noted: ref[Session | Connection]) -> bool:
+    """A connection is noted just before its transaction begins."""
+    begun = noted()
+    return not begun.closed if isinstance(begun, Connection) else begun is not None and begun.in_transaction()
+
+
+def _note_session(db: Session, transaction: SessionTransaction) -> None:
+    """It takes no connection until it is flushed."""
+    if transaction.parent is None and any(is_watched(each) for each in (db.bind, *db.binds.values()) if each):
+        _note(db)
+
+
+def _note_connection(db: Session, _transaction: SessionTransaction, connection: Connection) -> None:
+    if is_watched(connection):
+        _of_sessions.add(connection)
+        _note(db)

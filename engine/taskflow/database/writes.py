@@ -1,0 +1,172 @@
+"""Whether a transaction of the host's has written anything, through the ORM or in plain SQL."""
+
+import os
+import re
+import sqlite3
+from contextlib import closing, suppress
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from sqlalchemy import Connection, Dialect, Engine, event, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
+
+_WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)
+# `SELECT … FOR UPDATE` gets a transaction id too, but only a weak lock on its table. A savepoint that rolls back
+# gives up its locks, except those on sequences.
+_HAS_WRITTEN = text(
+    "SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS ("
+    "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' "
+    "AND mode NOT IN ('AccessShareLock', 'RowShareLock') AND relation NOT IN (SELECT seqrelid FROM pg_sequence)) END"
+)
+#: libpq's PQTRANS_INTRANS and PQTRANS_INERROR.
+_IN_TRANSACTION, _FAILED = 2, 3
+_PSYCOPG = ("psycopg", "psycopg2")
+
+
+class _Tally:
+    """The rows that one transaction has changed, less those of the savepoints that it has rolled back."""
+
+    def __init__(self) -> None:
+        self.tried_to_write = False
+        self.at_savepoints: list[int] = []
+        self._rows = self._seen = 0
+        self._sqlite: sqlite3.Connection | None = None
+
+    def follow(self, driver: sqlite3.Connection) -> None:
+        """SQLite counts by itself, also where a cursor does not: after WITH, and with RETURNING."""
+        if self._sqlite is None:
+            self._sqlite, self._seen = driver, driver.total_changes
+
+    @property
+    def rows(self) -> int:
+        return self._rows + (self._sqlite.total_changes - self._seen if self._sqlite else 0)
+
+    def add(self, rows: int) -> None:
+        self._rows += rows
+
+
+_tallies: WeakKeyDictionary[Connection, _Tally] = WeakKeyDictionary()
+_watched: WeakSet[Dialect] = WeakSet()
+
+
+def watch_writes(engine: Engine) -> None:
+    """Before other threads use the engine."""
+    if is_watched(engine):
+        return
+    _watched.add(engine.dialect)
+    event.listen(engine, "begin", _begin)
+    event.listen(engine, "savepoint", _begin_savepoint)
+    event.listen(engine, "release_savepoint", _release_savepoint)
+    event.listen(engine, "rollback_savepoint", _roll_back_savepoint)
+    if engine.dialect.name == "sqlite":
+        event.listen(engine, "before_cursor_execute", _before_sqlite_statement)
+    else:
+        event.listen(engine, "after_cursor_execute", _count_rows)
+
+
+def is_watched(bind: Engine | Connection) -> bool:
+    return bind.dialect in _watched  # which an engine shares with those that `execution_options` makes of it
+
+
+def connections_of(db: Session) -> set[Connection]:
+    """Those that it is using now. Unlike `db.connection()`, this takes none from the pool."""
+    transaction = db.get_transaction()
+    # SQLAlchemy has a public list only from 2.1.7 on.
+    return {each[0] for each in transaction._connections.values()} if transaction else set()
+
+
+def has_written(connection: Connection) -> bool:
+    """Whether its commit would keep anything."""
+    if not can_commit(connection):
+        return False
+    tally = _tallies.get(connection)
+    if tally and tally.rows:
+        return True
+    if connection.dialect.name == "sqlite":
+        return tally is None and holds_write_lock(connection)
+    if connection.dialect.name == "postgresql":  # where a function or a WITH may have written
+        with suppress(DBAPIError):  # the server may have ended a transaction that only read, and then sat idle
+            return bool(connection.scalar(_HAS_WRITTEN))
+    return False
+
+
+def took_write_lock(connection: Connection) -> bool:
+    """On SQLite, a write that changed nothing has taken it too."""
+    tally = _tallies.get(connection)
+    return bool(tally and can_commit(connection) and (tally.tried_to_write or tally.rows))
+
+
+def can_commit(connection: Connection) -> bool:
+    """Whether the database has a transaction open for it, which has not failed."""
+    if connection.closed or connection.invalidated or not connection.in_transaction():
+        return False
+    driver: Any = connection.connection.dbapi_connection
+    if isinstance(driver, sqlite3.Connection):
+        return driver.in_transaction
+    if connection.dialect.driver in _PSYCOPG:
+        return bool(driver.info.transaction_status == _IN_TRANSACTION)
+    with suppress(AttributeError, NotImplementedError):
+        return not connection.dialect.detect_autocommit_setting(driver)
+    return True
+
+
+def has_failed(connection: Connection) -> bool:
+    """Whether it takes no more statements until it is rolled back."""
+    if connection.invalidated:
+        return True
+    driver: Any = connection.connection.dbapi_connection
+    return connection.dialect.driver in _PSYCOPG and driver.info.transaction_status == _FAILED
+
+
+def holds_write_lock(connection: Connection) -> bool:
+    """On SQLite. A connection that has only read may have a transaction too."""
+    if not can_commit(connection):
+        return False
+    if took_write_lock(connection) or not (path := file_of(connection)):  # in memory, no probe can tell
+        return True
+    with closing(sqlite3.connect(path, timeout=0.5)) as probe:
+        try:
+            probe.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
+
+
+def file_of(connection: Connection) -> str:
+    path: str = connection.connection.execute("PRAGMA database_list").fetchall()[0][2]
+    return path and os.path.realpath(path)
+
+
+def _begin(connection: Connection) -> None:
+    _tallies[connection] = _Tally()
+
+
+def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
+    if tally := _tallies.get(connection):
+        tally.follow(cursor.connection)
+        tally.tried_to_write = tally.tried_to_write or bool(_WRITE.match(statement))
+
+
+def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
+    if _WRITE.match(statement) and (tally := _tallies.get(connection)):
+        tally.add(abs(cursor.rowcount))  # -1 stands for some
+
+
+def _begin_savepoint(connection: Connection, *_: Any) -> None:
+    if tally := _living_tally(connection):
+        tally.at_savepoints.append(tally.rows)
+
+
+def _release_savepoint(connection: Connection, *_: Any) -> None:
+    if tally := _living_tally(connection):
+        del tally.at_savepoints[-1:]
+
+
+def _roll_back_savepoint(connection: Connection, *_: Any) -> None:
+    if (tally := _living_tally(connection)) and tally.at_savepoints:
+        tally.add(tally.at_savepoints.pop() - tally.rows)
+
+
+def _living_tally(connection: Connection) -> _Tally | None:
+    return None if connection.invalidated else _tallies.get(connection)
