@@ -4,15 +4,17 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from flask import Flask, current_app, redirect, url_for
-from flask_sqlalchemy import SQLAlchemy
+from flask_login import AnonymousUserMixin
 from flask_wtf import CSRFProtect
-from sqlalchemy import Engine, create_engine, event, insert
+from sqlalchemy import Engine, create_engine, event, insert, text
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
+from werkzeug.local import LocalProxy
 
 from taskflow import current_run, job
 from taskflow.errors import BadInput, Refused
@@ -21,41 +23,7 @@ from taskflow.keys import generate_key
 from taskflow.migrations import migrate
 from tests.support.ledger import all_runs, run, work_off
 
-
-@pytest.fixture(autouse=True)
-def as_outside_pytest(monkeypatch):
-    monkeypatch.setattr("taskflow.Host.test_folder", None)
-
-
-@pytest.fixture
-def make_shop():
-    made = []
-
-    def make(url="sqlite://", *, config=None, **options):
-        app, db = Flask("shop", instance_path=str(Path("instance").absolute())), SQLAlchemy()
-        app.config.update(SQLALCHEMY_DATABASE_URI=url, SECRET_KEY="its own", TASKFLOW_KEY=generate_key())
-        app.config.update(config or {})
-
-        class Order(db.Model):
-            id = db.Column(db.Integer, primary_key=True)
-            shipped = db.Column(db.Integer, default=0)
-
-        class Audit(db.Model):
-            __bind_key__ = "audit"
-            id = db.Column(db.Integer, primary_key=True)
-
-        app.config.setdefault("SQLALCHEMY_BINDS", {"audit": "sqlite://"})
-        db.init_app(app)
-        with app.app_context():
-            db.create_all()
-            made.extend(db.engines.values())
-        TaskFlow(app, db, **options)
-        migrate()
-        return SimpleNamespace(app=app, db=db, Order=Order, Audit=Audit)
-
-    yield make
-    for engine in made:
-        engine.dispose()
+pytestmark = pytest.mark.usefixtures("as_outside_pytest")
 
 
 @pytest.fixture(params=["memory", "sqlite", "psycopg", "psycopg2"])
@@ -118,8 +86,8 @@ def test_dispatch_that_would_wait_for_its_own_threads_lock_is_refused(make_shop)
         work.dispatch()
         shop.db.session.add(shop.Order())
         shop.db.session.flush()
-        with pytest.raises(Refused, match=r"using\(db=db.session\)"):
-            work.dispatch()
+        with pytest.raises(Refused, match="one write lock"):
+            work.using(at_once=True).dispatch()
 
 
 def test_plain_engines_own_way_of_connecting_is_followed(postgres):
@@ -146,7 +114,11 @@ def test_plain_engines_own_way_of_connecting_is_followed(postgres):
         (lambda: object().is_admin, 403),
         (lambda: "a".isupper, 403),
         (lambda: ("Log in", 401), 403),
+        (lambda: LocalProxy(AnonymousUserMixin), 403),
+        (lambda: ["guest"], 403),
+        (lambda: 401, 403),
         (lambda: redirect("/login"), 302),
+        (lambda: 1, 200),
         (lambda: True, 200),
     ],
 )
@@ -168,6 +140,14 @@ def test_dashboard_works_under_another_path_and_the_apps_own_form_guard(make_sho
     assert client.post(cancel).status_code == 403
     assert client.post(cancel, data={"csrf": re.search(r'name="csrf" value="(.+?)"', pages[0])[1]}).status_code == 303
     assert run(run_id).state == "cancelled"
+
+
+def test_apps_own_alembic_would_not_drop_the_engines_tables(make_shop):
+    shop = make_shop()
+    with shop.app.app_context():
+        shop.db.session.execute(text("CREATE TABLE forgotten (id)"))
+        changes = compare_metadata(MigrationContext.configure(shop.db.session.connection()), shop.db.metadata)
+    assert [(kind, table.name) for kind, table in changes] == [("remove_table", "forgotten")]
 
 
 def test_bad_setting_is_named_as_the_app_spells_it(make_shop):
@@ -264,7 +244,7 @@ def test_engine_or_session_at_the_address_of_a_freed_one_is_prepared_anew(make_s
             with shop.db.engine.begin() as connection:
                 connection.execute(insert(shop.Order))
                 with pytest.raises(Refused, match="one write lock"):
-                    work.dispatch()
+                    work.using(at_once=True).dispatch()
 
 
 def test_session_in_autocommit_is_refused(make_shop, url):

@@ -38,7 +38,7 @@ def mount(
     templates: BaseLoader | None = None,
     logout: str | None = None,
 ) -> None:
-    """Serve it at the host's `dashboard_path`, to the requests for which `may_operate` is true.
+    """Serve it at the host's `dashboard_path`, to the requests for which `may_operate` returns True.
 
     Each of the host's own `pages` is listed by its name and leads to its view `index`. Its `templates` can extend
     `taskflow/layout.html`. `logout` is a path to post to.

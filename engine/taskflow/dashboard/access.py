@@ -12,7 +12,9 @@ from taskflow.calling import call
 from taskflow.dashboard import errors
 from taskflow.dashboard.fields import query_problems
 from taskflow.dashboard.forms import check_form
+from taskflow.database.belonging import APART
 from taskflow.errors import BadInput, Forbidden, Refused
+from taskflow.hosting import current_host
 from taskflow.loading import load
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ def guard(root: Blueprint, may_operate: Callable[[], object] | None) -> None:
             return None
         if instead := _refusal(may_operate):
             return instead
+        current_host().check_caller()
         if not current_app.secret_key:
             raise Refused("The dashboard's forms need the app to have a SECRET_KEY.")
         if request.method == "POST":
@@ -45,6 +48,9 @@ def guard(root: Blueprint, may_operate: Callable[[], object] | None) -> None:
         if any("\0" in value for value in request.values.values()):
             raise BadInput("No name holds a NUL character.")
         load()
+        # The app's own hooks may have changed its session, and nothing here commits that.
+        if current_app.view_functions[str(request.endpoint)].__module__.startswith("taskflow."):
+            _keep_apart(True)
         return None
 
     @root.before_app_request
@@ -61,7 +67,13 @@ def guard(root: Blueprint, may_operate: Callable[[], object] | None) -> None:
             return _finish(errors.database_failed(error))
 
     root.after_request(_finish)
+    root.teardown_request(lambda _error: _keep_apart(False))
     errors.answer_errors(root)
+
+
+def _keep_apart(apart: bool) -> None:
+    if (scope := current_host().scope()) is not None:
+        scope[APART] = apart
 
 
 def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
@@ -75,10 +87,10 @@ def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
         answer = False
     if isinstance(answer, Response):
         return answer
-    # A method that was not called is true, and so is a view's pair of a text and a status.
-    if callable(answer) or isinstance(answer, str | tuple | dict):
-        raise Forbidden(f"`may_operate` must return true or false, not a {type(answer).__name__}.")
-    if not answer:
+    # Much is true by accident: an anonymous user, a method that was not called, a view's pair of a text and a status.
+    if answer is not None and type(answer) not in (bool, int):
+        raise Forbidden(f"`may_operate` must return True or False, not a {answer.__class__.__name__}.")
+    if answer != 1:
         raise Forbidden("This is for operators only.")
     return None
 
