@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from dataclasses import replace
 from typing import Any
 
@@ -137,7 +138,7 @@ def _call(monitor: Monitor, attempt: Attempt) -> None:
         return
     monitor.add(attempt)
     try:
-        process(attempt)
+        Context().run(process, attempt)  # as on a worker, where nothing of the caller's is there
     finally:
         monitor.remove(attempt)
         if attempt.interrupted:

@@ -15,6 +15,7 @@ from taskflow import broker
 from taskflow.errors import BadInput
 from taskflow.jobs.attempt import UNWIND_SECONDS
 from taskflow.jobs.broker import LEDGER
+from taskflow.jobs.contexts import isolate_messages
 from taskflow.logs.background import BackgroundLog
 from taskflow.worker.scope import Scope
 from taskflow.worker.signals import handle_signals
@@ -53,6 +54,9 @@ class Lifecycle(dramatiq.Middleware):
         self._upkeep.monitor.start(on_tick=self._decide)
         self._upkeep.start()
         stop_when_empty(self._upkeep)
+
+    def after_worker_thread_boot(self, _broker: dramatiq.Broker, thread: Any) -> None:
+        isolate_messages(thread)
 
     def before_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._upkeep.drain()

@@ -1,0 +1,58 @@
+"""What an attempt runs inside: a context that no other attempt has touched, and the host's own."""
+
+import decimal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from typing import Any
+
+from sqlalchemy import Connection, event
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
+
+from taskflow.database.host_work import uncommitted
+from taskflow.errors import Permanent
+from taskflow.hosting import current_host
+
+
+def isolate_messages(thread: Any) -> None:
+    """Have one of Dramatiq's threads process each message, middleware and all, in a copy of the thread's context."""
+    process = thread.process_message
+    thread.process_message = lambda message: copy_context().run(_with_own_decimals, process, message)
+
+
+def _with_own_decimals(process: Callable[[Any], None], message: Any) -> None:
+    decimal.setcontext(decimal.getcontext().copy())  # it is changed in place, so a copied context shares it
+    process(message)
+
+
+@contextmanager
+def host_context() -> Iterator[None]:
+    """The host's context, for code that must not seem to have succeeded if it leaves changes uncommitted."""
+    left: set[Session | Connection] = set()
+    try:
+        with current_host().context():
+            try:
+                yield
+            except SystemExit as ending:
+                if not ending.code:
+                    _await_commits(left)
+                raise
+            _await_commits(left)
+    finally:
+        if left:
+            for each in left:  # or a session that outlives the context would commit them with the next job's
+                with suppress(SQLAlchemyError):
+                    each.rollback()
+            raise Permanent(
+                "It ended while the app's session had changes that were not committed, so they were dropped. "
+                "Commit them, or roll them back if they are not wanted."
+            )
+
+
+def _await_commits(left: set[Session | Connection]) -> None:
+    """Some apps commit as their context ends."""
+    for each in uncommitted(of_other_tasks=True):
+        left.add(each)
+        committed = "after_commit" if isinstance(each, Session) else "commit"
+        event.listen(each, committed, lambda it: left.discard(it), once=True)
