@@ -5,7 +5,9 @@ from typing import Any
 
 from taskflow import options
 from taskflow.database import open_transaction, reading
-from taskflow.errors import RunFailed
+from taskflow.database.host_work import open_sessions
+from taskflow.database.joining import is_joined
+from taskflow.errors import NotFound, RunFailed
 from taskflow.execution.inline import run_each_in_caller
 from taskflow.history import get_run
 from taskflow.hosting import settings
@@ -27,8 +29,13 @@ def result_of(run_id: int, *, timeout: Duration = 30, typed: bool = True) -> Any
     if open_transaction():
         raise RuntimeError("result_of() cannot wait inside a transaction, whose runs start only when it commits.")
     began, patience = time.monotonic(), options.seconds("timeout", timeout)
-    with reading() as db:
-        name = get_run(db, run_id).job
+    try:
+        with reading() as db:
+            name = get_run(db, run_id).job
+    except NotFound:
+        if any(map(is_joined, open_sessions())):
+            raise RuntimeError(f"Run {run_id} starts only when the app's session commits. Commit it first.") from None
+        raise
     if typed and name not in known_jobs():
         load()
     while True:

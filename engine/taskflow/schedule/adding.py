@@ -7,10 +7,11 @@ from typing import Any
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
-from taskflow.database import transaction
+from taskflow.database.belonging import transaction_for
 from taskflow.errors import BadInput
 from taskflow.jobs.definition import Job
 from taskflow.keys import seal
+from taskflow.redaction import redact
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import IS_ADDED, added_entry, added_name_like, sealed_call
 from taskflow.schedule.definitions import change_times, insert_missing, plan_owed
@@ -33,7 +34,7 @@ def add(
     entry, command = _checked(name, job, cron, timezone, arguments)
     if entry.name.lower() in map(str.lower, schedule.entries()):
         raise BadInput(f"An entry named {entry.name!r} exists already. It is defined in code, so change it there.")
-    with transaction() as db:
+    with transaction_for(f"The new entry {redact(entry.name)!r}") as db:
         # A row without a command is what an entry that has left the code leaves behind.
         db.execute(delete(entries).where(entries.c.name == entry.name, ~IS_ADDED))
         while True:  # again only if another transaction adds or removes this name meanwhile

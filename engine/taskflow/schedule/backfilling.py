@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from taskflow import clock, control
 from taskflow.database import reading, transaction
+from taskflow.database.belonging import transaction_for
 from taskflow.database.schema import among, db_now
 from taskflow.errors import BadInput, NotFound, Refused
 from taskflow.jobs.definition import known_jobs
@@ -62,7 +63,7 @@ def backfill(name: str, start: datetime, end: datetime, *, at_most: int = MAX_BA
     A run that was cancelled before it started is none. `at_most` is the count that someone has agreed to.
     """
     now = schedule_clock.now()
-    with transaction() as db:
+    with transaction_for("A backfill") as db:
         entry = runnable(find_entry(db, name))
         past = _past_slots(entry, start, end, now)
         insert_missing(db, [entry], now)

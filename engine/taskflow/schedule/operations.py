@@ -6,11 +6,13 @@ from datetime import datetime
 from sqlalchemy import delete, select
 
 from taskflow.database import lock, reading, transaction
+from taskflow.database.belonging import transaction_for
 from taskflow.errors import Refused
 from taskflow.ledger.requests import record
 from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
 from taskflow.ledger.tables import runs
 from taskflow.logs import current_request_id
+from taskflow.redaction import redact
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.adding import add
 from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_backfill
@@ -85,7 +87,7 @@ def trigger(name: str, *, unless_since: datetime | None = None) -> int:
 
     It is refused if the entry has been triggered after `unless_since`, so that a request sent twice acts once.
     """
-    with transaction() as db:
+    with transaction_for(f"The trigger of {redact(name)!r}") as db:
         entry = runnable(find_entry(db, name))
         # A beat must see this run before it queues a slot, or this run must see the slot's.
         lock_entries(db, entries.c.name == entry.name, wait=True)
@@ -100,7 +102,7 @@ def trigger(name: str, *, unless_since: datetime | None = None) -> int:
 
 def remove(name: str) -> None:
     """Remove an entry that `add` stored. Its runs stay."""
-    with transaction() as db:
+    with transaction_for(f"The removal of the entry {redact(name)!r}") as db:
         entry = find_entry(db, name)
         if not entry.added:
             raise Refused(f"{entry.name!r} is defined in code. Pause it, or drop it there with schedule.remove().")

@@ -8,6 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
+from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
 from taskflow.errors import BadInput, Refused
 from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
@@ -26,7 +27,7 @@ def pause(name: str | None = None, *, by_owner: bool = False) -> bool:
 
     `by_owner` is for the person whom an entry serves. Their pause and an operator's are apart, and either holds it.
     """
-    with transaction() as db:
+    with transaction_for("A pause of the schedule") as db:
         if name is None:
             return turn_on(db, _whole_pause(by_owner))
         return turn_on(db, entry_pause(name_meant(db, name), by_owner=by_owner))
@@ -36,7 +37,7 @@ def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
     """Undo `pause` with the same arguments. False means that it was not paused."""
     if name is None:
         return _lift(_whole_pause(by_owner))
-    with transaction() as db:
+    with transaction_for("The end of an entry's pause") as db:
         meant = name_meant(db, name)
         return _lift(entry_pause(meant, by_owner=by_owner), only=meant)
 
@@ -81,7 +82,7 @@ def _lift(switch: str, *, only: str | None = None) -> bool:
     if switch in switches:
         defined = loaded_entries()
         plan_named(names, lambda row: _held_back(row, defined, switches), now, wait=True)
-    with transaction() as db:
+    with transaction_for("The end of a pause") as db:
         return turn_off(db, switch)
 
 
