@@ -35,6 +35,7 @@ SHOP = {
         class Order(db.Model):
             __tablename__ = "tasks"
             id = db.Column(db.Integer, primary_key=True)
+            paid = db.Column(db.Boolean, default=False)
             shipped = db.Column(db.Boolean, default=False)
     """,
     "shop/app.py": """
@@ -50,6 +51,7 @@ SHOP = {
         app.config.update(SQLALCHEMY_DATABASE_URI=os.environ["SHOP_DATABASE"], SECRET_KEY="the shop's")
         LoginManager(app).user_loader(lambda _: None)
         db.init_app(app)
+        Migrate(app, db)
     """,
     "order.py": """
         import sys
@@ -61,6 +63,8 @@ SHOP = {
             if sys.argv[1] == "list":
                 print([each.shipped for each in db.session.query(Order)], app.test_client().get("/ops").status_code)
             else:
+                order_id = db.session.merge(Order(id=1)).id
+                db.session.commit()
                 exec(open("view.py").read().replace("commit()", sys.argv[1] + "()"))
     """,
     "typed.py": """
@@ -78,6 +82,8 @@ SHOP = {
         def test_order_is_shipped(ledger):
             with app.app_context():
                 db.create_all()
+                order_id = db.session.merge(Order(id=1)).id
+                db.session.commit()
                 exec(open("view.py").read())
                 assert ledger.dispatched(ship) == [{"order_id": 1}]
                 ledger.work()
