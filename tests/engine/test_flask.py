@@ -114,6 +114,7 @@ def test_plain_engines_own_way_of_connecting_is_followed(postgres):
         (lambda: object().is_admin, 403),
         (lambda: "a".isupper, 403),
         (lambda: ("Log in", 401), 403),
+        (AnonymousUserMixin, 403),
         (lambda: LocalProxy(AnonymousUserMixin), 403),
         (lambda: ["guest"], 403),
         (lambda: 401, 403),

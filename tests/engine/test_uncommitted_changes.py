@@ -225,6 +225,7 @@ def test_job_that_leaves_changes_fails_and_one_that_leaves_none_is_done(shop):
         "wait": lambda: (ways["new"](), current_run().sleep("nap", 9)),
     }
     harmless = ways_not_to_write(shop)
+    ways["caught"] = lambda: (ways["flushed"](), harmless["failed"]())
 
     @job("plain")
     def plain(way: str) -> None:

@@ -7,7 +7,7 @@ from weakref import WeakSet, ref
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction
 
-from taskflow.database.writes import connections_of, has_written, is_watched, watch_writes
+from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
 from taskflow.hosting import current_host
 
 _BEGUN = "taskflow.begun"
@@ -43,7 +43,10 @@ def has_changes(db: Session) -> bool:
     """Whether it holds anything that only its commit would keep. It is not flushed."""
     if not is_active(db):
         return False
-    return bool(db.new or db.deleted or any(map(db.is_modified, db.dirty)) or any(map(has_written, connections_of(db))))
+    connections = connections_of(db)
+    if any(map(has_changed_rows, connections)):  # first, since a loop may dispatch once for each of many new objects
+        return True
+    return bool(db.new or db.deleted or any(map(db.is_modified, db.dirty)) or any(map(has_written, connections)))
 
 
 def is_active(db: Session) -> bool:

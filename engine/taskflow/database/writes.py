@@ -77,18 +77,25 @@ def connections_of(db: Session) -> set[Connection]:
 
 
 def has_written(connection: Connection) -> bool:
-    """Whether its commit would keep anything."""
+    """Whether it has writes that are neither committed nor rolled back."""
+    if has_changed_rows(connection):
+        return True
     if not can_commit(connection):
         return False
-    tally = _tallies.get(connection)
-    if tally and tally.rows:
-        return True
     if connection.dialect.name == "sqlite":
-        return tally is None and holds_write_lock(connection)
+        return connection not in _tallies and holds_write_lock(connection)
     if connection.dialect.name == "postgresql":  # where a function or a WITH may have written
         with suppress(DBAPIError):  # the server may have ended a transaction that only read, and then sat idle
             return bool(connection.scalar(_HAS_WRITTEN))
     return False
+
+
+def has_changed_rows(connection: Connection) -> bool:
+    """As far as that is known without asking the database."""
+    tally = _tallies.get(connection)
+    if tally is None or connection.closed or connection.invalidated:
+        return False
+    return bool(tally.rows) and (can_commit(connection) or has_failed(connection))
 
 
 def took_write_lock(connection: Connection) -> bool:
