@@ -12,7 +12,7 @@ from sqlalchemy import create_engine, event, func, insert, select, text, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from taskflow import current_run, job, result_of, send_signal
+from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.errors import BadInput, Refused
 from taskflow.flask import TaskFlow
@@ -66,6 +66,10 @@ def ways_not_to_write(shop):
         "matched nothing": lambda: session.execute(update(Order).where(Order.id == 0).values(shipped=1)),
         "undone": undone,
     }
+
+
+def skip():
+    raise Skip
 
 
 def orders(shop):
@@ -225,6 +229,7 @@ def test_job_that_leaves_changes_fails_and_one_that_leaves_none_is_done(shop):
         "wait": lambda: (ways["new"](), current_run().sleep("nap", 9)),
     }
     harmless = ways_not_to_write(shop)
+    ways["skip"] = lambda: (ways["new"](), skip())
     ways["caught"] = lambda: (ways["flushed"](), harmless["failed"]())
 
     @job("plain")

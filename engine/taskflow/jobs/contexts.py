@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from taskflow.database.host_work import uncommitted
-from taskflow.errors import Permanent
+from taskflow.errors import Permanent, Skip
 from taskflow.hosting import current_host
 
 
@@ -34,8 +34,8 @@ def host_context() -> Iterator[None]:
         with current_host().context():
             try:
                 yield
-            except SystemExit as ending:
-                if not ending.code:
+            except (Skip, SystemExit) as ending:  # neither is a failure, and nothing is tried again
+                if isinstance(ending, Skip) or not ending.code:
                     _await_commits(left)
                 raise
             _await_commits(left)
