@@ -1,6 +1,7 @@
 """Request bodies: JSON, within stated limits."""
 
 import json
+import math
 from typing import Any
 
 from flask import Request
@@ -37,8 +38,8 @@ class JsonRequest(Request):
 
 
 def _integer(digits: str) -> int | float:
-    # As a float it fails validation under its field's name, and costs no long conversion.
-    return int(digits) if len(digits) <= MAX_DIGITS else float(digits)
+    # As infinity it fails validation under its field's name, and costs no long conversion.
+    return int(digits) if len(digits) <= MAX_DIGITS else math.inf
 
 
 def _depth(body: Any) -> int:

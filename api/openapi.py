@@ -19,7 +19,7 @@ _INVALID = {
 #: APIFlask can describe only a body that is an object.
 _SIGNAL = {
     "required": False,
-    "description": "Any JSON value, which the workflow's wait returns. With none, or null, it returns true.",
+    "description": "Any JSON value but null, which the workflow's wait returns. With no body, it returns true.",
     "content": {"application/json": {"schema": {}, "example": {"by": 3}}},
 }
 #: Refused until a password is typed, since one from an example would be known to everyone.

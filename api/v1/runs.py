@@ -44,6 +44,9 @@ class Run(Output):
 
 class SentSignal(BaseModel):
     counted: bool = Field(description="False if the run has had this signal, or its wait or the run is over.")
+    waits_for: list[str] = Field(
+        description="The signals that the run was waiting for. One of another name is kept, and may be misspelt."
+    )
 
 
 class RunHeaders(BaseModel):
@@ -84,12 +87,12 @@ def show(id: int) -> tuple[Run, dict[str, str]]:
 
 @blueprint.post("/runs/<int:id>/signals/<path:name>")
 @blueprint.output(SentSignal)
-@blueprint.doc(responses=_FOR_ADMINS | {422: "The name or the value cannot be stored."})
+@blueprint.doc(responses=_FOR_ADMINS | {422: "The name or the value cannot be stored, or the value is null."})
 def signal(id: int, name: str) -> SentSignal:
     """Send a signal to a workflow"""
-    value = _SIGNAL_VALUE.validate_python(cast(JsonRequest, request).json_value(empty=None))
+    value = _SIGNAL_VALUE.validate_python(cast(JsonRequest, request).json_value(empty=True))
     with transaction() as db:
-        return SentSignal(counted=access.signal_run(db, bearer(), id, name, value))
+        return SentSignal(**access.signal_run(db, bearer(), id, name, value)._asdict())
 
 
 def _present(run_id: int) -> Run:

@@ -25,11 +25,11 @@ from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.executor import before_job
 from taskflow.keys import unseal
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
-from taskflow.ledger.claims import Ending
+from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.requests import Request, before_record
 from taskflow.ledger.switches import NOT_SWITCHED_OFF
-from taskflow.ledger.tables import LIVE, QUEUED, runs, state_is
+from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
 from taskflow.loading import load
 from taskflow.migrations import for_tests, migrate, pending_migrations
@@ -71,8 +71,11 @@ class Ledger:
         with reading() as db:
             return list_runs(db, only, limit=sys.maxsize)[::-1]
 
-    def work(self, *, allow_failures: bool = False) -> list[Run]:
-        """Execute all that is due now, and what that queues. An attempt that fails, fails the test."""
+    def work(self, *, allow_failures: bool = False, replay: bool = False) -> list[Run]:
+        """Execute all that is due now, and what that queues. An attempt that fails, or is held, fails the test.
+
+        With `replay`, a workflow starts a new pass after every step, and is held if that differs from the last.
+        """
         host_sessions.refuse_outer_transaction()
         ids: dict[int, None] = {}
         with host_sessions.refreshing(), monitored(may_kill=False) as monitor:
@@ -81,12 +84,12 @@ class Ledger:
                     with reading() as db:
                         return [get_run(db, each) for each in ids]
                 ids[run_id] = None
-                outcome = (attempt := attempt_in_caller(run_id, monitor)) and attempt.outcome
-                if outcome and outcome.ending in (Ending.FAILED, Ending.PERMANENT) and not allow_failures:
-                    _fail_with(run_id)
+                outcome = (attempt := attempt_in_caller(run_id, monitor, one_step_a_pass=replay)) and attempt.outcome
+                if outcome and not allow_failures:
+                    _refuse_trouble(run_id, outcome)
         pytest.fail(f"Runs were still due after {MAX_ATTEMPTS:,} attempts.")
 
-    def advance(self, *, allow_failures: bool = False, **duration: float) -> list[Run]:
+    def advance(self, *, allow_failures: bool = False, replay: bool = False, **duration: float) -> list[Run]:
         """Let time pass, as in `advance(hours=2)`, with a beat and a worker at work. Only TaskFlow's clock moves."""
         if (length := timedelta(**duration)) < timedelta():
             raise ValueError("Time can only be moved on.")
@@ -94,7 +97,7 @@ class Ledger:
         until, worked = clock.now() + length, dict[int, Run]()
         while True:
             self._beat.tick()
-            worked |= {each.id: each for each in self.work(allow_failures=allow_failures)}
+            worked |= {each.id: each for each in self.work(allow_failures=allow_failures, replay=replay)}
             if clock.now() >= until:
                 return list(worked.values())
             clock.shift += max(min([until, *_coming()]) - clock.now(), timedelta())
@@ -214,9 +217,13 @@ def _coming() -> list[datetime]:
     return [each for each in found if each]
 
 
-def _fail_with(run_id: int) -> None:
+def _refuse_trouble(run_id: int, outcome: Outcome) -> None:
+    if outcome.ending not in (Ending.FAILED, Ending.PERMANENT) and outcome.cause not in HOLDS:
+        return
     with reading() as db:
         run = get_run(db, run_id)
+        if outcome.cause in HOLDS:
+            pytest.fail(f"Run {run.id} of {run.job} is held. {run.reason}", pytrace=False)
         last = attempts_of(db, run)[-1]
     what = f"Run {run.id} of {run.job} failed. Pass allow_failures=True if it should."
     pytest.fail(f"{what}\n{last.traceback or last.reason}", pytrace=False)

@@ -17,13 +17,14 @@ from shared.fields import PlainJson, Storable, problems_of
 from shared.runs.keys import start_once
 from shared.runs.starters import record_starter, starter_of
 from shared.users.tokens import RUNS, Bearer
-from taskflow import Job, options, send_signal
+from taskflow import Job, options
 from taskflow.clock import parse_instant
 from taskflow.errors import BadInput, NotFound
 from taskflow.history import Run, get_run
 from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.codec import Codec
 from taskflow.jobs.definition import find_job, public_jobs
+from taskflow.ledger.signals import Receipt, deliver_signal
 from taskflow.ledger.tables import runs
 
 
@@ -60,14 +61,14 @@ def visible_run(db: Session, bearer: Bearer, run_id: int) -> Run:
     return get_run(db, run_id)
 
 
-def signal_run(db: Session, bearer: Bearer, run_id: int, name: str, value: Any) -> bool:
+def signal_run(db: Session, bearer: Bearer, run_id: int, name: str, value: Any) -> Receipt:
     visible_run(db, bearer, run_id)
     try:
         name = options.signal_name(name)
     except BadInput as error:
         raise Invalid("name", str(error)) from None
     try:
-        return send_signal(run_id, name, value, db=db)
+        return deliver_signal(run_id, name, value, db=db)
     except BadInput as error:
         raise Invalid("body", str(error)) from None
 

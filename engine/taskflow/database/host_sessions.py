@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary, WeakSet
 
-from sqlalchemy import Connection, inspect
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction
 
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
+from taskflow.database.host_work import expire_unchanged
 from taskflow.errors import Refused
 from taskflow.hosting import current_host
 
@@ -39,15 +40,12 @@ def refuse_outer_transaction() -> None:
 
 @contextmanager
 def refreshing() -> Iterator[None]:
-    """Have objects read what the block committed. Unlike `expire_all`, this keeps changes that are not flushed."""
+    """Have objects read what the block committed."""
     try:
         yield
     finally:
         for db in _of_this_thread():
-            for each in db.identity_map.values():
-                state = inspect(each)
-                if names := state.unmodified_intersection(state.mapper.attrs.keys()):
-                    db.expire(each, names)
+            expire_unchanged(db)
 
 
 def release_locks() -> None:

@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet, ref
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import Session, SessionTransaction
 
 from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
@@ -25,6 +25,23 @@ def follow_transactions(engine: Engine) -> None:
     if not event.contains(Session, "after_begin", _note_connection):
         event.listen(Session, "after_begin", _note_connection)
         event.listen(Session, "after_transaction_create", _note_session)
+
+
+def all_sessions() -> list[Session]:
+    """The one that the host names, and any others that are in a transaction."""
+    named = current_host().session()
+    return [
+        *filter(None, [named]),
+        *(each for each in _begun(False) if isinstance(each, Session) and each is not named),
+    ]
+
+
+def expire_unchanged(db: Session) -> None:
+    """Have its objects read the database again. Unlike `expire_all`, this keeps changes that are not flushed."""
+    for each in db.identity_map.values():
+        state = inspect(each)
+        if names := state.unmodified_intersection(state.mapper.attrs.keys()):
+            db.expire(each, names)
 
 
 def open_sessions(*, of_other_tasks: bool = False) -> list[Session]:

@@ -27,7 +27,7 @@ from taskflow.ledger.leases import INLINE, Lease
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, runs, state_guard
 from taskflow.ledger.transitions import expire
-from taskflow.ledger.waking import wake_after
+from taskflow.ledger.waking import wake_after, wake_undos
 from taskflow.loading import load
 
 CONNECT_SECONDS = 5
@@ -57,6 +57,8 @@ def _what_follows(attempt: Attempt) -> list[int]:
     if outcome and outcome.ending is Ending.SUSPENDED:
         parts = _queued(runs.c.step_id == outcome.wait.gathering) if outcome.wait.gathering else []
         return parts or [each.id for each in wake_after([claim.run_id])]
+    if claim.is_undo and claim.hook_of:
+        return [each.id for each in wake_undos([claim.hook_of])]
     # A debounced run that was dispatched while this one ran has had to wait for it.
     same_key = (runs.c.job == claim.job) & (runs.c.debounce_key == claim.debounce_key) & TAKES_NEWER_ARGUMENTS
     return (_queued(same_key) if claim.debounce_key else []) + (_woken_by(claim.run_id) if claim.step_id else [])
@@ -73,7 +75,7 @@ def _queued(which: ColumnElement[bool]) -> list[int]:
         return list(db.scalars(select(runs.c.id).where(which, state_guard(QUEUED)).order_by(runs.c.id)))
 
 
-def attempt_in_caller(run_id: int, monitor: Monitor) -> Attempt | None:
+def attempt_in_caller(run_id: int, monitor: Monitor, *, one_step_a_pass: bool = False) -> Attempt | None:
     """None means that the run could not start."""
     with transaction() as db:
         if (claimed := claim(db, run_id, monitor.lease.id)) is None:
@@ -81,6 +83,7 @@ def attempt_in_caller(run_id: int, monitor: Monitor) -> Attempt | None:
     if claimed is None:
         return None
     attempt = Attempt(claimed, on_end=lambda _: None)
+    attempt.one_step_a_pass = one_step_a_pass
     try:
         _call(monitor, attempt)
     finally:

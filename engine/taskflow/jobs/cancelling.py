@@ -10,8 +10,8 @@ from taskflow.database import OUTAGES
 from taskflow.database.schema import among, db_now
 from taskflow.errors import Refused
 from taskflow.history import get_run
-from taskflow.hosting import current_host
 from taskflow.jobs.broker import broker
+from taskflow.jobs.contexts import host_context
 from taskflow.keys import seal, unseal
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.tables import CANCELLED, LIVE, LIVE_STATES, RUNNING, Cause, runs
@@ -33,7 +33,7 @@ def cancel_parts(db: Session, run_id: int, reason: str, of_steps: ColumnElement[
 def call_back(db: Session, job: Any, callback: Callable[..., Any], run: Row[*tuple[Any, ...]]) -> None:
     """Call a job's `on_cancel` or `on_retry`."""
     try:
-        with current_host().context(), db.begin_nested():
+        with host_context(), db.begin_nested():
             callback(db, job.signature.load(unseal(run.arguments)))
     except (Refused, *OUTAGES):
         raise

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from taskflow.errors import Interrupted, Permanent, Postpone, Skip
-from taskflow.hosting import current_host
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.codec import Unstorable
+from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.keys import Undecryptable, unseal
 from taskflow.ledger.claims import Ending, Outcome, Report
@@ -56,10 +56,12 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
             returned = stopped
         else:
             returned = attempt.end_the_pass(None) or _done_with(value, signature)
+        if returned.ending is not Ending.DONE and (returned.cause or returned.ending is not Ending.SUSPENDED):
+            raise Suspended(returned)  # it was cut short, so it is no fault of the job's if it has not committed
 
     try:
         ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
-        with ids, current_host().context(), captured(attempt.output):
+        with ids, host_context(), captured(attempt.output):
             attempt.perform(body)
     except BaseException as error:
         outcome = _outcome_of(error)
@@ -90,6 +92,8 @@ def _outcome_of(error: BaseException) -> Outcome:
             return Outcome(Ending.HANDED_BACK, f"Postponed: {_text(error)}", delay=error.seconds)
         case Undecryptable():
             return Outcome(Ending.PERMANENT, str(error))
+        case Suspended(args=[Outcome() as outcome]):
+            return outcome
         case Interrupted():
             return Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
         case SystemExit(code=0 | None):

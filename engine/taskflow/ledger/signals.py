@@ -9,8 +9,8 @@ from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
 from taskflow import options
-from taskflow.database import transaction
-from taskflow.database.joining import AnySession, joined
+from taskflow.database.belonging import transaction_for
+from taskflow.database.joining import AnySession
 from taskflow.database.schema import MAX_ID, db_now
 from taskflow.errors import BadInput, NotFound
 from taskflow.keys import seal
@@ -37,23 +37,25 @@ class Receipt(NamedTuple):
         return f"The run waits for {' or '.join(map(repr, self.waits_for))}, so {name!r} is kept for later."
 
 
-def send_signal(run_id: int, name: str, value: Any = True, *, db: AnySession | None = None) -> bool:
+def send_signal(
+    run_id: int, name: str, value: Any = True, *, db: AnySession | None = None, at_once: bool = False
+) -> bool:
     """Give the run's `wait_for(name)` this value, now or when it gets there.
 
     Returns whether it counts, which a second one or a late one does not. It joins a transaction as a dispatch does.
     """
-    receipt = deliver_signal(run_id, name, value, db=db)
+    receipt = deliver_signal(run_id, name, value, db=db, at_once=at_once)
     if remark := receipt.remark(options.signal_name(name)):
         log.warning("%s", remark, extra={"run_id": run_id})
     return receipt.counted
 
 
-def deliver_signal(run_id: int, name: str, value: Any, *, db: AnySession | None = None) -> Receipt:
+def deliver_signal(
+    run_id: int, name: str, value: Any, *, db: AnySession | None = None, at_once: bool = False
+) -> Receipt:
     name, stored = options.signal_name(name), _stored(value)
-    if db is not None:
-        return _send(joined(db), run_id, name, stored)
-    with transaction() as own:
-        return _send(own, run_id, name, stored)
+    with transaction_for(f"The signal {name!r} to run {run_id}", db, at_once=at_once) as found:
+        return _send(found, run_id, name, stored)
 
 
 def open_waits(db: Session, run_id: int) -> list[str]:

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import inspect
 from sqlalchemy.orm import Session
 
+from taskflow.database.host_work import all_sessions, expire_unchanged
 from taskflow.errors import Permanent
-from taskflow.hosting import current_host
 from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.workflow.replay import Replay, inside_a_step
 from taskflow.jobs.workflow.step import WAITS, Pending, Step
@@ -72,8 +71,9 @@ class Action(ABC):
         if step.recorded and step.recorded.cancelled:
             self.replay.hold(f"An earlier pass cancelled the {step.kind} {step.name!r}, and this one does not.")
         value = self.result()
-        if not step.is_replayed and (db := current_host().session()):
-            _expire(db)
+        # A later pass loads its rows after this step, so this one must not go on with what it loaded before.
+        for db in () if step.is_replayed else all_sessions():
+            expire_unchanged(db)
         self.replay.release(step)
         return value
 
@@ -119,11 +119,3 @@ class Action(ABC):
 
     def when_cancelled(self, db: Session) -> dict[str, Any]:
         return {}
-
-
-def _expire(db: Session) -> None:
-    """A later pass loads its rows after this step, so this one must not go on with what it loaded before."""
-    for each in db.identity_map.values():
-        state = inspect(each)
-        if names := state.unmodified_intersection(state.mapper.attrs.keys()):  # `expire_all` would drop changes
-            db.expire(each, names)

@@ -28,6 +28,8 @@ HOLD_SECONDS = 300
 NO_KEY = "None of the keys that this worker has can decrypt what the run has recorded."
 #: The step whose function is running here, with its pass.
 running_step: ContextVar["tuple[Replay, Step] | None"] = ContextVar("running_step", default=None)
+#: The attempt no longer owns its run, so nothing that it does can be recorded.
+INTERRUPTED = Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
 _AGAIN = Outcome(Ending.SUSPENDED, "Starts a new pass, as a test has asked.")
 
 
@@ -56,7 +58,7 @@ class Replay:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Interrupted):
-            self.stopped = self.stopped or Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
+            self.stopped = INTERRUPTED
         elif isinstance(error, OUTAGES):
             self.stop(away(cause_of(error)))
         elif isinstance(error, Undecryptable):

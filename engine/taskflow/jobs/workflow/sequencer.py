@@ -17,7 +17,7 @@ from taskflow import clock
 from taskflow.errors import Interrupted, Permanent, Suspended
 from taskflow.event_loop import awaits_the_world, has_work, pending_timers, scope
 from taskflow.jobs.workflow.actions import Action
-from taskflow.jobs.workflow.replay import Replay
+from taskflow.jobs.workflow.replay import INTERRUPTED, Replay
 from taskflow.jobs.workflow.step import CALLS, Pending
 from taskflow.ledger.workflow_tables import Kind
 
@@ -233,11 +233,12 @@ class Sequencer:
         may_start = self._closing[0] if self._closing and not self._replay.stopped else set()
         if new := [each for each in self._in(State.NEW) if each.action.step.kind in may_start]:
             return self._let_go(new)
-        if self._in(State.BUSY):
+        if self._in(State.BUSY) and self._replay.stopped is not INTERRUPTED:
             return None
-        if self._closing:
+        if self._closing or self._in(State.BUSY):
             self._cancel(self._flights)
-        elif root and not root.cancelling() and root not in [each.task for each in self._flights]:
+            return _TICK_SECONDS
+        if root and not root.cancelling() and root not in [each.task for each in self._flights]:
             root.cancel()  # first, or `asyncio.wait` and its like would go on as if these steps had ended
         else:
             for flight in self._flights:
@@ -252,9 +253,9 @@ class Sequencer:
             closed.set()
 
     def _cancel(self, flights: Iterable[Flight]) -> None:
-        for flight in flights:
-            if flight.task:
-                flight.task.cancel()
+        for task in (self._root(), *(each.task for each in flights)):
+            if task:
+                task.cancel()
 
     def _let_go(self, flights: list[Flight], *, is_a_move: bool = True) -> float:
         for flight in flights:
