@@ -1,13 +1,12 @@
 """Reading the ledger: what ran, what did not, and why. Reasons and attempts come with their secrets masked."""
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, case, select
+from sqlalchemy import ColumnElement, Row, case, exists, select
 from sqlalchemy.orm import Session
 
 from taskflow.clock import iso
@@ -22,7 +21,7 @@ from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUS
 from taskflow.ledger.threads import Threads
 from taskflow.masking import masked
 from taskflow.run_filter import RunFilter as RunFilter
-from taskflow.stored_values import secrets_in
+from taskflow.run_secrets import secrets_by_run, secrets_in_sealed
 
 PASSES = 20
 UNREADABLE = "(encrypted with a key that this process lacks)"
@@ -81,6 +80,10 @@ class PastAttempt:
 
 _NAMES = [field.name for field in fields(Run) if field.name in runs.c]
 _LAST_ATTEMPT = (attempts.c.run_id == runs.c.id) & (attempts.c.attempt == runs.c.attempt)
+# Earlier versions stored tags and keys in clear, whatever they held.
+_MAY_QUOTE_ARGUMENTS = (
+    (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
+)
 _RUNS = select(
     *(runs.c[name] for name in (*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect")),
     (runs.c.run_at > db_now()).label("delayed"),
@@ -89,8 +92,7 @@ _RUNS = select(
     EXPIRED.label("expired"),
     (LIVE & BEHIND_ITS_PREDECESSOR).label("behind"),
     select(attempts.c.finished_at).where(_LAST_ATTEMPT).scalar_subquery().label("attempt_ended_at"),
-    # Only where the job may have quoted them.
-    case((runs.c.reason.is_not(None) & (runs.c.attempt > 0), runs.c.arguments)).label("arguments"),
+    case((_MAY_QUOTE_ARGUMENTS, runs.c.arguments)).label("arguments"),
 )
 
 
@@ -109,14 +111,19 @@ def read_runs(db: Session, *conditions: ColumnElement[bool], limit: int) -> list
     of_these = select(tags).where(among(tags.c.run_id, "ids", [row.id for row in rows])).order_by(tags.c.tag)
     for tag, run_id in db.execute(of_these) if rows else ():
         tagged[run_id] += (tag,)
+    # A suspended run's reason is the engine's own, and is polled for as long as the run waits.
+    of_trees = secrets_by_run(db, [row.id for row in rows if _may_quote(row) and row.state != SUSPENDED])
     found = []
     for row in rows:
-        reason = masked(_reason(row), _secrets_in(row.arguments)) if row.attempt else _reason(row)
+        secrets = of_trees.get(row.id) or secrets_in_sealed(row.arguments)
+        reason = masked(_reason(row), secrets) if _may_quote(row) else _reason(row)
         if waits and row.state == QUEUED:
             reason = waits.explain(row, reason)
         if row.abandoned:
             reason = f"Its worker {row.worker} was lost. It waits for another worker to end that attempt."
-        found.append(replace(Run(*row[: len(_NAMES)]), reason=reason, tags=tagged[row.id], seconds=_seconds(row)))
+        key, its_tags = row.unique_key and masked(row.unique_key, secrets), tagged[row.id]
+        run = replace(Run(*row[: len(_NAMES)]), reason=reason, seconds=_seconds(row), unique_key=key)
+        found.append(replace(run, tags=tuple(masked(tag, secrets) for tag in its_tags)) if its_tags else run)
     return found
 
 
@@ -167,8 +174,8 @@ def output_of(db: Session, run_id: int) -> str:
 
 
 def secrets_of(db: Session, run_id: int) -> list[str]:
-    """Those in its arguments and its result, to mask wherever else they turn up."""
-    return _secrets_in(*db.execute(select(runs.c.arguments, runs.c.result).where(runs.c.id == run_id)).first() or ())
+    """Those of its tree, to mask wherever they turn up."""
+    return secrets_by_run(db, [run_id]).get(run_id, [])
 
 
 def failure_of(run_id: int | None) -> RunFailed:
@@ -231,12 +238,9 @@ def _reason(row: Row[*tuple[Any, ...]]) -> str | None:
     return f"{row.reason.rstrip('.')}: {_opened(row.error)}" if row.error else row.reason
 
 
-def _secrets_in(*sealed: str | None) -> list[str]:
-    found = []
-    for each in filter(None, sealed):
-        with suppress(Undecryptable, ValueError):  # a run that failed for its unreadable arguments must still be listed
-            found += secrets_in(unseal(each))
-    return found
+def _may_quote(row: Row[*tuple[Any, ...]]) -> bool:
+    """Whether its reason may hold the words of a job, or of a hook that was called as it was cancelled."""
+    return bool(row.error or (row.reason and row.attempt))
 
 
 def _opened(sealed: str | None) -> str | None:

@@ -13,8 +13,9 @@ from taskflow.history import UNREADABLE, Run, secrets_of
 from taskflow.keys import Undecryptable, unseal
 from taskflow.ledger.tables import runs
 from taskflow.masking import masked
+from taskflow.run_secrets import secrets_by_run
 from taskflow.step_history import Result, shown_result, strict_json
-from taskflow.stored_values import as_json, secrets_in
+from taskflow.stored_values import as_json
 
 #: A listing leaves out arguments that are longer than this as they are stored.
 BRIEF_BYTES = 4000
@@ -23,13 +24,14 @@ BRIEF_BYTES = 4000
 def masked_arguments(db: Session, run: Run) -> dict[str, Any] | str:
     """Those that it was given, without the defaults, or else why they cannot be read."""
     try:
-        return dict(masked(*_opened(db.scalar(select(runs.c.arguments).where(runs.c.id == run.id)))))
+        values = _opened(db.scalar(select(runs.c.arguments).where(runs.c.id == run.id)))
     except Undecryptable:
         return UNREADABLE
+    return dict(masked(values, secrets_of(db, run.id)))
 
 
 def masked_result(db: Session, run: Run) -> Result:
-    """A secret among the arguments is masked in the result too, under whatever name."""
+    """A secret of its tree is masked in the result too, under whatever name."""
     result = shown_result(db, run)
     if result.value is None:
         return result
@@ -40,16 +42,16 @@ def brief_arguments(db: Session, listed: Sequence[Run]) -> dict[int, str]:
     """By each run's id, a line such as `page=13, source="shop"`. An entry's runs all have the same, and get none."""
     ids = [run.id for run in listed if not run.schedule]
     short = among(runs.c.id, "ids", ids) & (func.length(runs.c.arguments) <= BRIEF_BYTES)
-    lines = {}
-    for run_id, sealed in db.execute(select(runs.c.id, runs.c.arguments).where(short)):
+    rows = db.execute(select(runs.c.id, runs.c.arguments).where(short)).all()
+    lines, secrets = {}, secrets_by_run(db, [row.id for row in rows])
+    for run_id, sealed in rows:
         try:
-            values = masked(*_opened(sealed))
+            values = masked(_opened(sealed), secrets.get(run_id, ()))
         except Undecryptable:
             continue
         lines[run_id] = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
     return lines
 
 
-def _opened(sealed: str | None) -> tuple[dict[str, Any], list[str]]:
-    stored = unseal(sealed) if sealed else "{}"
-    return strict_json(as_json(stored)), secrets_in(stored)
+def _opened(sealed: str | None) -> dict[str, Any]:
+    return dict(strict_json(as_json(unseal(sealed)))) if sealed else {}

@@ -1,0 +1,129 @@
+"""A secret is masked wherever it turns up in its tree of runs."""
+
+import json
+
+import pytest
+from pydantic import SecretBytes, SecretStr
+from sqlalchemy import insert
+
+from taskflow import clock, current_run, job, run_secrets, send_signal
+from taskflow.database import reading, transaction
+from taskflow.history import secrets_of
+from taskflow.keys import seal, unseal
+from taskflow.ledger import relatives
+from taskflow.ledger.workflow_tables import steps
+from tests.support.ledger import all_runs, change, one_attempt, run
+from tests.support.people import client, person
+
+
+@pytest.fixture
+def leaks(taskflow):
+    """Which of some texts an operator can read anywhere."""
+    browser = client(person("Root", admin=True))
+
+    def leaks(*texts):
+        ids = [each.id for each in all_runs()]
+        shown = [taskflow("runs:list"), *(taskflow("runs:show", each, "--json") for each in ids)]
+        shown += [browser.get(f"/ops/{path}").text for path in ("runs", "failures", *(f"runs/{each}" for each in ids))]
+        shown += [str(browser.get(f"/api/v1/runs/{each}").json.get("reason")) for each in ids]
+        return [text for text in texts if text in "".join(shown)]
+
+    return leaks
+
+
+def test_secrets_are_masked_up_down_and_across_a_tree(database, leaks, parts):
+    @job("log-in")
+    def log_in() -> dict[str, str]:
+        return {"token": "from-a-sibling"}
+
+    @job("charge", tries=1)
+    def charge(pin: int, plain: list[str]) -> None:
+        raise ValueError(f"Refused {pin} {plain}")
+
+    @job("mail")
+    def mail(text: str) -> None:
+        print(text)
+
+    @job("flow", tries=1)
+    def flow(phrase: SecretStr, data: SecretBytes, source: str) -> None:
+        given = [phrase.get_secret_value(), data.get_secret_value().decode(), "in-a-url"]
+        [session] = current_run().gather("log in", [log_in.part()])
+        current_run().gather("charge", [charge.part(48151623, [*given, session["token"]])])
+
+    @flow.on_failure
+    def tell(error):
+        mail.dispatch(str(error))
+
+    root = flow.dispatch(SecretStr("back\\slash"), SecretBytes(b"some-bytes"), "amqp://ana:in-a-url@broker")
+    worker = parts(threads=1)
+    while any(each.finished_at is None for each in all_runs()):
+        worker.sweeper._waker._gatherers_at = 0
+        worker.execute(*worker.take().values())
+    assert run(root).reason.endswith("ValueError: Refused *** ['***', '***', '***', '***']")
+    assert leaks("48151623", "slash", "some-bytes", "in-a-url", "from-a-sibling", "Refused") == ["Refused"]
+
+
+def test_secrets_of_steps_and_signals_are_masked(database, leaks):
+    @job("flow", tries=1)
+    def flow() -> None:
+        this = current_run()
+        session = this.step("log in", lambda: {"user": "ana-lopez", "api_key": "from-a-step"})
+        token = this.step("token", lambda: "named-by-its-step")
+        raise ValueError(session["user"], session["api_key"], token, this.wait_for("otp", timeout=9), *answer())
+
+    def answer():
+        return current_run().wait_for("answer", timeout=9).values()
+
+    send_signal(run_id := flow.dispatch(), "otp", 481516)
+    send_signal(run_id, "answer", {"password": "from-a-signal"})
+    one_attempt(run_id)
+    assert leaks("from-a-step", "named-by-its-step", "481516", "from-a-signal", "ana-lopez") == ["ana-lopez"]
+
+
+@pytest.fixture
+def wide(database, monkeypatch):
+    """Makes a workflow with so many parts and steps, each with a secret. Returns its id and its parts'."""
+    monkeypatch.setattr(relatives, "MAX_RUNS", 40)
+    monkeypatch.setattr(run_secrets, "MAX_ROWS", 20)
+    part = job("part")(lambda token: None)
+    flow = job("flow")(
+        lambda count: current_run().gather("all", [part.part(f"word-{each:03}") for each in range(count)])
+    )
+
+    def wide(count):
+        one_attempt(root := flow.dispatch(count))
+        recorded = {"run_id": root, "kind": "step", "after": 0, "started_at": clock.now()}
+        values = {f"step {each}": json.dumps({"value": {"token": f"step-{each:03}"}}) for each in range(count)}
+        with transaction() as db:
+            db.execute(insert(steps), [recorded | {"name": name, "value": seal(text)} for name, text in values.items()])
+        return root, [each.id for each in all_runs(parent_id=root)]
+
+    return wide
+
+
+def test_larger_tree_costs_no_more_to_show(wide, monkeypatch):
+    def opened_for(root):
+        opened = []
+        monkeypatch.setattr(run_secrets, "unseal", lambda sealed: opened.append(sealed) or unseal(sealed))
+        with reading() as db:
+            secrets_of(db, root)
+        return len(opened)
+
+    assert 0 < opened_for(wide(60)[0]) == opened_for(wide(300)[0])
+
+
+def test_large_tree_gives_the_secrets_that_are_likely_to_be_quoted(wide):
+    root, parts = wide(200)
+    change(parts[150], state="failed", reason="ValueError", finished_at=clock.now())
+    change(root, error=seal(f"Run {parts[170]} is cancelled: for word-170"))
+    with reading() as db:
+        assert {"word-000", "word-150", "word-170", "step-000", "step-199"} <= {*secrets_of(db, root)}
+        assert {"word-190", "step-199"} <= {*secrets_of(db, parts[190])}
+
+
+def test_secret_of_another_tree_is_not_masked():
+    work = job("work", tries=1)(lambda token: int("second-word"))
+    ids = [work.dispatch("first-word"), work.dispatch("second-word")]
+    for run_id in ids:
+        one_attempt(run_id)
+    assert ["second-word" in each.reason for each in all_runs()] == [True, False]
