@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import ColumnElement, bindparam, func, select
 from sqlalchemy.orm import Session
 
+from taskflow.concealing import forms_of_key, forms_of_tag
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.tables import LIVE_STATES, ended_as, runs, state_is, tags
 from taskflow.options import queue_name
@@ -14,7 +15,7 @@ from taskflow.options import queue_name
 FAILURE_CAUSE = func.coalesce(runs.c.cause, runs.c.reason)
 #: Ids are given in the order of time, but for slow statements and a clock that was corrected by up to this much.
 DISORDER = timedelta(minutes=10)
-_COLUMNS = ("job", "schedule", "parent_id", "step_id", "hook_of", "request_id", "unique_key")
+_COLUMNS = ("job", "schedule", "parent_id", "step_id", "hook_of", "request_id")
 _FIRST_FROM = select(runs.c.id, runs.c.created_at).where(runs.c.id >= bindparam("id")).order_by(runs.c.id).limit(1)
 
 
@@ -49,7 +50,9 @@ class RunFilter:
         if self.state:
             found.append(state_is(self.state) if self.state in LIVE_STATES else ended_as(self.state))
         if self.tag:
-            found.append(runs.c.id.in_(select(tags.c.run_id).where(tags.c.tag == self.tag.strip())))
+            found.append(runs.c.id.in_(select(tags.c.run_id).where(tags.c.tag.in_(forms_of_tag(self.tag.strip())))))
+        if self.unique_key is not None:
+            found.append(_with_unique_key(db, self.unique_key))
         if self.cause:
             found.append(self.cause == FAILURE_CAUSE)
         if self.since:
@@ -67,6 +70,12 @@ def _named(db: Session, name: str) -> ColumnElement[bool]:
     if not any_run(db, of_entry, ~of_job):
         return of_job
     return of_job | of_entry if any_run(db, of_job) else of_entry
+
+
+def _with_unique_key(db: Session, typed: str) -> ColumnElement[bool]:
+    """Likewise: the index has its runs in order only for one form."""
+    stored = [form for form in forms_of_key(typed) if any_run(db, runs.c.unique_key == form)]
+    return runs.c.unique_key.in_(stored or [typed])
 
 
 def _first_id_at(db: Session, instant: datetime) -> int:

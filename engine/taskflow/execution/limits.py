@@ -19,6 +19,7 @@ from taskflow.database.for_each import ForEach
 from taskflow.database.schema import among, db_now, unindexed
 from taskflow.execution.rates import Rates
 from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.limit_keys import is_bare, spellings
 from taskflow.ledger.backlog import READY
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.requests import TURN_GATE
@@ -52,6 +53,10 @@ _LET_IN = (
     .values(awaits_limit=False, run_at=db_now())
     .returning(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority)
 )
+
+
+class BareKeys(Exception):
+    """A run whose turn it is has keys that `bare_keys.py` must convert first."""
 
 
 def jobs_at_gates(db: Session) -> list[Job[...]]:
@@ -105,10 +110,13 @@ def admit(
         if not any(line for line, _ in lines):  # they share nothing, or another queue has come since the last look
             lines = [(_first(db, job, rooms, rates, served), 1)]
         for run in _in_turns(lines):
+            if is_bare(run.gate) or is_bare(run.rate_key):
+                raise BareKeys
             if rooms[run.gate] > 0 and len(admitted) + len(ids) < BATCH:
                 if rates.take(run.rate_key):
                     ids.append(run.id)
-                    rooms[run.gate] -= 1
+                    for gate in spellings(run.gate):
+                        rooms[gate] -= 1
                 else:
                     again = job.has_rate_key  # the runs behind it may have other keys
         admitted += map(Message._make, db.connection().execute(_LET_IN, {"ids": ids}).all() if ids else [])
@@ -174,9 +182,12 @@ def admissible(db: Session, which: ColumnElement[bool]) -> Iterator[tuple[Job[..
 
 
 def _rooms(db: Session, job: Job[...], gates: Collection[str]) -> dict[str, int]:
-    """Those of the gates that have room, and for how many."""
-    inside = dict(db.connection().execute(_INSIDE_EACH, {"name": job.name, "gates": list(gates)}).all())
-    return {gate: room for gate in gates if (room := _width(job, gate) - inside.get(gate, 0)) > 0}
+    """Those of the gates that have room, and for how many. A gate is there in all its spellings, which share that."""
+    alike = [spellings(gate) for gate in gates]
+    given = {"name": job.name, "gates": [gate for same in alike for gate in same]}
+    inside = dict(db.connection().execute(_INSIDE_EACH, given).all())
+    rooms = ((same, _width(job, same[0]) - sum(inside.get(gate, 0) for gate in same)) for same in alike)
+    return {gate: room for same, room in rooms if room > 0 for gate in same}
 
 
 def _line(gate: ColumnElement[str], of_an_entry: bool) -> Select[*tuple[Any, ...]]:

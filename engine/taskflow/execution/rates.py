@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now
 from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.limit_keys import current_spelling, spellings
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import GATED, QUEUED, runs, starts, state_guard
 
@@ -46,11 +47,12 @@ class Rates:
 
     def used_up(self) -> list[str]:
         """The keys that may have no further start."""
-        return [key for key in self._used if not self.allows(key)] if self._job.has_rate_key else []
+        spent = [key for key in self._used if not self.allows(key)] if self._job.has_rate_key else []
+        return [spelling for key in spent for spelling in spellings(key)]
 
     def _bucket(self, key: str | None) -> str:
         """Runs keep their key when the job loses its `rate_key`, and have none from before it had one."""
-        return (self._job.has_rate_key and key) or ""
+        return current_spelling(key) if key and self._job.has_rate_key else ""
 
 
 def jobs_with_a_rate() -> set[str]:

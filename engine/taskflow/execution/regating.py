@@ -16,6 +16,8 @@ from taskflow.ledger.switches import NOT_SWITCHED_OFF
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
 
 BATCH = 1000
+#: Its attempt will say what is wrong with such a run.
+_UNREADABLE = {"gate": "unreadable", "rate_key": None}
 
 
 def hold_stranded() -> None:
@@ -40,7 +42,7 @@ def gate_older_runs() -> bool:
     with reading() as db:
         older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
         rows = db.execute(older.limit(BATCH)).all()
-    gates = {run_id: _gate_of(known_jobs()[name], sealed) for run_id, name, sealed in rows}
+    gates = {run_id: limit_keys_of(known_jobs()[name], sealed) or _UNREADABLE for run_id, name, sealed in rows}
     if not gates:
         return False
     with transaction() as db:
@@ -57,9 +59,10 @@ def _unlocked(db: Session, ids: Sequence[int]) -> Sequence[int]:
     return db.scalars(queued.with_for_update(skip_locked=True)).all()
 
 
-def _gate_of(job: Job[...], sealed: str) -> dict[str, str | None]:
+def limit_keys_of(job: Job[...], sealed: str) -> dict[str, str | None] | None:
+    """None if the arguments cannot be read, or a key's function raises."""
     try:
         with current_host().context():
             return job.limit_keys(job.signature.load(unseal(sealed)))
     except Exception:
-        return {"gate": "unreadable", "rate_key": None}  # its attempt will say what is wrong with it
+        return None

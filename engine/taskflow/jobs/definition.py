@@ -1,10 +1,10 @@
 """`@job`: a function that is a Dramatiq actor, with its tries, limits and hooks."""
 
 import difflib
-import hashlib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import dramatiq
@@ -19,13 +19,13 @@ from taskflow.jobs.attempt import Attempt, current_run
 from taskflow.jobs.broker import LedgerMessage, broker
 from taskflow.jobs.dispatch import Dispatcher
 from taskflow.jobs.executor import execute
-from taskflow.jobs.key_text import key_text
-from taskflow.jobs.using import Using, request_fields
+from taskflow.jobs.labels import Labels
+from taskflow.jobs.limit_keys import limit_key
+from taskflow.jobs.using import Using, labels_in, request_fields
 from taskflow.jobs.workflow import Part
 from taskflow.keys import seal
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
-from taskflow.logs import printable
 from taskflow.options import Duration
 
 P = ParamSpec("P")
@@ -90,23 +90,25 @@ class Job(dramatiq.Actor[P, Any]):
 
     def using(self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]) -> Dispatcher[P]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
-        fields = request_fields(chosen) if chosen else {}
-        return Dispatcher.choosing(self.signature, self.request, fields, db=db, at_once=at_once)
+        fields, labels = (request_fields(chosen), labels_in(chosen)) if chosen else ({}, None)
+        request = partial(self.request, labels=labels) if labels else self.request
+        return Dispatcher.choosing(self.signature, request, fields, db=db, at_once=at_once)
 
     def message_with_options(self, **given: Any) -> dramatiq.Message[Any]:
         return LedgerMessage.of(super().message_with_options(**given))
 
-    def request(self, arguments: Mapping[str, Any]) -> Request:
+    def request(self, arguments: Mapping[str, Any], labels: Labels | None = None) -> Request:
         """Describe a run of this job, without recording it."""
-        sealed = seal(self.signature.dump(self.signature.bind((), arguments)))
-        values = self.signature.with_defaults(arguments) if self._tagged else {}
-        tags = tuple(printable(f"{name}:{key_text(values[name])}")[: options.MAX_KEY] for name in self._tagged)
-        return self._request(sealed, tags=tags, **self.limit_keys(arguments))
+        dumped = self.signature.dump(self.signature.bind((), arguments))
+        fields = self.limit_keys(arguments)
+        if labels or self._tagged:
+            fields |= (labels or Labels()).fields(self._tagged, self.signature.with_defaults(arguments), dumped)
+        return self._request(seal(dumped), **fields)
 
     def limit_keys(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Runs with the same gate share the job's concurrency, and those with the same rate key its rate."""
-        gate = self._hashed(self._concurrency_key, arguments) or ("all" if self.concurrency or self.rate else None)
-        return {"gate": gate, "rate_key": self._hashed(self._rate_key, arguments)}
+        gate = self._limit_key(self._concurrency_key, arguments) or ("all" if self.concurrency or self.rate else None)
+        return {"gate": gate, "rate_key": self._limit_key(self._rate_key, arguments)}
 
     def on_failure(self, function: Callback) -> Callback:
         """Call `function(error, **arguments)` in a run of its own, after the last attempt has failed."""
@@ -163,15 +165,14 @@ class Job(dramatiq.Actor[P, Any]):
         policy = (self.tries, self.backoff, self.timeout)
         return Request(self.name, self.queue_name, sealed, *policy, hooks=hooks, priority=self.run_priority, **fields)
 
-    def _hashed(self, key: Key | None, arguments: Mapping[str, Any]) -> str | None:
-        """Hashed, because it comes from the arguments and its column is not encrypted."""
+    def _limit_key(self, key: Key | None, arguments: Mapping[str, Any]) -> str | None:
         if key is None:
             return None
         if isinstance(key, str):
             value = self.signature.with_defaults(arguments)[key]
         else:
             value = call(key, **self._wanted(key, arguments, after=0))
-        return hashlib.sha256(key_text(value).encode(errors="backslashreplace")).hexdigest()[:32]
+        return limit_key(value)
 
     def _check_key(self, limit: str, value: object, key: Key | None) -> Key | None:
         if key is not None and value is None:

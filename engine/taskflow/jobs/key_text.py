@@ -1,7 +1,6 @@
 """Spelling a key, so that keys which are equal are one key however they print."""
 
 import dataclasses
-import hmac
 from collections import UserList, deque
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
@@ -18,22 +17,29 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
+from taskflow.concealing import digest, digest_keys
 from taskflow.errors import BadInput
-from taskflow.keys import subkey
 
+#: As a `digest_key`, for a text that is not stored: a secret is spelled as its content is.
+IN_CLEAR = b""
 _PRINT_IN_FULL = (NoneType, UUID, date, time, timedelta, timezone, ZoneInfo, PurePath, complex, range, type)
 
 
-def key_text(key: object) -> str:
+def key_text(key: object, *, digest_key: bytes | None = None) -> str:
     """Text stays as it is, so the number 7 and a "7" that was typed are one key too."""
-    return str.__str__(key) if isinstance(key, str) else spelled(key)
+    if digest_key is IN_CLEAR and isinstance(key, SecretStr):
+        key = key.get_secret_value()
+    return str.__str__(key) if isinstance(key, str) else spelled(key, digest_key=digest_key)
 
 
-def spelled(key: object, *, strict: bool = True) -> str:
-    """Unless `strict`, an object whose text may not tell it from others is taken too."""
+def spelled(key: object, *, strict: bool = True, digest_key: bytes | None = None) -> str:
+    """Unless `strict`, an object whose text may not tell it from others is taken too.
+
+    A value of a secret type becomes a digest, by default with the current key.
+    """
 
     def each_of(parts: Iterable[object]) -> list[str]:
-        return [spelled(each, strict=strict) for each in parts]
+        return [spelled(each, strict=strict, digest_key=digest_key) for each in parts]
 
     match key:
         case str():
@@ -61,14 +67,15 @@ def spelled(key: object, *, strict: bool = True) -> str:
         case bytes() | bytearray() | memoryview():
             return str(bytes(key))
         case SecretStr() | SecretBytes() | Secret():
-            return f"secret {_digest(spelled(key.get_secret_value(), strict=strict))}"
+            [content] = each_of([key.get_secret_value()])
+            return content if digest_key is IN_CLEAR else digest(content, digest_key or digest_keys()[0])
         case Enum():
             shared = any(each is not key and str(each) == str(key) for each in type(key))
             return f"{type(key).__name__}.{key.name}" if shared else str(key)
         case SimpleNamespace():
             return f"namespace({', '.join(sorted(f'{name}={each_of([each])[0]}' for name, each in vars(key).items()))})"
     if (fields := _fields(key)) is not None:
-        return type(key).__name__ + spelled(fields, strict=strict)
+        return type(key).__name__ + each_of([fields])[0]
     if strict and not isinstance(key, _PRINT_IN_FULL) and not _is_made_from_its_text(key):
         problem = "prints as its address" if " at 0x" in str(key) else "may print as an unequal one does"
         raise BadInput(f"A {type(key).__name__} {problem}, so it cannot be a key. Give its id.")
@@ -93,11 +100,6 @@ def _is_made_from_its_text(key: object) -> bool:
     with suppress(Exception):
         return kind.__eq__ is not object.__eq__ and bool(kind(str(key)) == key)
     return False
-
-
-def _digest(text: str) -> str:
-    """Keys are not encrypted, and a plain hash would let a weak secret be guessed."""
-    return hmac.digest(subkey("secret keys"), text.encode(errors="backslashreplace"), "sha256").hex()[:32]
 
 
 def _number(number: Real | Decimal) -> str:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from taskflow import options
 from taskflow.errors import BadInput
-from taskflow.jobs.key_text import key_text
+from taskflow.jobs.labels import Labels, RunKey
 from taskflow.options import Duration
 
 
@@ -32,17 +32,14 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "priority": ("priority", options.priority),
     "tries": ("tries", partial(options.count, "tries")),
     "timeout": ("timeout", partial(options.seconds, "timeout", least=0.001)),
-    "tags": ("tags", options.tags),
     "delay": ("delay", partial(options.seconds, "delay")),
     "at": ("at", partial(options.instant, "at")),
-    "unique": ("unique_key", lambda key: options.key("unique", key_text(key))),
-    "debounce": ("debounce_key", lambda key: options.key("debounce", key_text(key))),
     "max_wait": ("max_wait", partial(options.seconds, "max_wait")),
 }
 
 
 def request_fields(chosen: Using) -> dict[str, Any]:
-    """The options as fields of a `Request`."""
+    """The options as fields of a `Request`, but for its labels."""
     options.refuse_unknown(chosen, Using.__annotations__)
     given = {name: value for name, value in chosen.items() if value is not None}
     fields: dict[str, Any] = {field: check(given[name]) for name, (field, check) in _FIELDS.items() if name in given}
@@ -59,3 +56,10 @@ def request_fields(chosen: Using) -> dict[str, Any]:
         fields["expires_in"] = fields.get("delay", 0) + lasts
         fields["expires_at"] = fields["at"] + timedelta(seconds=lasts) if "at" in fields else None
     return fields
+
+
+def labels_in(chosen: Using) -> Labels | None:
+    given: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    key = next((RunKey(option, given[option]) for option in ("unique", "debounce") if option in given), None)
+    tags = options.tags(given.get("tags", ()))
+    return Labels(tags, key) if tags or key else None

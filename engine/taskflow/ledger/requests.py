@@ -29,6 +29,7 @@ from taskflow.database import after_commit, on_postgresql, transaction, upsert
 from taskflow.database.one_trip import execute_alone
 from taskflow.database.schema import Instant, db_now, earlier, later
 from taskflow.ledger.announcing import announce, announce_now
+from taskflow.ledger.respelling import lock_key, other_holder, respell_debounced
 from taskflow.ledger.tables import HOLDS_KEY, TAKES_NEWER_ARGUMENTS, runs, tags
 
 #: A run to insert when another one ends, as it is stored in that one's row.
@@ -58,6 +59,9 @@ class Request:
     expires_at: datetime | None = None
     unique_key: str | None = None
     debounce_key: str | None = None
+    #: How other runs may have stored the same key, and the name to lock for it while the installation's key changes.
+    other_spellings: tuple[str, ...] = field(default=(), repr=False)
+    key_lock: str | None = None
     max_wait: float | None = None
     message_options: str | None = None
     in_turn: bool = False
@@ -96,7 +100,8 @@ _TIMING: dict[str, Any] = {
     "expires_at": Instant(),
     "max_wait": Float(),
 }
-_NAMES = [*(each.name for each in fields(Request) if each.name not in (*_TIMING, "tags")), "awaits_limit"]
+_NO_COLUMNS = ("tags", "other_spellings", "key_lock")
+_NAMES = [*(each.name for each in fields(Request) if each.name not in (*_TIMING, *_NO_COLUMNS)), "awaits_limit"]
 _NOTICE = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.created_at, runs.c.awaits_limit)
 #: What a run that is waiting takes from a newer dispatch with its debounce key.
 _NEWEST = [name for name in (*_NAMES, "expires_at") if name not in ("job", "debounce_key")]
@@ -198,6 +203,12 @@ def _insert(db: Session, requests: list[Request], queued: list[Row[*tuple[Any, .
 
 
 def _insert_keyed(db: Session, request: Request, queued: list[Row[*tuple[Any, ...]]]) -> int:
+    if request.key_lock:
+        lock_key(db, request.job, request.key_lock)
+    if request.debounce_key:
+        respell_debounced(db, request.job, request.debounce_key, request.other_spellings)
+    elif held_by := other_holder(db, request.job, request.unique_key or "", request.other_spellings):
+        return held_by
     new = upsert(runs).values(_TIMES)
     if request.debounce_key:
         newest = {name: new.excluded[name] for name in _NEWEST}
@@ -232,7 +243,8 @@ def _row(request: Request) -> dict[str, Any]:
     row = vars(request).copy()
     row["gate"] = request.gate or (f"{TURN_GATE}{request.schedule}" if request.in_turn else None)
     row["awaits_limit"], row["hooks"] = row["gate"] is not None, request.hooks or None
-    del row["tags"]
+    for name in _NO_COLUMNS:
+        del row[name]
     for name in _TIMING:
         row[f"given_{name}"] = row.pop(name)
     return row

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.execution.limits import BATCH, admit, jobs_at_gates, open_gates, rate_is_used_up
+from taskflow.execution.bare_keys import convert_counted, convert_waiting
+from taskflow.execution.limits import BATCH, BareKeys, admit, jobs_at_gates, open_gates, rate_is_used_up
 from taskflow.execution.regating import gate_older_runs, hold_stranded
 from taskflow.hosting import settings
 from taskflow.jobs.definition import known_jobs
@@ -32,6 +33,8 @@ class _OfJob:
     look_at: float = 0
     admit_at: float = 0
     retries: int = 0
+    #: Whether all that counts against its limits is known to have keys of today's form.
+    converted: bool = False
 
 
 class Gates:
@@ -86,8 +89,17 @@ class Gates:
 
     def _admit(self, name: str, state: _OfJob) -> None:
         gates, state.gates, began = state.gates, set(), time.monotonic()
-        with transaction() as db:
-            admitted = admit(db, known_jobs()[name], gates, self._scope.served, self._scope.weights)
+        job = known_jobs()[name]
+        state.converted = state.converted or convert_counted(job)
+        if not state.converted:
+            return  # the next look finds these gates again
+        try:
+            with transaction() as db:
+                admitted = admit(db, job, gates, self._scope.served, self._scope.weights)
+        except BareKeys:
+            convert_waiting(job)
+            state.converted, state.look_at = False, 0
+            return
         if admitted is None:
             state.retries += 1
             state.admit_at = began + RETRY_SECONDS
