@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import re
 import secrets
 from functools import cache
 
@@ -9,6 +10,10 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from taskflow.errors import Refused
 from taskflow.hosting import settings
+
+#: How every sealed text begins, until the year 4000, and how one is found inside JSON.
+SEALED_START = "gAAAAA"
+SEALED = re.compile(rf'(?<![^"]){SEALED_START}[\w-]{{90,}}={{0,2}}(?![^"])', re.ASCII)
 
 
 class Undecryptable(Refused):
@@ -43,6 +48,14 @@ def unseal(sealed: str) -> str:
         return _cipher().decrypt(sealed).decode()
     except InvalidToken:
         raise Undecryptable from None
+
+
+def can_unseal(sealed: str) -> bool:
+    try:
+        _cipher().extract_timestamp(sealed)  # which checks its signature, and spares decrypting it
+    except InvalidToken:
+        return False
+    return True
 
 
 def has_current_key(sealed: str) -> bool:

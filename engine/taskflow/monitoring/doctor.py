@@ -23,8 +23,10 @@ from taskflow.ledger.tables import FAILED, QUEUED, SUSPENDED, ended_as, runs, st
 from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings
 from taskflow.monitoring.findings import beat_findings
+from taskflow.monitoring.sealed_data import unreadable_data
 from taskflow.monitoring.server_findings import database_finding, database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
+from taskflow.plurals import plural
 from taskflow.redaction import redact
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.definitions import unknown_to_the_beats
@@ -166,6 +168,14 @@ def _stored_runs() -> Problems:
                     examples.setdefault(problem, run_id)
     for (cause, fix), count in counts.most_common(20):
         yield f"{count:,} waiting or failed, such as run {examples[cause, fix]}: {cause}", fix
+    previous = settings().variable("app_previous_keys")
+    for lost in unreadable_data():
+        rows = f"{plural(lost.rows, 'row')} of {lost.table}" + (lost.example and f", such as {lost.example}")
+        yield (
+            f"{rows}: no key decrypts the {', '.join(sorted(lost.columns))}.",
+            f"Keep the old key in {previous} until these have ended and been pruned. If it is lost, "
+            "end the runs with `taskflow queue:cancel` or `queue:forget`.",
+        )
 
 
 def _unrunnable(name: str, arguments: str) -> tuple[str, str] | None:
@@ -175,8 +185,7 @@ def _unrunnable(name: str, arguments: str) -> tuple[str, str] | None:
     try:
         job.signature.load(unseal(arguments))
     except Undecryptable:
-        previous = settings().variable("app_previous_keys")
-        return "no key decrypts the arguments.", f"Add the old key to {previous}, {otherwise}"
+        return None  # `unreadable_data` finds it
     except BadArguments as error:
         return (
             f"the arguments no longer fit. {error}",
