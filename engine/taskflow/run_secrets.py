@@ -13,7 +13,7 @@ from taskflow.database import on_postgresql
 from taskflow.database.for_each import ForEach
 from taskflow.database.schema import Id, among
 from taskflow.keys import Undecryptable, unseal
-from taskflow.ledger.relatives import Tree, trees_of
+from taskflow.ledger.relatives import Tree, by_index, trees_of
 from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import signals, steps
 from taskflow.stored_values import secrets_in
@@ -92,7 +92,7 @@ def _of_rows(db: Session, ids: Sequence[int], columns: Sequence[Column[str]], ag
     """Of these runs' steps, or of their signals."""
     table = age.table
     theirs = among(table.c.run_id, "ids", ids)
-    some = select(table.c.run_id).where(theirs).limit(MAX_ROWS + 1).subquery()
+    some = select(table.c.run_id).where(theirs).order_by(table.c.run_id).limit(MAX_ROWS + 1).subquery()
     if not (count := db.scalar(select(func.count()).select_from(some))):
         return
     values = select(table.c.run_id, table.c.name, *(_unless_large(each, count).label(each.name) for each in columns))
@@ -104,13 +104,13 @@ def _of_rows(db: Session, ids: Sequence[int], columns: Sequence[Column[str]], ag
 
 def _first_and_last(db: Session, ids: Sequence[int], rows: Select[*tuple[Any, ...]], age: Column[Any]) -> Rows:
     run_id = age.table.c.run_id
-    one = select(run_id).where(run_id == runs.c.id).order_by(run_id).limit(1).scalar_subquery()
+    one = by_index(select(run_id), run_id, runs.c.id).limit(1).scalar_subquery()
     with_any = db.scalars(select(runs.c.id).where(_these(ids), one.is_not(None))).all()
     keys = [{"run": each, "most": max(MAX_ROWS // len(with_any), LEAST_ROWS) // 2} for each in with_any]
 
     def by(order: ColumnElement[Any]) -> Rows:
         of_each = ForEach(
-            lambda run, most: rows.where(run_id == run).order_by(order).limit(most), run=Id, most=Integer()
+            lambda run, most: by_index(rows, run_id, run).order_by(order).limit(most), run=Id, most=Integer()
         )
         return of_each.rows(db, keys)
 

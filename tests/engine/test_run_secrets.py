@@ -4,7 +4,7 @@ import json
 
 import pytest
 from pydantic import SecretBytes, SecretStr
-from sqlalchemy import insert
+from sqlalchemy import insert, text
 
 from taskflow import clock, current_run, job, run_secrets, send_signal
 from taskflow.database import reading, transaction
@@ -95,7 +95,7 @@ def wide(database, monkeypatch):
         recorded = {"run_id": root, "kind": "step", "after": 0, "started_at": clock.now()}
         values = {f"step {each}": json.dumps({"value": {"token": f"step-{each:03}"}}) for each in range(count)}
         with transaction() as db:
-            db.execute(insert(steps), [recorded | {"name": name, "value": seal(text)} for name, text in values.items()])
+            db.execute(insert(steps), [recorded | {"name": name, "value": seal(each)} for name, each in values.items()])
         return root, [each.id for each in all_runs(parent_id=root)]
 
     return wide
@@ -110,6 +110,19 @@ def test_larger_tree_costs_no_more_to_show(wide, monkeypatch):
         return len(opened)
 
     assert 0 < opened_for(wide(60)[0]) == opened_for(wide(300)[0])
+
+
+def test_postgresql_reads_few_rows_of_a_tree_that_fills_the_ledger(postgres):
+    root = job("flow")(lambda: None).dispatch()
+    with transaction() as db:
+        columns = "taskflow_runs (job, queue, parent_id, created_at, run_at)"
+        db.execute(text(f"INSERT INTO {columns} SELECT 'a', 'b', {root}, now(), now() FROM generate_series(1, 5000)"))
+        db.execute(text("ANALYZE taskflow_runs"))
+    read = text("SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'taskflow_runs'")
+    with reading() as db:
+        before = db.scalar(read)
+        secrets_of(db, root)
+        assert db.scalar(read) - before < 20_000
 
 
 def test_large_tree_gives_the_secrets_that_are_likely_to_be_quoted(wide):

@@ -24,13 +24,24 @@ MAX_RUNS, LEAST_RUNS = 1000, 40
 LEAST_CHILDREN = 5
 MAX_FAILURES = 5000
 
+
+def by_index(
+    rows: Select[*tuple[Any, ...]], link: ColumnElement[int], to: ColumnElement[int]
+) -> Select[*tuple[Any, ...]]:
+    """Those with this link, for a query with a limit.
+
+    Where one workflow has most rows, PostgreSQL answers an equality by scanning the table in the hope of an early
+    match. A range has an order, which only the index gives.
+    """
+    return rows.where(link.between(to, to)).order_by(link)
+
+
 _below = runs.alias("below")
 _NODES = select(
     runs.c.id,
     func.coalesce(runs.c.hook_of, runs.c.parent_id).label("above"),
-    # Not EXISTS, for which PostgreSQL might hash all the parts there are.
     *(
-        select(_below.c.id).where(link == runs.c.id).order_by(link).limit(1).scalar_subquery().label(name)
+        by_index(select(_below.c.id), link, runs.c.id).limit(1).scalar_subquery().label(name)
         for name, link in (("a_child", _below.c.parent_id), ("a_hook", _below.c.hook_of))
     ),
 )
@@ -102,7 +113,7 @@ def _children(db: Session, shares: Mapping[Node, int]) -> dict[int, int]:
 
 def _linked_by(link: ColumnElement[int]) -> ForEach:
     def some(parent: ColumnElement[int], most: ColumnElement[int]) -> Select[*tuple[Any, ...]]:
-        return select(runs.c.id, link).where(link == parent).limit(most)
+        return by_index(select(runs.c.id, link), link, parent).limit(most)
 
     return ForEach(some, parent=Id, most=Integer())
 
@@ -116,7 +127,7 @@ def _failed_children(parent: ColumnElement[int], most: ColumnElement[int]) -> Se
 
 
 def _first_parts(parent: ColumnElement[int], most: ColumnElement[int]) -> Select[*tuple[Any, ...]]:
-    first = select(runs.c.id).where(runs.c.step_id == steps.c.id).order_by(runs.c.step_id, runs.c.id).limit(1)
+    first = by_index(select(runs.c.id), runs.c.step_id, steps.c.id).order_by(runs.c.id).limit(1)
     gathers = (steps.c.run_id == parent) & (steps.c.kind == Kind.GATHER)
     return select(first.scalar_subquery().label("id"), steps.c.run_id).where(gathers).limit(most)
 
