@@ -56,7 +56,8 @@ def secrets_among(named: Mapping[str, Any], *, most: int = MAX_LIVE_VALUES) -> l
     while waiting and most > 0:
         parts, all_secret = waiting.popleft()
         with suppress(Exception):  # a class of the user's may raise anything, and another thread may change a dict
-            for name, value in islice(parts, most):
+            # A long list must leave some for the values beside it.
+            for name, value in islice(parts, most // 2 + 1 if waiting else most):
                 most -= 1
                 if (kind := type(value)) in _NEVER_SECRET:
                     continue

@@ -7,12 +7,12 @@ from typing import Any
 
 from taskflow.masking import MAX_STORED_VALUES, secrets_among
 
-# No parameter can have this name.
+# No parameter can have this name. A signal's value can, but is only one line.
 NOTES = '{"$notes":'
 
 
 def split_notes(stored: str) -> tuple[str, str]:
-    return stored.partition("\n")[::2] if stored.startswith(NOTES) else ("", stored)
+    return stored.partition("\n")[::2] if stored.startswith(NOTES) and "\n" in stored else ("", stored)
 
 
 def as_json(stored: str) -> dict[str, Any]:

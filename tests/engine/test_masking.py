@@ -55,8 +55,8 @@ def test_search_for_secrets_is_bounded_and_leaves_its_values_alone():
 
     numbers, loop = count(), []
     loop.append(loop)
-    named = {"broken": Broken(), "numbers": numbers, "login": Login("ana", "hunter2"), "loop": loop}
-    assert secrets_among(named | {"rows": [{"token": "too deep"}] * 100_000, "pin": 4815}) == ["4815", "hunter2"]
+    named = {"broken": Broken(), "numbers": numbers, "rows": [{}] * 100_000 + [{"token": "too far"}], "loop": loop}
+    assert secrets_among(named | {"login": Login("ana", "hunter2"), "pin": 4815}) == ["4815", "hunter2"]
     assert next(numbers) == 0
 
 

@@ -76,6 +76,7 @@ def test_secrets_of_steps_and_signals_are_masked(database, leaks):
 
     send_signal(run_id := flow.dispatch(), "otp", 481516)
     send_signal(run_id, "answer", {"password": "from-a-signal"})
+    send_signal(run_id, "odd", {"$notes": 1})
     one_attempt(run_id)
     assert leaks("from-a-step", "named-by-its-step", "481516", "from-a-signal", "ana-lopez") == ["ana-lopez"]
 

@@ -3,25 +3,41 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import bindparam, exists, literal_column, select, union_all, update
+from sqlalchemy import bindparam, exists, false, literal_column, select, true, union_all, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import lock
 from taskflow.database.schema import among, unindexed
-from taskflow.ledger.tables import CANCELLED, DEBOUNCED, FAILED, LIVE, QUEUED, TAKES_NEWER_ARGUMENTS, runs, stopping
+from taskflow.ledger.tables import (
+    CANCELLED,
+    DEBOUNCED,
+    FAILED,
+    HOLDS_KEY,
+    LIVE,
+    QUEUED,
+    TAKES_NEWER_ARGUMENTS,
+    runs,
+    stopping,
+)
 
 #: PostgreSQL has room for only some thousands of locks, among all its transactions.
 MAX_LOCKS = 500
+#: A key may have a long history, of which a dispatch reads no more than this.
+MAX_EARLIER_RUNS = 200
 _locks_taken: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
-_OF_THE_JOB = unindexed(runs.c.job) == bindparam("name")
-_WITH_UNIQUE_KEY = select(runs.c.id, LIVE.label("live")).where(
-    runs.c.unique_key.is_not(None) & among(runs.c.unique_key, "others"),
-    _OF_THE_JOB,
-    LIVE | unindexed(runs.c.state).in_([FAILED, CANCELLED]),
+# Not `among`: a planner that cannot see these keys takes them for the ledger's commonest, and reads all of it.
+_HAS_OTHER_KEY = runs.c.unique_key.in_(bindparam("others", expanding=True))
+_LATEST = select(runs.c.id, runs.c.job, runs.c.state).where(_HAS_OTHER_KEY)
+_latest = _LATEST.order_by(runs.c.unique_key.desc(), runs.c.id.desc()).limit(MAX_EARLIER_RUNS).subquery()
+_WITH_UNIQUE_KEY = union_all(
+    select(runs.c.id, true().label("live")).where(HOLDS_KEY, runs.c.job == bindparam("name"), _HAS_OTHER_KEY),
+    select(_latest.c.id, false()).where(_latest.c.job == bindparam("name"), _latest.c.state.in_([FAILED, CANCELLED])),
 )
 _STOPPING = select(runs.c.id).where(
-    runs.c.id == stopping.c.run_id, _OF_THE_JOB, among(unindexed(runs.c.debounce_key), "others")
+    runs.c.id == stopping.c.run_id,
+    unindexed(runs.c.job) == bindparam("name"),
+    among(unindexed(runs.c.debounce_key), "others"),
 )
 _WITH_DEBOUNCE_KEY = union_all(
     select(runs.c.id).where(DEBOUNCED & LIVE, runs.c.job == bindparam("name"), among(runs.c.debounce_key, "others")),
