@@ -20,7 +20,7 @@ from benchmarks.rig import Rig, rig
 from taskflow import result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.ledger.tables import LIVE, RUNNING, SUSPENDED, attempts, runs, state_is
-from taskflow.ledger.waking import PARTS_HAVE_ENDED
+from taskflow.ledger.waking import OTHERS_HAVE_ENDED
 from taskflow.messages.redis_queues import Message, redis_queues
 from tests.support.jobs import create_effects, effects, notes
 from tests.support.ledger import all_runs, change, count_runs
@@ -233,7 +233,7 @@ class Progress:
 
     def look(self) -> None:
         place = func.row_number().over(partition_by=(runs.c.job, runs.c.queue, runs.c.state), order_by=runs.c.run_at)
-        its_own_wait = LIVE & (~state_is(SUSPENDED) | runs.c.gathering.is_(None) | PARTS_HAVE_ENDED)
+        its_own_wait = LIVE & (~state_is(SUSPENDED) | runs.c.gathering.is_(None) | OTHERS_HAVE_ENDED)
         live = select(runs.c.id, runs.c.attempt, runs.c.state, place.label("place")).where(its_own_wait).subquery()
         watched = select(live.c.id, live.c.attempt, live.c.state).where((live.c.place == 1) | (live.c.state == RUNNING))
         with reading() as db:

@@ -19,7 +19,7 @@ from taskflow.ledger.workflow_tables import signals, steps
 from taskflow.stored_values import secrets_in
 
 #: Sealed JSON. A `value` is read under its step's name, and any other under its column's, as an argument would be.
-STEP_COLUMNS = [steps.c.value]
+STEP_COLUMNS = [steps.c.value, steps.c.secrets]
 #: What one page reads of steps, and of signals. A run with more than its share gives its first and its last.
 MAX_ROWS, LEAST_ROWS = 2000, 4
 #: The values of one kind that a page reads share this many bytes, though a value of the least size is always read.

@@ -7,7 +7,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from taskflow.errors import Interrupted, Permanent, Postpone, Skip
+from taskflow.errors import Interrupted, Permanent, Postpone, Skip, Suspended
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.codec import Unstorable

@@ -4,7 +4,6 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from pydantic_core import to_json
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
@@ -22,6 +21,7 @@ from taskflow.ledger.workflow_tables import OPEN, SIGNAL_WAITS, signals, steps
 log = logging.getLogger(__name__)
 MAX_BYTES = 1_000_000
 TOO_MANY_DIGITS = "A signal's value has a number with too many digits to be read back. Send it as text."
+_ONLY_JSON = "A signal's value must be plain JSON, since it would arrive as that"
 
 
 class Receipt(NamedTuple):
@@ -95,19 +95,25 @@ def _send(db: Session, run_id: int, name: str, stored: str) -> Receipt:
 
 
 def _stored(value: Any) -> str:
-    try:
-        written = to_json(value, inf_nan_mode="constants")
-    except ValueError as error:
-        raise BadInput(f"A signal's value must be storable as JSON ({type(error).__name__}).") from None
-    if len(written) > MAX_BYTES:
-        raise BadInput(f"A signal's value may take {MAX_BYTES:,} bytes. Pass an id instead.")
-    try:
-        read_back = json.loads(written)
-    except ValueError:
-        raise BadInput(TOO_MANY_DIGITS) from None
-    if read_back is None:
+    if value is None:
         raise BadInput(
             "A signal's value cannot be null or None, which is what a wait gives when no signal came. "
             "Send false to say no, or leave the value out to send true."
         )
-    return seal(written.decode())
+    try:
+        written = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        size, has_text_keys = len(written.encode()), _has_text_keys(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = error if isinstance(error, TypeError) else type(error).__name__
+        raise BadInput(TOO_MANY_DIGITS if "digits" in str(error) else f"{_ONLY_JSON} ({problem}).") from None
+    if size > MAX_BYTES:
+        raise BadInput(f"A signal's value may take {MAX_BYTES:,} bytes. Pass an id instead.")
+    if not has_text_keys:
+        raise BadInput(f"{_ONLY_JSON}, whose keys are text.")
+    return seal(written)
+
+
+def _has_text_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _has_text_keys(each) for key, each in value.items())
+    return not isinstance(value, list | tuple) or all(map(_has_text_keys, value))

@@ -2,14 +2,25 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, ScalarSelect, case, exists, false, select, update
+from sqlalchemy import ColumnElement, Row, ScalarSelect, case, false, literal_column, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among, db_now, unindexed
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.backlog import DUE
-from taskflow.ledger.tables import DONE, QUEUED, SKIPPED, SUSPENDED, Cause, runs, state_guard, state_is, stopping
+from taskflow.ledger.tables import (
+    DONE,
+    LIVE_STATES,
+    QUEUED,
+    SKIPPED,
+    SUSPENDED,
+    Cause,
+    runs,
+    state_guard,
+    state_is,
+    stopping,
+)
 from taskflow.ledger.workflow_tables import AWAITED, steps
 
 BATCH = 500
@@ -22,31 +33,29 @@ def last_live_part(step_id: ColumnElement[Any] | int) -> ScalarSelect[int]:
     return live.order_by(_part.c.id.desc()).limit(1).correlate_except(_part).scalar_subquery()
 
 
+def _none(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Not NOT EXISTS, which the planner may answer by hashing a whole table."""
+    return select(literal_column("1")).where(*conditions).limit(1).correlate(runs).scalar_subquery().is_(None)
+
+
 TIME_IS_UP = runs.c.gathering.is_(None) & DUE
-_ANOTHER_IS_OVER = exists().where(
-    steps.c.run_id == runs.c.id,
-    AWAITED,
-    (steps.c.until <= db_now()) | (steps.c.until.is_(None) & last_live_part(steps.c.id).is_(None)),
-)
+_IS_OVER = (steps.c.until <= db_now()) | (steps.c.until.is_(None) & last_live_part(steps.c.id).is_(None))
+_A_STEP_IS_OVER = last_live_part(runs.c.gathering).is_(None) | ~_none(steps.c.run_id == runs.c.id, AWAITED, _IS_OVER)
+
 _its_part, _undo, _stopped = runs.alias("its_part"), runs.alias("undo"), runs.alias("stopped")
 _UNDO_IS_UNFINISHED = _undo.c.state.not_in([DONE, SKIPPED])
 _ITS_PART = (_its_part.c.parent_id == runs.c.hook_of) & _its_part.c.step_id.is_not(None)
-#: An undo follows the one before it, and all that its workflow had set going. CASE keeps the cheap question first.
+_STILL_AT_WORK = (_stopped.c.id == runs.c.hook_of) | (_stopped.c.cause == Cause.PARENT.value)
+#: An undo follows the one before it, and all that its workflow had set going. CASE keeps the cheap questions first.
 ITS_TURN_TO_UNDO = case(
     (unindexed(runs.c.cause).is_distinct_from(Cause.UNDO.value), false()),
-    (exists().where(_undo.c.id == runs.c.blocked_by, _UNDO_IS_UNFINISHED), false()),
-    else_=~exists().where(_ITS_PART, _its_part.c.finished_at.is_(None))
-    & ~exists().where(_ITS_PART, _undo.c.hook_of == _its_part.c.id, _undo.c.step_id.is_not(None), _UNDO_IS_UNFINISHED)
-    & ~exists().where(
-        _stopped.c.id == stopping.c.run_id,
-        stopping.c.since <= runs.c.created_at,
-        (_stopped.c.id == runs.c.hook_of) | (_stopped.c.cause == Cause.PARENT.value),
-    ),
+    (~_none(_undo.c.id == runs.c.blocked_by, _UNDO_IS_UNFINISHED), false()),
+    else_=_none(_ITS_PART, _its_part.c.state.in_(LIVE_STATES))
+    & _none(_ITS_PART, _undo.c.hook_of == _its_part.c.id, _undo.c.step_id.is_not(None), _UNDO_IS_UNFINISHED)
+    & _none(_stopped.c.id == stopping.c.run_id, stopping.c.since <= runs.c.created_at, _STILL_AT_WORK),
 )
 #: Of a run that waits for other runs. A waiting undo counts as gathering its own step.
-OTHERS_HAVE_ENDED = runs.c.gathering.is_not(None) & (
-    last_live_part(runs.c.gathering).is_(None) | _ANOTHER_IS_OVER | ITS_TURN_TO_UNDO
-)
+OTHERS_HAVE_ENDED = runs.c.gathering.is_not(None) & (_A_STEP_IS_OVER | ITS_TURN_TO_UNDO)
 WAIT_IS_OVER = TIME_IS_UP | OTHERS_HAVE_ENDED
 
 
@@ -65,7 +74,7 @@ def wake(which: ColumnElement[bool]) -> Queued:
 
 def wake_after(ids: list[int]) -> Queued:
     """Those of these runs whose wait is over. Ask when one has suspended, or a part of it has ended."""
-    return wake(among(runs.c.id, "ids", ids) & WAIT_IS_OVER)
+    return wake(among(runs.c.id, "ids", ids) & (TIME_IS_UP | (runs.c.gathering.is_not(None) & _A_STEP_IS_OVER)))
 
 
 def wake_undos(of: list[int]) -> Queued:

@@ -23,6 +23,7 @@ from taskflow.ledger.tables import FAILED, QUEUED, SUSPENDED, ended_as, runs, st
 from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings
 from taskflow.monitoring.findings import beat_findings
+from taskflow.monitoring.recorded_steps import unreadable_steps
 from taskflow.monitoring.sealed_data import unreadable_data
 from taskflow.monitoring.server_findings import database_finding, database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
@@ -212,5 +213,6 @@ _CHECKS = [
     Check("beats", _beats),
     Check("alerts", _alerts),
     Check("stored runs", _stored_runs),
+    Check("recorded steps", unreadable_steps),
     Check("added entries", _added_entries),
 ]

@@ -62,6 +62,9 @@ class Action(ABC):
         with self.step.writing:
             return self.journal.reliably(self._go_on_unless_over, self.step)
 
+    def prepare(self) -> None:  # noqa: B027
+        """Before `advance_async`, in another thread, whatever would make it start later than a step beside it."""
+
     async def advance_async(self) -> Pending | None:
         return await asyncio.to_thread(self.advance)
 

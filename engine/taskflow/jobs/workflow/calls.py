@@ -58,6 +58,7 @@ class Call(Action):
         self._before = step.origin and step.origin.arguments
         self._watched = arguments.values
         self._secrets: str | None = None
+        self._may_start = False
         with self.reading() if step.is_replayed else storing(step.name):  # before the function has had its effect
             self._type = returned_by(function)
 
@@ -68,11 +69,15 @@ class Call(Action):
             self.go_on()
         return None
 
+    def prepare(self) -> None:
+        self._may_start = self._start() is None
+
     async def advance_async(self) -> Pending | None:
         """The function runs in the job's own task, which a timeout can cancel."""
         while not self._is_over():
-            if pending := await asyncio.to_thread(self._start):
+            if not self._may_start and (pending := await asyncio.to_thread(self._start)):
                 return pending
+            self._may_start = False
             self._watch_what_it_gets()
             try:
                 value = await self._awaited()

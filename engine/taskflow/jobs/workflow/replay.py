@@ -105,7 +105,7 @@ class Replay:
 
     def place(self, step: Step) -> int | None:
         """The position to record with its end, if nothing else can end before it. Otherwise `release` gives it one."""
-        if len(self.under_way) == 1 and not step.inside and not step.position:
+        if len(self.under_way) == 1 and not (step.inside or step.position or self.journal.unsaved):
             step.position = self._next_position()
         return step.position
 

@@ -160,6 +160,7 @@ class Sequencer:
         if first and self._is_due(first):
             return self._let_go([first])
         if new := self._in(State.NEW):
+            await asyncio.to_thread(_prepare, new)  # so that they start in the order of the code
             return self._let_go(new)
         if first:
             return _TICK_SECONDS
@@ -282,6 +283,11 @@ class Sequencer:
 
     def _fired(self) -> int:
         return self._scope.fired if self._scope else 0
+
+
+def _prepare(flights: list[Flight]) -> None:
+    for flight in flights:
+        flight.action.prepare()
 
 
 def _order(flight: Flight) -> tuple[float, float]:
