@@ -91,7 +91,7 @@ def test_workflow_examples(no_entries, ledger):
     run_id, ignored = names["fulfil"].dispatch(order=7), names["fulfil"].dispatch(order=8)
     names["reserve_all"].dispatch(2)
     send_signal(run_id, "approved", {"by": 3})
-    ledger.advance(seconds=6)
+    ledger.advance(minutes=1)
 
     assert result_of(run_id, timeout=0) == "Shipped a box of tea and a box of cups."
     ledger.advance(days=1, allow_failures=True)

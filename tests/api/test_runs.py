@@ -121,7 +121,8 @@ def test_bad_signal_is_refused(api):
     path = f"{URL}/{awaiting_approval()}/signals"
     bad = [("a", "{"), ("a", "NaN"), ("a", '"\\u0000"'), ("a", "[" * 21 + "]" * 21), ("%00", ""), ("a" * 256, "")]
     assert [api.post(f"{path}/{name}", data=body).status_code for name, body in bad] == [400, 422, 422, 422, 422, 422]
-    assert api.post(f"{path}/paid/7").json == {"counted": True}
+    assert [api.post(f"{path}/a", data=body).status_code for body in ("null", "9" * 40, "9" * 5000)] == [422] * 3
+    assert api.post(f"{path}/paid/7").json == {"counted": True, "waits_for": ["approved"]}
 
 
 def test_internal_jobs_run_is_like_one_that_does_not_exist(api):

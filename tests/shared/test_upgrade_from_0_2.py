@@ -1,12 +1,6 @@
 """What version 0.2.0 stored of runs, pauses, exports and reminders."""
 
-import io
-import json
-import subprocess
-import sys
-import tarfile
 from datetime import timedelta
-from pathlib import Path
 
 import time_machine
 
@@ -17,15 +11,11 @@ from taskflow.schedule import operations
 from tests.support.ledger import all_runs, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import holder
-from tests.support.site import ROOT, Site
+from tests.support.release import on_second_release
 from workers.jobs.remind import remind_at
 
 STORED = """
 import json
-from shared.migrations import migrate
-from workers.loading import load
-load()
-migrate()
 from shared.users.tables import User
 from shared.users.tokens import create_token
 from taskflow import job
@@ -56,17 +46,8 @@ print(json.dumps(tokens | {"run": started.location}))
 """
 
 
-def stored_by_0_2():
-    archive = subprocess.run(["git", "archive", "b9c778b"], cwd=ROOT, check=True, capture_output=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder := Path("release").absolute(), filter="data")
-    result = Site().run(sys.executable, "-c", STORED, PYTHONPATH=f"{folder}:{folder}/engine")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout.splitlines()[-1])
-
-
 def test_upgrade_shows_no_token_a_run_starts_no_paused_export_and_loses_no_task(empty_database):
-    old = stored_by_0_2()
+    old = on_second_release(STORED)
     assert any("0009" in each for each in migrate())
     job("open", http=True)(lambda: None)
     api, program, key = holder(old["api"]), holder(old["runs"]), {"Idempotency-Key": "k"}

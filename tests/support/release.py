@@ -1,7 +1,8 @@
-"""The first release, taken from this repository's history, for tests of what it stored."""
+"""The released versions, taken from this repository's history, for tests of what they stored."""
 
 import atexit
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -16,17 +17,27 @@ from shared.environment.guard import guard_lifted, mark_local
 from taskflow.database.pools import Pool
 from tests.support.site import ROOT, Site
 
-COMMIT = "2d85542"
+FIRST, SECOND = "2d85542", "b9c778b"
+_START = "from shared.migrations import migrate\nfrom workers.loading import load\nload()\nmigrate()\n"
 
 
 @cache
-def release_folder():
+def release_folder(commit=FIRST):
     """Its source. The tests of a process share it, so that it is compiled once."""
     atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="taskflow-release-")))
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, check=True, capture_output=True).stdout
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder
+
+
+def on_second_release(script, **variables):
+    """As `on_first_release`, with the code of 0.2.0. The last line that the script prints is returned, read as JSON."""
+    folder = release_folder(SECOND)
+    program = _START + textwrap.dedent(script)
+    result = Site().run(sys.executable, "-c", program, PYTHONPATH=f"{folder}:{folder}/engine", **variables)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def on_first_release(script, **variables):
@@ -34,8 +45,7 @@ def on_first_release(script, **variables):
 
     Point DATABASE_URL at an empty database first. It is then marked as local, unless APP_ENV is given.
     """
-    start = "from shared.migrations import migrate\nfrom workers.loading import load\nload()\nmigrate()\n"
-    program = start + textwrap.dedent(script)
+    program = _START + textwrap.dedent(script)
     result = Site().run(sys.executable, "-c", program, PYTHONPATH=release_folder(), **variables)
     assert result.returncode == 0, result.stderr
     if "APP_ENV" not in variables:

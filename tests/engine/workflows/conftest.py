@@ -45,8 +45,31 @@ def worker(parts):
 
 @pytest.fixture
 def operate():
-    def operate(action, *arguments):
+    def operate(action, *arguments, **options):
         with transaction() as db:
-            getattr(control if hasattr(control, action) else step_control, action)(db, *arguments)
+            getattr(control if hasattr(control, action) else step_control, action)(db, *arguments, **options)
 
     return operate
+
+
+class Shop:
+    """Notes each call, and fails those that are broken."""
+
+    def __init__(self):
+        self.calls, self.broken = [], {}
+
+    def do(self, what):
+        self.calls.append(what)
+        if what in self.broken:
+            raise self.broken[what]
+        return what
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+@pytest.fixture
+def time_passes(no_entries, ledger):
+    return lambda **duration: ledger.advance(allow_failures=True, **duration or {"hours": 1})

@@ -1,6 +1,7 @@
 """The code changes while a run is suspended."""
 
 import importlib
+import re
 import sys
 from itertools import count
 from pathlib import Path
@@ -8,8 +9,11 @@ from pathlib import Path
 import pytest
 
 from taskflow import broker, send_signal
+from taskflow.hosting import settings
+from taskflow.keys import generate_key
 from taskflow.monitoring.findings import other_findings
 from tests.support.ledger import run
+from tests.support.site import configure
 
 RELEASED = [
     'run.step("reserve", reserve, 1)',
@@ -42,13 +46,14 @@ def called():
 
 @pytest.fixture
 def deploy(worker, called, monkeypatch):
-    def deploy(lines):
+    def deploy(lines, rest=""):
         folder = Path(f"release-{next(releases)}").absolute()
         folder.mkdir()
-        (folder / "deployed_flow.py").write_text(SOURCE + "".join(f"    {line}\n" for line in lines))
+        (folder / "deployed_flow.py").write_text(SOURCE + "".join(f"    {line}\n" for line in lines) + rest)
         monkeypatch.syspath_prepend(folder)
         sys.modules.pop("deployed_flow", None)
-        broker.actors.pop("flow", None)
+        for name in ("flow", "part"):
+            broker.actors.pop(name, None)
         module = importlib.import_module("deployed_flow")
         module.called = called
         worker.restart()
@@ -176,3 +181,90 @@ def test_renamed_wait_is_woken_by_its_new_name(deploy, worker):
     send_signal(run_id, "start")
     worker.work()
     assert run(run_id).state == "done"
+
+
+def test_step_that_is_renamed_and_moved_is_not_repeated(suspended, deploy, worker, called):
+    deploy([RELEASED[0], RELEASED[2], 'run.step("pay", charge, 1)'])
+    worker.work()
+    assert (run(suspended).cause, called) == ("renamed", [])
+
+
+def test_same_call_in_each_round_of_a_cursors_loop_is_no_rename(deploy, worker, called):
+    loop = [
+        'cursor = run.cursor("rounds", 0)',
+        "for n in range(cursor.value, 3):",
+        '    run.step(f"poll-{n}", audit)',
+        '    run.sleep(f"nap-{n}", 600)',
+        "    cursor.move(n + 1)",
+    ]
+    run_id = deploy(loop).dispatch()
+    for _ in range(4):
+        worker.work()
+        worker.end_the_wait(run_id)
+    assert (run(run_id).state, called) == ("done", ["audit"] * 3)
+
+
+@pytest.mark.parametrize(
+    "settle",
+    [
+        lambda operate, run_id, deploy, lines: operate("rename_step", run_id, "charge", "charge"),
+        lambda operate, run_id, deploy, lines: deploy(['run.renamed("charge", "charge")', *lines]),
+    ],
+)
+def test_changed_argument_holds_the_run_until_it_is_accepted(suspended, deploy, worker, called, operate, settle):
+    deploy(lines := changed(1, 'run.step("charge", charge, 2)'))
+    worker.work()
+    assert (run(suspended).cause, called) == ("held", [])
+    settle(operate, suspended, deploy, lines)
+    worker.work()
+    assert (run(suspended).state, called) == ("done", ["ship"])
+
+
+RECEIPTS = """
+from dataclasses import dataclass
+
+@dataclass
+class Receipt:
+    number: int
+    {field}
+
+def receipt(){annotation}:
+    called.append("charge")
+    return Receipt(1)
+
+part = job("part")(receipt)
+"""
+CATCHING = ["try:", "    {}", '    run.wait_for("go")', "except Exception:", '    run.step("fallback", pay)']
+
+
+@pytest.mark.parametrize("annotation", [" -> Receipt", ""])
+@pytest.mark.parametrize("line", ['run.step("a", receipt)', 'run.gather("a", [part.part()], allow_failures=True)'])
+def test_record_that_no_longer_fits_holds_the_run_and_doctor_says_so_first(
+    deploy, worker, called, taskflow, line, annotation
+):
+    def release(field):
+        return deploy([each.format(line) for each in CATCHING], RECEIPTS.format(field=field, annotation=annotation))
+
+    run_id = release("").dispatch()
+    worker.work()
+    assert "would be held" not in taskflow("doctor", code=1)
+    release("currency: str")
+    assert re.search(f"1 would be held, such as run {run_id}: .*currency", taskflow("doctor", code=1))
+    send_signal(run_id, "go")
+    worker.work()
+    [finding] = [each for each in other_findings() if each.key == "held"]
+    assert (run(run_id).state, "'a' cannot be read" in finding.cause, called) == ("suspended", True, ["charge"])
+
+    release("currency: str = 'EUR'")
+    worker.work()
+    assert (run(run_id).state, called) == ("done", ["charge"])
+
+
+def test_run_whose_key_is_gone_is_held_until_it_is_back(suspended, worker, called):
+    old = settings().app_key
+    for keys, state in (({"APP_KEY": generate_key()}, "suspended"), ({"APP_PREVIOUS_KEYS": old}, "done")):
+        configure(**keys)
+        worker.restart()
+        worker.work()
+        assert run(suspended).state == state
+    assert called == ["ship"]

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import update
 
-from taskflow import PartsFailed, Permanent, Skip, current_run, job, result_of
+from taskflow import PartsFailed, Skip, current_run, job, result_of
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
 from taskflow.errors import BadInput, Refused
@@ -157,26 +157,6 @@ def test_workflow_that_went_on_from_a_failure_replays_it_even_if_the_part_is_ret
     worker.end_the_wait(root)
     worker.work()
     assert (result_of(root + 1), result_of(root)) == (4, "ValueError: no 2")
-
-
-@pytest.mark.parametrize("retried", [0, 1], ids=["the workflow", "its part"])
-def test_workflow_that_tells_someone_and_raises_on_can_be_resumed(worker, square, broken, operate, retried):
-    broken.add(2)
-
-    @job("flow")
-    def flow():
-        try:
-            return current_run().call("try", square.part(2))
-        except PartsFailed as error:
-            current_run().step("tell", print)
-            raise Permanent("It did not work.") from error
-
-    root = flow.dispatch()
-    worker.work()
-    broken.clear()
-    operate("retry", root + retried)
-    worker.work()
-    assert result_of(root, timeout=0) == 4
 
 
 def test_step_with_live_parts_cannot_be_forgotten(worker, total, operate):

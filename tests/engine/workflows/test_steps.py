@@ -11,7 +11,7 @@ from taskflow import current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import current_host
-from taskflow.jobs.workflow import replay
+from taskflow.jobs.workflow import journal
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
 from taskflow.step_history import steps_of
@@ -42,7 +42,7 @@ def test_each_step_is_called_once_and_renews_the_tries(database):
     run_in_caller(run_id := flow.dispatch())
 
     assert (run(run_id).state, called, effects()) == ("done", [0, 1, 2, 3], [(run_id, 1)])
-    assert seen == [(date(2027, 1, 2), [1, 2])] * 5, "the first pass sees the stored form too"
+    assert seen == [(date(2027, 1, 2), (1, 2))] * 5
 
 
 def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database):
@@ -66,7 +66,7 @@ def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database):
 
 @pytest.mark.parametrize("statement", ["confirm_owner", "record_call"])
 def test_outage_between_steps_costs_no_try(monkeypatch, statement):
-    real, faults = getattr(replay, statement), [OperationalError("", {}, None)]
+    real, faults = getattr(journal, statement), [OperationalError("", {}, None)]
 
     def fail_once(*arguments, **columns):
         if faults:
@@ -79,19 +79,20 @@ def test_outage_between_steps_costs_no_try(monkeypatch, statement):
             current_run().step("parse", int, "x")
         return current_run().step("count", len, "abc")
 
-    monkeypatch.setattr(replay, statement, fail_once)
+    monkeypatch.setattr(journal, statement, fail_once)
     run_in_caller(run_id := flow.dispatch())
     assert (result_of(run_id, timeout=0), faults) == (3, [])
 
 
-def test_step_whose_value_cannot_be_stored_is_not_called_again_until_it_is_forgotten(operate):
+def test_step_whose_value_cannot_be_stored_is_not_called_again_until_the_run_is_retried_from_it(operate):
     values = [object(), 5]
     run_id = job("flow")(lambda: current_run().step("charge", lambda: values.pop(0))).dispatch()
     for _ in range(2):
         run_in_caller(run_id)
         assert ("'charge' has run, but its value cannot be stored" in run(run_id).reason, values) == (True, [5])
         operate("retry", run_id)
-    operate("forget_step", run_id, "charge")
+    operate("cancel", run_id)
+    operate("retry_from", run_id, "charge")
     run_in_caller(run_id)
     assert result_of(run_id) == 5
 
@@ -256,30 +257,8 @@ def test_failure_that_the_workflow_went_on_from_is_raised_again_and_not_tried_ag
     worker.work()
     worker.end_the_wait(run_id)
     worker.work()
-    again = (52, "declined with 52")
-    assert (run(run_id).state, caught) == ("done", [(51, "declined with 51"), again, "charged", again])
-
-
-def test_operators_retry_calls_a_step_again_whose_failure_was_raised_on(operate):
-    cards, told = [Declined(51)], []
-
-    def charge():
-        if cards:
-            raise cards.pop()
-
-    @job("flow", tries=2)
-    def flow():
-        try:
-            current_run().step("charge", charge)
-        except Declined as error:
-            current_run().step("tell", told.append, error.code)
-            raise
-
-    run_in_caller(run_id := flow.dispatch())
-    assert (run(run_id).state, "declined with 51" in run(run_id).reason) == ("failed", True)
-    operate("retry", run_id)
-    run_in_caller(run_id)
-    assert (run(run_id).state, told) == ("done", [51])
+    both = [(51, "declined with 51"), (52, "declined with 52")]
+    assert (run(run_id).state, caught) == ("done", [*both, "charged", *both])
 
 
 def test_step_beside_one_that_fails_is_recorded_and_the_retry_is_no_rename():
@@ -299,17 +278,6 @@ def test_step_beside_one_that_fails_is_recorded_and_the_retry_is_no_rename():
 
     run_in_caller(run_id := flow.dispatch())
     assert (run(run_id).state, sent) == ("done", ["sms", "mail"])
-
-
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-@pytest.mark.parametrize("second", [lambda now: now.step("call", print), lambda now: now.sleep("nap", 1)])
-def test_wait_beside_another_step_is_refused(second):
-    @job("flow")
-    async def flow():
-        await asyncio.gather(current_run().wait_for("go"), second(current_run()))
-
-    run_in_caller(run_id := flow.dispatch())
-    assert "begins before the signal 'go' is over" in run(run_id).reason
 
 
 def test_cursor_that_is_changed_in_place_is_saved():

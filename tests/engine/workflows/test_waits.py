@@ -1,5 +1,6 @@
 from contextlib import suppress
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -102,3 +103,52 @@ def test_doctor_finds_a_suspended_run_whose_key_is_gone(worker, approval, taskfl
     worker.work()
     configure(APP_KEY=generate_key())
     assert f"such as run {run_id}: no key decrypts" in taskflow("doctor", code=1)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (None, "cannot be null"),
+        (10**5000, "too many digits"),
+        ([10**5000], "too many digits"),
+        ({"sum": Decimal(5)}, "Decimal"),
+        ([{1: 2}], "keys are text"),
+    ],
+    ids=type,
+)
+def test_signal_that_would_arrive_as_something_else_is_refused(approval, value, cause):
+    with pytest.raises(BadInput, match=cause):
+        send_signal(approval.dispatch(), "approved", value)
+
+
+def test_signal_to_a_run_that_has_ended_is_not_kept_for_its_retry(worker, approval, operate):
+    operate("cancel", run_id := approval.dispatch())
+    assert not send_signal(run_id, "approved")
+    operate("retry", run_id)
+    worker.work()
+    assert "Waits for the signal" in run(run_id).reason
+
+
+def test_answer_to_a_signal_of_another_name_says_what_the_run_waits_for(worker, approval, taskflow):
+    run_id = approval.dispatch()
+    worker.work()
+    assert "waits for 'approved', so 'aproved' is kept" in taskflow("runs:signal", run_id, "aproved")
+    assert "cannot be null" in taskflow("runs:signal", run_id, "approved", "null", code=2)
+    assert "too many digits" in taskflow("runs:signal", run_id, "approved", "9" * 5000, code=2)
+
+
+def test_first_of_several_signals_counts_and_each_is_given_once(database, worker):
+    @job("flow")
+    def flow():
+        return [current_run().wait_for_any(f"round-{n}", ["Approved", "changes", "rejected"], 60) for n in range(3)]
+
+    run_id = flow.dispatch()
+    worker.work()
+    assert (send_signal(run_id, "changes", "shorter"), send_signal(run_id, "rejected")) == (True, False)
+    worker.work()
+    assert "'approved' or 'rejected'" in run(run_id).reason
+    assert send_signal(run_id, "approved")
+    worker.work()
+    worker.end_the_wait(run_id)
+    worker.work()
+    assert result_of(run_id, timeout=0) == [("changes", "shorter"), ("approved", True), None]

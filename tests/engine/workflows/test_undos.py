@@ -1,0 +1,177 @@
+import asyncio
+
+import pytest
+from sqlalchemy import update
+
+from taskflow import Permanent, current_run, job, result_of
+from taskflow.database import transaction
+from taskflow.database.schema import db_now
+from taskflow.errors import Refused
+from taskflow.execution.rescue import rescue
+from taskflow.ledger.retention import prune_history
+from taskflow.ledger.tables import runs
+from taskflow.ledger.transitions import expire, mark_stopped
+from taskflow.monitoring.findings import other_findings
+from tests.support.ledger import all_runs, change, claim
+from tests.support.site import configure
+
+
+@pytest.fixture
+def back(shop):
+    return job("back", tries=1)(shop.do)
+
+
+@pytest.fixture
+def order(shop, back):
+    @job("order", tries=1)
+    def order(name: str = "", waits: bool = False):
+        now = current_run()
+        for step, undo in (("reserve", "release"), ("charge", "refund")):
+            now.step(step, shop.do, name + step)
+            now.undo(undo, back.part(name + undo))
+        if waits:
+            now.sleep("nap", 600)
+        return now.step("ship", shop.do, name + "ship")
+
+    return order
+
+
+def findings():
+    return {each.key: each.cause for each in other_findings()}
+
+
+def test_run_that_is_done_undoes_nothing(order, shop, worker):
+    run_id = order.dispatch()
+    assert (worker.work(), shop.calls) == ([run_id], ["reserve", "charge", "ship"])
+
+
+@pytest.mark.parametrize("ending", ["fails", "is cancelled", "loses its worker", "expires"])
+def test_undos_run_latest_first_and_one_at_a_time(database, order, shop, worker, operate, ending):
+    shop.broken["ship"] = OSError()
+    run_id = order.dispatch(waits=ending != "fails")
+    worker.work(most=1)
+    if ending == "is cancelled":
+        operate("cancel", run_id)
+    elif ending != "fails":
+        change(run_id, state="queued", run_at=db_now())
+        if ending == "expires":
+            change(run_id, expires_at=db_now(-1))
+            with transaction() as db:
+                expire(db)
+        else:
+            claim(run_id, "a worker that dies")
+            rescue()
+
+    assert [each.state for each in all_runs(hook_of=run_id)] == ["queued", "suspended"]
+    worker.work()
+    assert shop.calls[-2:] == ["refund", "release"]
+
+
+def test_sync_driver_undoes_in_the_caller(order, shop):
+    configure(QUEUE_CONNECTION="sync")
+    shop.broken["ship"] = OSError()
+    order.dispatch()
+    assert shop.calls == ["reserve", "charge", "ship", "refund", "release"]
+
+
+def test_undo_that_is_not_awaited_stands_all_the_same(back, shop, worker):
+    @job("flow", tries=1)
+    async def flow():
+        await current_run().undo("release", back.part("release"))
+        await asyncio.sleep(0)
+        current_run().undo("refund", back.part("refund"))
+        raise Permanent
+
+    flow.dispatch()
+    worker.work()
+    assert shop.calls == ["refund", "release"]
+
+
+def test_undo_waits_until_the_cancelled_runs_thread_has_stopped(database, order, shop, worker, operate):
+    run_id = order.dispatch(waits=True)
+    worker.work()
+    change(run_id, state="queued")
+    running = claim(run_id, worker.worker.lease.id)
+    operate("cancel", run_id)
+    worker.worker.consumer._audit_at = float("inf")
+    assert worker.work() == []
+    with transaction() as db:
+        mark_stopped(db, run_id, running.attempt)
+    worker.work()
+    assert shop.calls[-2:] == ["refund", "release"]
+
+
+@pytest.mark.parametrize("ending", ["fails", "is cancelled"])
+def test_parts_are_undone_before_their_workflow(database, order, back, shop, worker, operate, ending):
+    @job("whole", tries=1)
+    def whole():
+        current_run().undo("close", back.part("close"))
+        current_run().call("order", order.part("its ", ending != "fails"))
+
+    shop.broken["its ship"] = OSError()
+    run_id = whole.dispatch()
+    worker.work()
+    if ending == "is cancelled":
+        operate("cancel", run_id)
+        worker.work()
+    assert shop.calls[-3:] == ["its refund", "its release", "close"]
+
+
+@pytest.mark.parametrize(("remedy", "after"), [("retry", ["refund", "release"]), ("forget", ["release"])])
+def test_undo_that_fails_holds_the_rest_and_alerts_until_an_operator_acts(
+    order, shop, worker, operate, taskflow, remedy, after
+):
+    shop.broken = {"ship": OSError(), "refund": OSError()}
+    run_id = order.dispatch()
+    worker.work()
+    refund, release = all_runs(hook_of=run_id)
+    assert (refund.state, release.state, f"In run {refund.id}" in findings()["undo"]) == ("failed", "suspended", True)
+    assert f"back: run {refund.id} is failed" in taskflow("runs:show", run_id)
+    with pytest.raises(Refused, match="is not done"):
+        operate("retry_from", run_id, "reserve")
+    with transaction() as db:
+        db.execute(update(runs).where(runs.c.state == "failed").values(finished_at=db_now(-99 * 86400)))
+    assert prune_history(days=7, failed_days=30) == 0
+
+    shop.broken.clear()
+    shop.calls.clear()
+    operate(remedy, refund.id)
+    worker.work()
+    assert (shop.calls, "undo" in findings()) == (after, False)
+
+
+def test_retry_never_goes_on_as_if_undone_steps_still_stood(database, order, shop, worker, operate):
+    shop.broken["ship"] = OSError()
+    run_id = order.dispatch()
+    worker.work()
+    shop.broken.clear()
+    shop.calls.clear()
+    for action in (["retry"], *(["retry_from", each] for each in ("ship", "charge", "release"))):
+        with pytest.raises(Refused, match=r"from 'reserve' on.*--from"):
+            operate(action[0], run_id, *action[1:])
+    operate("retry_from", run_id, "reserve")
+    worker.work()
+    assert (result_of(run_id, timeout=0), shop.calls) == ("ship", ["reserve", "charge", "ship"])
+
+
+def test_workflow_whose_part_was_undone_is_not_simply_retried(order, shop, worker, operate):
+    shop.broken["ship"] = OSError()
+    run_id = job("whole")(lambda: current_run().call("order", order.part())).dispatch()
+    worker.work()
+    shop.broken.clear()
+    shop.calls.clear()
+    with pytest.raises(Refused, match="--from"):
+        operate("retry", run_id)
+    operate("retry_from", run_id, "order")
+    worker.work()
+    assert (result_of(run_id, timeout=0), shop.calls) == ("ship", ["reserve", "charge", "ship"])
+
+
+def test_retry_before_any_undo_has_started_calls_them_off_until_the_next_failure(order, shop, worker, operate):
+    shop.broken["ship"] = OSError()
+    run_id = order.dispatch()
+    worker.work(most=1)
+    operate("retry", run_id)
+    assert all_runs(hook_of=run_id) == []
+    worker.work()
+    assert shop.calls == ["reserve", "charge", "ship", "ship", "refund", "release"]
