@@ -22,8 +22,10 @@ from taskflow.database import engine, reading, transaction
 from taskflow.ledger.tables import LIVE, RUNNING, SUSPENDED, attempts, runs, state_is
 from taskflow.ledger.waking import OTHERS_HAVE_ENDED
 from taskflow.messages.redis_queues import Message, redis_queues
+from tests.support import generated_flows
 from tests.support.jobs import create_effects, effects, notes
 from tests.support.ledger import all_runs, change, count_runs
+from tests.support.oracle import oracle, send_signals
 from tests.support.proxy import Proxy
 from tests.support.servers import Postgres
 from tests.support.site import Process, Site
@@ -72,6 +74,8 @@ class Soak:
         self.servers, self.site, self.dice = servers, site, random.Random(seed)
         self.accepted: list[int] = []
         self.flows: list[int] = []
+        #: The seed of each generated workflow, by its run.
+        self.generated: dict[int, int] = {}
         self._signalled = 0
         self.frozen: list[Process] = []
         self.address = Address(servers.postgres, servers.database)
@@ -100,10 +104,15 @@ class Soak:
         for run_id in self.flows[self._signalled :]:
             send_signal(run_id, "go")
         self._signalled = len(self.flows)
+        for seed in (self.dice.randrange(10**6) for _ in range(count // 2)):
+            self.generated[generated_flows.flow.dispatch(seed, f"{seed}:")] = seed
         for _ in range(count):
             self.flows.append(soak_jobs.flow.dispatch(self.dice.choice([0, 0.3]), self.dice.choice(["", "", "raise"])))
 
     def supervise(self) -> None:
+        for each in all_runs(job=generated_flows.flow.name):
+            if not each.finished_at:
+                send_signals(each.id)
         for number, worker in enumerate(self.workers):
             if worker.poll() is not None:
                 self.workers[number] = self._start(number)
@@ -243,14 +252,28 @@ class Progress:
         self.stalled |= {row.id for row in rows if now - self._since[tuple(row)] > STALL_SECONDS}
 
 
+def strike_at_every_point(seeds: range) -> list[str]:
+    """In this process. Returns how the workflows of these seeds differed from their plain functions."""
+    with rig() as servers, servers.site(QUEUE_CONNECTION="database"):
+        create_effects()
+        with oracle() as judge:
+            differences = [each for seed in seeds for each in judge.differences(seed)]
+    print(f"{len(seeds)} generated workflows, in {judge.runs:,} runs with a new pass, a kill or a cut at every point.")
+    return differences
+
+
 @click.command()
 @click.option("--runs", "total", default=10_000, show_default=True)
 @click.option("--seed", default=1, show_default=True)
-def main(total: int, seed: int) -> None:
+@click.option("--programs", default=12, show_default=True, help="Generated workflows to strike at every point.")
+def main(total: int, seed: int, programs: int) -> None:
+    differences = strike_at_every_point(range(100 * seed, 100 * seed + programs))
     began = time.monotonic()
     with ExitStack() as stack:
         servers = stack.enter_context(rig())
-        site = stack.enter_context(servers.site(TASKFLOW_MODULES="benchmarks.soak_jobs", LEASE_SECONDS=LEASE))
+        site = stack.enter_context(
+            servers.site(TASKFLOW_MODULES="benchmarks.soak_jobs,tests.support.generated_flows", LEASE_SECONDS=LEASE)
+        )
         create_effects()
         soak, progress = Soak(servers, site, seed), Progress()
         stack.callback(soak.address.close)
@@ -277,9 +300,13 @@ def main(total: int, seed: int) -> None:
         with reading() as db:
             endings = dict(db.execute(select(attempts.c.ending, func.count()).group_by(attempts.c.ending)).all())
         recorded = {each: result_of(each) for each in soak.flows if ledger[each].state == "done"}
+        generated = {each: result_of(each) for each in soak.generated if ledger[each].state == "done"}
         called = [tuple(map(int, line.split())) for line in notes("steps")]
 
     times = Counter(run_id for run_id, _ in applied)
+    plain = {each: generated_flows.expected_of(seed) for each, seed in soak.generated.items()}
+    ledger = {id: each for id, each in ledger.items() if not each.job.startswith("generated:")}
+    applied = [each for each in applied if each[0] not in plain]
     parts = {each.id: each.parent_id for each in ledger.values() if each.step_id}
     sizes, expected = Counter(parts.values()), [*soak.accepted, *soak.flows, *parts]
     wrong = {
@@ -289,9 +316,11 @@ def main(total: int, seed: int) -> None:
         "effect not applied once": [each for each in expected if times[each] != 1],
         "effect of another attempt": [id for id, at in applied if ledger[id].attempt != at and id not in soak.flows],
         "parts doubled or missing": [each for each in soak.flows if sizes[each] != 3],
+        "not what the plain function gives": [id for id in plain if (generated.get(id), times[id]) != plain[id][::2]],
+        "differences at a point": differences,
         "recorded step called again": [id for id, at in called if at > recorded.get(id, at)],
     }
-    work = f"{len(expected):,} runs, {len(soak.flows):,} of them workflows,"
+    work = f"{len(expected):,} runs, {len(soak.flows):,} of them workflows, {len(plain):,} generated workflows,"
     print(f"Seed {seed}: {work} and {struck.total()} faults in {time.monotonic() - began:.0f} s.")
     print(f"Faults: {dict(sorted(struck.items()))}\nAttempts that did not succeed: {endings}")
     print(f"The longest that a run sat still: {progress.longest:.0f} s. Never thawed: {len(soak.frozen)} workers.")

@@ -100,6 +100,20 @@ def test_workflow_examples(no_entries, ledger):
         assert db.scalars(text("SELECT id FROM reservations")).all() == [7, 8, 1, 2]
 
 
+def test_examples_of_undos_and_races(no_entries, ledger):
+    names = load(DOCS / "workflows.md")
+    approved, rejected, paid, late = (
+        *map(names["pay"].dispatch, (1, 2)),
+        *(names["await_payment"].dispatch() for _ in "ab"),
+    )
+    for run_id, name in ((approved, "approved"), (rejected, "rejected"), (paid, "paid")):
+        send_signal(run_id, name)
+    ledger.advance(hours=2, allow_failures=True, replay=True)
+
+    assert [result_of(each, timeout=0) for each in (approved, paid, late)] == ["receipt 1", "paid", "late"]
+    assert [output(each.id) for each in all_runs(job="orders:refund")] == ["Refunded receipt 2\n"]
+
+
 def test_testing_example_passes_in_a_project_of_its_own_whatever_its_env_file_says(site):
     [example] = examples(DOCS / "testing.md")
     Path("test_welcome.py").write_text(example)

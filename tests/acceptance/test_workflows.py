@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from taskflow import result_of
+from taskflow.hosting import settings
 from tests.support import workflow_jobs as flows
 from tests.support.jobs import create_effects, effects, notes, release
 from tests.support.ledger import all_runs, run
@@ -61,3 +62,15 @@ def test_worker_that_stops_when_empty_takes_a_workflow_to_its_end(site):
     run_id = flows.whole.dispatch()
     assert site.run("taskflow", "queue:work", "--stop-when-empty", "--threads", 1).returncode == 0
     assert result_of(run_id, timeout=0) == 30
+
+
+def test_workflows_that_catch_everything_never_catch_a_cut_connection(deployed, proxy):
+    create_effects()
+    deployed.worker(threads=8, DATABASE_URL=proxy.url(settings().database_url))
+    ids = flows.catching.using().dispatch_many({"number": each} for each in range(60))
+    for reached in range(1, len(ids), 6):
+        wait_for(lambda: len(effects()) >= reached)  # noqa: B023
+        proxy.cut()
+
+    assert {result_of(each, timeout=60) for each in ids} == {"paid"}
+    assert ([run_id for run_id, _ in effects()], len(all_runs(job="flow:square"))) == (ids, len(ids))

@@ -55,7 +55,10 @@ EXPECTED = {
     **{f"POST /ops/schedule/{action}": OPS_FORM for action in ("pause", "continue", "trigger", "backfill")},
     "POST /ops/schedule/cancel-backfill": OPS_FORM,
     **{f"POST /ops/{action}": OPS_FORM for action in ("up", "queues/pause", "runs/retry", "runs/1/retry")},
-    **{f"POST /ops/runs/1/{action}": OPS_FORM for action in ("start", "signal", "rename-step", "forget-step")},
+    **{
+        f"POST /ops/runs/1/{action}": OPS_FORM
+        for action in ("start", "signal", "rename-step", "forget-step", "retry-from")
+    },
 }
 BODIES = {
     "/api/v1/users": {"name": "New", "email": "new@example.com", "password": PASSWORD},

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from pydantic import SecretStr
 
-from taskflow import Permanent, clock, control, job
+from taskflow import Permanent, clock, control, current_run, job
 from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
 from taskflow.logs import log_context
@@ -206,3 +206,31 @@ def test_pages_fit_a_phone_with_large_text_and_break_no_word(admin_page, page_jo
             page.goto(f"/ops{path}")
             assert page.evaluate("parseFloat(getComputedStyle(document.body).fontSize)") == text * 15 / 16
             assert (fits(page), page.evaluate(BROKEN_WORDS)) == (True, []), (path, size)
+
+
+def test_undone_workflow_shows_its_undos_and_is_retried_from_a_step_once_that_is_confirmed(admin_page):
+    page, called = admin_page, []
+    refund = job("refund")(lambda: None)
+
+    @job("pay", tries=1)
+    def pay():
+        current_run().step("<i>charge", called.append, "charge")
+        current_run().undo("refund", refund.part())
+        current_run().step("ship", lambda: 1 / (len(called) - 1))
+
+    run_id = pay.dispatch()
+    for _ in range(2):
+        work_off()
+    page.goto(f"/ops/runs/{run_id}")
+    expect(page.get_by_label("Steps")).to_contain_text(f"refund takes it back, in run {run_id + 1} done")
+    expect(page.get_by_label("Steps")).to_contain_text("It has raised 1 time.")
+
+    for name, answer in (("ship", "no longer stand"), ("<i>charge", "3. Step")):
+        page.get_by_label("Step to retry from").fill(name)
+        page.get_by_role("button", name="Show what runs again").click()
+        expect(page.get_by_role("main")).to_contain_text(answer)
+    assert run(run_id).state == "failed"
+    page.get_by_role("button", name="Run 3 steps again").click()
+    expect(page.locator("body")).to_contain_text(f"Retried run {run_id} from '<i>charge'.")
+    work_off()
+    assert (run(run_id).state, called) == ("done", ["charge"] * 2)

@@ -57,3 +57,15 @@ def whole() -> int:
         stop_at("after the fan-out")
     stop_at("after the gather")
     return sum(squares)
+
+
+@job("flow:catching", tries=1)
+def catching(number: int) -> str:
+    run = current_run()
+    try:
+        run.commit("write", write_effect)
+        run.call("square", square.part(number))
+        run.sleep("nap", 0.2)
+    except Exception:
+        return "declined"
+    return "paid"

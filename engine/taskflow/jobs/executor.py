@@ -21,6 +21,7 @@ from taskflow.tracing import trace_attempt
 
 MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
+_AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}calling.py")
 _DONE = Outcome(Ending.DONE, report=Report())
 
 #: Called as part of each attempt, before its job. The schedule's conditions live here, and raise `Skip`.
@@ -99,8 +100,9 @@ def _outcome_of(error: BaseException) -> Outcome:
         case SystemExit(code=0 | None):
             return _DONE
     report = traceback.TracebackException.from_exception(error)
-    # The executor's own frames are the same in every traceback.
-    report.stack[:] = dropwhile(lambda frame: frame.filename.startswith(_PACKAGE), report.stack)
+    # The executor's own frames are the same in every traceback, and so are those between a job and its step.
+    frames = dropwhile(lambda frame: frame.filename.startswith(_PACKAGE), report.stack)
+    report.stack[:] = [frame for frame in frames if not frame.filename.startswith(_AROUND_A_STEP)]
     ending = Ending.PERMANENT if isinstance(error, Permanent) else Ending.FAILED
     return Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
 

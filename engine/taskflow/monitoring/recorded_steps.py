@@ -16,7 +16,7 @@ from taskflow.jobs.results import replayed_result
 from taskflow.jobs.values import returned_by, value_type
 from taskflow.jobs.workflow.exceptions import load_exception
 from taskflow.jobs.workflow.origins import Origin
-from taskflow.jobs.workflow.renames import REPEAT
+from taskflow.jobs.workflow.records import REPEAT
 from taskflow.jobs.workflow.source import named_steps
 from taskflow.jobs.workflow.step import CALLS
 from taskflow.keys import Undecryptable, unseal

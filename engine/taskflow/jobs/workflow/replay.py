@@ -14,7 +14,7 @@ from taskflow.database import OUTAGES, cause_of, open_transaction, transaction
 from taskflow.errors import BadInput, Interrupted, Permanent, Suspended
 from taskflow.jobs.workflow.journal import Journal, Owner
 from taskflow.jobs.workflow.origins import Origin
-from taskflow.jobs.workflow.renames import Records
+from taskflow.jobs.workflow.records import Records
 from taskflow.jobs.workflow.step import CALLS, WAITS, Pending, Step
 from taskflow.keys import Undecryptable
 from taskflow.ledger.claims import Ending, Outcome, Wait
