@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from taskflow.jobs.carrying import field_names, rebuilt
 from taskflow.jobs.key_text import spelled
+from taskflow.jobs.pickling import named_in_pickles
 
 _OPERATIONS = (
     *("copy", "union", "intersection", "difference", "symmetric_difference"),
@@ -58,6 +59,7 @@ def _keeping_order(operation: Callable[..., Any]) -> Callable[..., Any]:
     return ordered
 
 
+@named_in_pickles
 class OrderedSet(_Ordered, set[Any]):
     _plain = set
 
@@ -68,6 +70,7 @@ class OrderedSet(_Ordered, set[Any]):
         return first
 
 
+@named_in_pickles
 class OrderedFrozenSet(_Ordered, frozenset[Any]):
     _plain = frozenset
 

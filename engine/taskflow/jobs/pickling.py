@@ -10,7 +10,7 @@ import hmac
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -21,6 +21,14 @@ MAX_BYTES = 4_000_000
 _PURPOSE = "pickles"
 #: As pickle's `reducer_override`.
 Reducer = Callable[[Any], Any]
+Named = TypeVar("Named", bound=Callable[..., Any])
+_by_name: dict[str, Any] = {}
+
+
+def named_in_pickles(it: Named) -> Named:
+    """Stored pickles find it by its name alone, so it may move to another module, but must keep that name."""
+    _by_name[it.__qualname__] = it
+    return it
 
 
 def signed(data: bytes) -> str:
@@ -40,7 +48,7 @@ def pickled(value: Any, reducer: Reducer = lambda _: NotImplemented) -> bytes:
     file = _Bounded()
     try:
         _Pickler(file, reducer).dump(value)
-        pickle.loads(file.getvalue())
+        _Unpickler(io.BytesIO(file.getvalue())).load()
     except Unstorable:
         raise
     except Exception as error:
@@ -50,7 +58,7 @@ def pickled(value: Any, reducer: Reducer = lambda _: NotImplemented) -> bytes:
 
 def unpickled(data: bytes) -> Any:
     try:
-        return pickle.loads(data)
+        return _Unpickler(io.BytesIO(data)).load()
     except Unstorable:
         raise
     except Exception as error:
@@ -62,6 +70,11 @@ class _Bounded(io.BytesIO):
         if self.tell() + memoryview(data).nbytes > MAX_BYTES:
             raise Unstorable(f"exceeds {MAX_BYTES:,} bytes. Pass an id instead")
         return super().write(data)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return (module.startswith("taskflow.") and _by_name.get(name)) or super().find_class(module, name)
 
 
 class _Pickler(pickle.Pickler):
@@ -84,10 +97,9 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-# Stored pickles name the next two. Pickle by itself would not notice a field that a deploy has added.
-
-
+@named_in_pickles
 def _dataclass(kind: Any, attributes: dict[str, Any]) -> Any:
+    """Pickle by itself would not notice a field that a deploy has added."""
     made = object.__new__(kind)
     for field in (each for each in dataclasses.fields(kind) if each.name not in attributes):
         if field.default is field.default_factory is dataclasses.MISSING:
@@ -98,6 +110,7 @@ def _dataclass(kind: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
+@named_in_pickles
 def _model(kind: type[BaseModel], state: dict[str, Any]) -> BaseModel:
     made, values = object.__new__(kind), state["__dict__"]
     for name, field in kind.model_fields.items():

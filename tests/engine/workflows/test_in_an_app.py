@@ -1,8 +1,9 @@
-from sqlalchemy import update
+from sqlalchemy import text, update
 
 from taskflow import Postpone, current_run, job
 from taskflow.execution.inline import run_in_caller
-from tests.support.ledger import run
+from taskflow.hosting import settings
+from tests.support.ledger import one_attempt, run
 
 
 def test_row_that_was_loaded_before_a_commit_step_shows_its_write(make_shop, as_outside_pytest):
@@ -33,3 +34,20 @@ def test_step_that_is_postponed_before_its_commit_does_not_fail_the_run(make_sho
 
     run_in_caller(run_id := job("flow")(lambda: current_run().step("add", add)).dispatch())
     assert (run(run_id).state, run(run_id).failures) == ("queued", 0)
+
+
+def test_step_is_recorded_although_the_apps_connection_was_cut_meanwhile(postgres, make_shop, as_outside_pytest):
+    shop, called = make_shop(settings().database_url), []
+
+    def charge(backend):
+        called.append("charge")
+        postgres.sql(f"SELECT pg_terminate_backend({backend}, 5000)")
+
+    @job("flow", tries=1)
+    def flow():
+        current_run().step("charge", lambda: charge(shop.db.session.scalar(text("SELECT pg_backend_pid()"))))
+
+    run_id = flow.dispatch()
+    for _ in range(2):
+        one_attempt(run_id)
+    assert (run(run_id).state, called) == ("done", ["charge"])

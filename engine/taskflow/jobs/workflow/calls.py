@@ -216,12 +216,16 @@ class Call(Action):
 
     def _keep(self, value: Any) -> None:
         """The effect has happened, so the step is recorded even if its value cannot be."""
-        self.refuse_to_lose_the_apps_changes()
         try:
             changed = self.changed_argument()
             columns = {"error": seal(changed)} if changed else {"value": self.stored(value)}
         except Unstorable as error:
             columns = {"error": seal(str(error))}
+        try:
+            self.refuse_to_lose_the_apps_changes()
+        except OUTAGES:  # of the app's connection, which the next pass opens anew
+            self._write(partial(self.record, **columns))
+            raise
         self._write(partial(self.record, **columns))
 
     def _write(self, record: Callable[[], None]) -> None:

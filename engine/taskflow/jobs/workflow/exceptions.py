@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,9 +13,10 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
+from taskflow import errors
 from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.ordered_sets import in_stored_order
-from taskflow.jobs.pickling import pickled, signed, unpickled, verified
+from taskflow.jobs.pickling import named_in_pickles, pickled, signed, unpickled, verified
 
 MAX_TEXT = 10_000
 MAX_NESTING = 10
@@ -55,6 +55,7 @@ def leading_to(error: BaseException) -> list[BaseException]:
     return [*_members_of(error), *filter(None, [error.__cause__ or error.__context__])]
 
 
+@named_in_pickles
 class Unkept:
     """Stands for a value that could not be kept, such as a socket. It prints as that did, and any other use stops."""
 
@@ -142,16 +143,17 @@ def _slots(kind: type) -> Iterator[str]:
             yield from (name for name, slot in vars(each).items() if isinstance(slot, MemberDescriptorType))
 
 
+@named_in_pickles
 def _restore(
     module: str, name: str, new: list[Any], args: list[bytes], attributes: dict[str, bytes], links: dict[str, bytes]
 ) -> BaseException:
-    """Stored pickles name this function. It calls no `__init__` of the user's."""
+    """It calls no `__init__` of the user's."""
     kind = _class_named(module, name)
     if kind is ValidationError:
-        problems: Any = [{key: pickle.loads(part) for key, part in each.items()} for each in new[1]]
+        problems: Any = [{key: unpickled(part) for key, part in each.items()} for each in new[1]]
         error: BaseException = ValidationError.from_exception_data(new[0], problems, *new[2:])
     else:
-        error = _blank(kind, *([new[0], list(map(pickle.loads, new[1]))] if new else ()))
+        error = _blank(kind, *([new[0], list(map(unpickled, new[1]))] if new else ()))
     error.args = tuple(map(_loaded, args))
     for link, stored in links.items():
         with suppress(*[Unstorable] if link == "__context__" else []):  # which is only what was being handled
@@ -162,7 +164,7 @@ def _restore(
 
 
 def _loaded(stored: bytes) -> Any:
-    value = pickle.loads(stored)
+    value = unpickled(stored)
     with suppress(Unstorable, RecursionError):  # as it is first tried out, or if it holds itself
         return value if type(value) is Unkept else in_stored_order(value)
     return value
@@ -191,6 +193,8 @@ def _set_attributes(error: BaseException, attributes: dict[str, Any]) -> None:
 
 
 def _class_named(module: str, name: str) -> Any:
+    if module.startswith("taskflow.") and hasattr(errors, name):  # wherever that module was then
+        return getattr(errors, name)
     with suppress(ImportError, AttributeError):
         kind = attrgetter(name)(sys.modules.get(module) or importlib.import_module(module))
         if isinstance(kind, type) and issubclass(kind, BaseException):

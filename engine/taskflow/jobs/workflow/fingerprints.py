@@ -1,6 +1,7 @@
 """Fingerprints of a step's arguments, which are alike in every process, and show when the step has changed one.
 
 Only data has one. A client, a session or a file is made anew in each pass, and nothing of it is replayed.
+Records hold these, so a change to their spelling would hold every waiting run.
 """
 
 import dataclasses

@@ -28,10 +28,14 @@ class Origin(NamedTuple):
     def of(cls, sealed: str) -> Self:
         return cls(*json.loads(unseal(sealed)))
 
+    @property
+    def calls(self) -> set[object]:
+        """Each way in which it knows its call."""
+        by_arguments = self.callee and self.arguments is not None and (self.callee, *sorted(self.arguments.items()))
+        return set(filter(None, [self.call, by_arguments]))
+
     def makes_the_call_of(self, other: "Origin") -> bool:
-        if self.callee and other.callee:
-            return (self.callee, self.arguments) == (other.callee, other.arguments)
-        return self.call is not None and self.call == other.call
+        return not self.calls.isdisjoint(other.calls)
 
     def other_argument(self, recorded: "Origin") -> str | None:
         """The name of one that differs. Another callee, or another parameter, is a deploy's change to the same step."""

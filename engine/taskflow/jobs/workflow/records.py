@@ -75,8 +75,10 @@ class Records:
         then = self.origin_of(recorded)
         if argument := step.origin.other_argument(then):
             return f"The {step.kind} {name!r} was recorded with another value for its argument {argument}."
-        is_in_doubt = (then.call or then.callee) and (then.call or then.callee != step.origin.callee)
-        if is_in_doubt and not step.origin.makes_the_call_of(then) and (other := self._with_the_call_of(step.origin)):
+        if then.callee == step.origin.callee or step.origin.makes_the_call_of(then):
+            return None
+        # With another function, or a record from 0.2.0, only the call of another step shows a mix-up.
+        if other := next(filter(None, map(self._by_call.get, step.origin.calls)), None) if then.calls else None:
             return f"The {step.kind} {name!r} makes the call that was recorded for {other!r}, and not its own."
         return None
 
@@ -110,6 +112,7 @@ class Records:
             return is_the_same_call or not patterns
         return not any(each.fullmatch(name) for each in patterns)  # or else it is the next round of a loop
 
-    def _with_the_call_of(self, origin: Origin) -> str | None:
-        theirs = ((name, self.origin_of(each)) for name, each in self._by_name.items() if each.origin)
-        return next((name for name, each in theirs if origin.makes_the_call_of(each)), None)
+    @cached_property
+    def _by_call(self) -> dict[object, str]:
+        named = ((self.origin_of(each), name) for name, each in self._by_name.items() if each.origin)
+        return {call: name for origin, name in named for call in origin.calls}
