@@ -61,7 +61,7 @@ def test_each_monday_mails_what_its_owner_may_see_then_until_they_are_deactivate
     assert client(root).patch(f"/api/v1/users/{ana.id}", json={"active": False}).status_code == 200
     at("2027-04-05 06:00:01")
     assert (mailed_titles(), len(all_runs(job="exports:build"))) == ([], 2)
-    assert "Its owner is deactivated." in taskflow("schedule:why", ENTRY, "--at", "2027-04-05 06:00")
+    assert "Its owner is deactivated." in taskflow("schedule:why", ENTRY, "--at", "2027-04-05 08:00")
 
 
 def test_pause_change_and_deletion_reach_the_beat(at, taskflow):
@@ -69,7 +69,7 @@ def test_pause_change_and_deletion_reach_the_beat(at, taskflow):
     task(ana, "Hers")
     client(ana).post(SCHEDULES, json=MONDAYS | {"paused": True})
     at("2027-03-22 07:00:01")
-    assert (mailed_titles(), "paused" in taskflow("schedule:why", ENTRY, "--at", "2027-03-22 07:00")) == ([], True)
+    assert (mailed_titles(), "paused" in taskflow("schedule:why", ENTRY, "--at", "2027-03-22 08:00")) == ([], True)
 
     client(ana).patch(ONE, json={"paused": False, "cron": "0 9 * * *"})
     at("2027-03-22 08:00:01")

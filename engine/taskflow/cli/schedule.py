@@ -26,14 +26,14 @@ from taskflow.schedule import next_slots, operations
 from taskflow.schedule.backfilling import BIG_BACKFILL, after_backfill, after_cancel
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.local_times import is_utc, local, local_and_utc, names_its_zone, read_time
+from taskflow.schedule.local_times import local, local_and_utc, read_time
 from taskflow.schedule.past_slots import past_slots
 from taskflow.schedule.pause_replies import after_pause, after_resume
 from taskflow.schedule.timing import Timing, parse_expression
 from taskflow.schedule.why import why, why_as_typed
 from taskflow.worker.until_empty import STOP_WHEN_EMPTY
 
-zone_option = click.option("--timezone", help="Read times that have no offset in this zone, not in UTC.")
+zone_option = click.option("--timezone", help="Read times that have no offset in this zone, not in the entry's.")
 
 
 @command("schedule:list")
@@ -155,7 +155,6 @@ def schedule_backfill(name: str, start: str, end: str, timezone: str | None, dry
     entry = _entry(name)
     zone, typed_in = entry.timing.zone, _typed_in(timezone)
     first, last = (read_time(each, zone, otherwise=typed_in) for each in (start, end))
-    _warn_of_utc(entry, timezone, start, end)
     if not (slots := operations.slots_to_backfill(entry.name, first, last)):
         click.echo(after_backfill(0))
         return
@@ -186,8 +185,6 @@ def schedule_why(name: str, at: str | None, timezone: str | None, as_json: bool)
     """Say what became of an entry at a time."""
     entry = _entry(name)
     answer = why_as_typed(entry, at, otherwise=_typed_in(timezone)) if at else why(entry.name)
-    if at:
-        _warn_of_utc(entry, timezone, at)
     if as_json:
         show_json([asdict(answer)])
     else:
@@ -205,7 +202,7 @@ def schedule_next(what: str, timezone: str | None, after: str | None, count: int
     if (timing := _timing_of_entry(what)) and timezone:
         raise BadInput("An entry has a zone of its own, so --timezone is only for an expression.")
     zone = timing.zone if timing else clock.parse_zone(timezone or _default_zone())
-    start = read_time(after, zone, otherwise=_typed_in(timezone)) if after else clock.now()
+    start = read_time(after, zone) if after else clock.now()
     if timing:
         slots = list(islice(timing.slots(start), count))
     else:
@@ -244,11 +241,5 @@ def _entry(name: str) -> Entry:
         return find_entry(db, name)
 
 
-def _typed_in(timezone: str | None) -> tzinfo:
-    return clock.parse_zone(timezone or "UTC")
-
-
-def _warn_of_utc(entry: Entry, timezone: str | None, *typed: str) -> None:
-    if not (timezone or is_utc(entry.timing.zone) or all(map(names_its_zone, typed))):
-        advice = f"For the entry's zone, add --timezone {entry.timing.timezone}."
-        click.echo(f"Note: a time with no offset is read as UTC. {advice}", err=True)
+def _typed_in(timezone: str | None) -> tzinfo | None:
+    return clock.parse_zone(timezone) if timezone else None

@@ -43,7 +43,7 @@ def read_time(text: str, zone: tzinfo, *, otherwise: tzinfo | None = None) -> da
     if not abbreviation:
         zone = otherwise or zone
     instant = clock.parse_instant(rest, zone)
-    if not abbreviation and (names_its_zone(text) or clock.parse_day(text)):
+    if not abbreviation and (_has_offset(text) or clock.parse_day(text)):
         return instant
     wall = clock.parse_instant(rest).replace(tzinfo=None)
     both = [wall.replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
@@ -55,10 +55,8 @@ def read_time(text: str, zone: tzinfo, *, otherwise: tzinfo | None = None) -> da
     return meant.pop()
 
 
-def names_its_zone(text: str) -> bool:
+def _has_offset(text: str) -> bool:
     """Of a time that can be read."""
-    if _without_abbreviation(text)[1]:
-        return True
     return clock.parse_instant(text) == clock.parse_instant(text, timezone(timedelta(minutes=1)))
 
 

@@ -47,20 +47,23 @@ def test_time_can_be_typed_as_it_is_shown(name):
         assert read_time(local(instant, zone), zone, otherwise=clock.parse_zone("UTC")) == instant
 
 
-def test_commands_give_the_entrys_zone_first(no_entries, clockwork, taskflow):
+def test_commands_show_and_read_times_in_the_entrys_zone(no_entries, clockwork, taskflow):
     schedule.job(job("work")(lambda: None)).name("it").daily_at("7:30").timezone("Asia/Tokyo")
     clockwork.tick("22:00", "22:30")
     coming = "2027-01-06 07:30:00 JST (2027-01-05T22:30:00Z)"
     assert coming in taskflow("schedule:list")
     assert taskflow("schedule:next", "it").startswith(f"{coming}  Wednesday\n")
     assert taskflow("schedule:history", "it").splitlines()[2].startswith("2027-01-05 07:30:00 JST | 1")
-    for at in (["2027-01-05 07:30 JST"], ["2027-01-04 22:30"], ["2027-01-05 07:30", "--timezone", "asia/tokyo"]):
+    for at in (["2027-01-05 07:30 JST"], ["2027-01-05 07:30"], ["2027-01-04 22:30", "--timezone", "utc"]):
         answer = taskflow("schedule:why", "it", "--at", *at)
         assert answer.startswith("2027-01-05 07:30:00 JST (2027-01-04T22:30:00Z) is run 1")
+    assert taskflow("schedule:next", "it", "--after", "2027-01-06 07:00").startswith(coming)
+    morning = ("--from", "2027-01-04 07:00", "--to", "2027-01-04 08:00", "--dry-run")
+    assert taskflow("schedule:backfill", "it", *morning).startswith("1 slot has no run, from 2027-01-04 07:30:00 JST")
 
 
 def test_why_answers_for_a_skipped_hour_only_if_a_slot_was_moved(no_entries, clockwork, taskflow):
     schedule.job(job("work")(lambda: None)).name("it").daily_at("2:30").timezone("America/New_York")
-    ask = ("schedule:why", "it", "--timezone", "America/New_York", "--at")
+    ask = ("schedule:why", "it", "--at")
     assert "Its one slot: 2027-03-14 03:00:00 EDT" in taskflow(*ask, "2027-03-14 02:30")
     assert "does not exist" in taskflow(*ask, "2027-03-14 02:10", code=2)
