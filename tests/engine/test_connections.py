@@ -6,7 +6,7 @@ from select import select as readable
 import pytest
 from sqlalchemy import func, select, text
 from sqlalchemy.exc import InternalError, OperationalError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import sessionmaker
 
 from shared.settings import settings
 from taskflow import current_run, job
@@ -24,7 +24,7 @@ def set_default(postgres, setting):
     configure()
 
 
-@pytest.mark.parametrize("session", [transaction, lambda: Session(engine())], ids=["ours", "the user's"])
+@pytest.mark.parametrize("session", [transaction, lambda: sessionmaker(engine()).begin()], ids=["ours", "the user's"])
 def test_action_of_a_savepoint_that_rolls_back_is_dropped(database, session):
     done = []
     with session() as db:
@@ -41,7 +41,6 @@ def test_action_of_a_savepoint_that_rolls_back_is_dropped(database, session):
                 after_commit(db, lambda: done.append("rolled back inside one that is released"))
                 raise KeyError
         assert done == []
-        db.commit()
     assert done == ["before", "released"]
 
 

@@ -12,7 +12,7 @@ from sqlalchemy import create_engine, event, func, insert, select, text, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from taskflow import Skip, current_run, job, result_of, send_signal
+from taskflow import Permanent, Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.errors import BadInput, Refused
 from taskflow.flask import TaskFlow
@@ -269,6 +269,65 @@ def test_bare_completing_commits_the_apps_session_exactly_once(shop):
     run_id = work.dispatch()
     work_off()
     assert (run(run_id).state, orders(shop)) == ("done", 3)
+
+
+def test_commit_inside_completing_or_a_commit_step_fails_the_run_whatever_it_catches(shop):
+    went_on = []
+
+    def write(db, caught=()):
+        db.add(shop.Order())
+        with suppress(caught), db.begin_nested():
+            db.commit()
+
+    def complete(caught=()):
+        with current_run().completing():
+            write(shop.session, caught)
+
+    ways = {
+        "completing": complete,
+        "caught inside": lambda: complete(BaseException),
+        "step": lambda: current_run().commit("write", write),
+        "caught in a step": lambda: current_run().commit("write", lambda db: write(db, BaseException)),
+    }
+
+    @job("plain")
+    def plain(way: str) -> None:
+        with suppress(Exception):
+            ways[way]()
+        went_on.append(way)
+
+    @job("coroutine")
+    async def coroutine() -> None:
+        await asyncio.gather(current_run().commit("write", write), return_exceptions=True)
+
+    @job("catches-all")
+    def catches_all() -> None:
+        with suppress(BaseException):
+            complete()
+        with suppress(BaseException), current_run().completing():
+            pass
+
+    ids = [*map(plain.dispatch, ways), coroutine.dispatch(), catches_all.dispatch()]
+    work_off()
+    assert [(run(each).state, len(attempts(each))) for each in ids] == [("failed", 1)] * 6
+    assert all("commit() was called inside" in run(each).reason for each in ids)
+    assert (orders(shop), went_on) == (1, [])
+
+
+def test_transaction_refuses_a_commit_but_not_a_savepoint(shop):
+    def write_and_carry_on(db):
+        db.add(shop.Order())
+        with suppress(Permanent):
+            db.commit()
+
+    with shop.app.app_context():
+        for session in (None, shop.session):
+            with pytest.raises(Permanent, match="None of them was kept"), transaction(session) as db:
+                write_and_carry_on(db)
+            with transaction(session) as db, db.begin_nested(), transaction():
+                db.add(shop.Order())
+        shop.session.commit()
+    assert orders(shop) == 3
 
 
 def test_sessions_of_a_plain_engine_are_found_too(shop):

@@ -16,6 +16,7 @@ from sqlalchemy.orm import Session
 from taskflow.calling import running_loop, while_waiting
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
+from taskflow.database.early_commits import on_early_commit
 from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.schema import MAX_ID
@@ -58,6 +59,8 @@ class Attempt(Workflow):
         self.interrupted = False
         #: Whether a result may follow `completing()`.
         self.may_return = False
+        #: What the job fails with, whatever it goes on to catch, return or raise.
+        self.fault: Permanent | None = None
         self._on_end = on_end
         self._progress: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
@@ -140,7 +143,8 @@ class Attempt(Workflow):
         """From the job's own thread, end the attempt in this transaction. If it is over already, stop the job."""
         self.committing = True
         report = self.report()
-        state = None if self.outcome else end_attempt(db, self.claim, replace(outcome, report=report), self.timing)
+        is_over = self.outcome or self.fault
+        state = None if is_over else end_attempt(db, self.claim, replace(outcome, report=report), self.timing)
         if state is None:
             raise Interrupted
 
@@ -163,9 +167,15 @@ class Attempt(Workflow):
                         raise Interrupted
                     self._thread = threading.get_ident()
                 body()
+            except BaseException as error:
+                if self.fault:
+                    raise self.fault.with_traceback(error.__traceback__) from None
+                raise
             finally:
                 with self._lock:
                     self._thread = None
+            if self.fault:
+                raise self.fault
         finally:
             self._thread = None  # again, since the interruption may have landed just above
             while_waiting.reset(waiting)
@@ -204,6 +214,16 @@ class Attempt(Workflow):
 
 # A forked child is a program of its own, which must not end its parent's attempt.
 os.register_at_fork(after_in_child=lambda: _current.set(None))
+
+
+def _stop_the_job(fault: Permanent) -> None:
+    """A job that caught an ordinary exception would be done without its writes."""
+    if attempt := _current.get():
+        attempt.fault = fault
+        raise Interrupted
+
+
+on_early_commit.append(_stop_the_job)
 
 
 def running_attempt() -> Attempt | None:
