@@ -1,19 +1,23 @@
 """A secret is masked wherever it turns up in its tree of runs."""
 
 import json
+import logging
 
 import pytest
 from pydantic import SecretBytes, SecretStr
-from sqlalchemy import insert, text
+from sqlalchemy import insert, select, text
 
-from taskflow import clock, current_run, job, run_secrets, send_signal
+from taskflow import Postpone, Skip, clock, current_run, job, run_secrets, send_signal
 from taskflow.database import reading, transaction
+from taskflow.errors import Refused
 from taskflow.history import secrets_of
 from taskflow.keys import seal, unseal
 from taskflow.ledger import relatives
+from taskflow.ledger.tables import attempts, runs
 from taskflow.ledger.workflow_tables import steps
 from tests.support.ledger import all_runs, change, one_attempt, run
 from tests.support.people import client, person
+from tests.support.site import configure
 
 
 @pytest.fixture
@@ -79,6 +83,35 @@ def test_secrets_of_steps_and_signals_are_masked(database, leaks):
     send_signal(run_id, "odd", {"$notes": 1})
     one_attempt(run_id)
     assert leaks("from-a-step", "named-by-its-step", "481516", "from-a-signal", "ana-lopez") == ["ana-lopez"]
+
+
+@pytest.mark.parametrize("ending", [Skip, lambda why: Postpone(why, seconds=60)])
+def test_reason_is_masked_before_it_is_stored_or_logged(ending, parts, caplog):
+    @job("work")
+    def work(user: str, phrase: SecretStr) -> None:
+        raise ending(f"{user} gave {phrase.get_secret_value()}")
+
+    caplog.set_level(logging.INFO)
+    work.dispatch("ana", SecretStr("open-sesame"))
+    worker = parts(threads=1)
+    worker.execute(*worker.take().values())
+    worker.settle()
+    with reading() as db:
+        stored = [db.scalars(select(each.c.reason)).all() for each in (runs, attempts)]
+    for written in (str(stored), str([vars(each) for each in caplog.records])):
+        assert "ana gave ***" in written
+        assert "sesame" not in written
+
+
+@pytest.mark.parametrize("kind", [ValueError, Refused])
+def test_commands_mask_the_exception_of_a_job_and_of_its_hook(taskflow, kind):
+    def work(token: str) -> None:
+        raise kind(f"No such {token}")
+
+    job("work", tries=1)(work).on_retry(lambda db, token: work(token))
+    configure(QUEUE_CONNECTION="sync")
+    assert "No such ***" in taskflow("enqueue", "work", "open-sesame", "--wait", code=1)
+    assert "No such ***" in taskflow("queue:retry", all_runs()[0].id, code=1)
 
 
 @pytest.fixture

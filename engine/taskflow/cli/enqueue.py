@@ -9,9 +9,12 @@ import click
 from taskflow import options
 from taskflow.cli.base import command, show_json
 from taskflow.clock import parse_instant
+from taskflow.database import reading
 from taskflow.errors import BadInput, Refused, RunFailed
+from taskflow.history import secrets_of
 from taskflow.jobs.definition import find_job
 from taskflow.jobs.flags import parse_flags
+from taskflow.masking import masked
 from taskflow.results import result_of
 from taskflow.step_history import strict_json
 
@@ -79,7 +82,9 @@ def _result(run_id: int, patience: float) -> Any:
     try:
         return strict_json(result_of(run_id, timeout=patience, typed=False))
     except RunFailed as error:
-        raise Refused(f"Run {run_id} is {error.state}, with no result. {error}") from None
+        with reading() as db:
+            why = masked(str(error), secrets_of(db, run_id))
+        raise Refused(f"Run {run_id} is {error.state}, with no result. {why}") from None
     except TimeoutError as error:
         raise Refused(f"{error} It is not cancelled: see `taskflow runs:show {run_id}`.") from None
 

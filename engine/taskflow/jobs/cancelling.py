@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from taskflow.database import OUTAGES
 from taskflow.database.schema import among, db_now
 from taskflow.errors import Refused
-from taskflow.history import get_run
+from taskflow.history import get_run, secrets_of
 from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import host_context
 from taskflow.keys import seal, unseal
@@ -18,6 +18,7 @@ from taskflow.ledger.tables import CANCELLED, LIVE, LIVE_STATES, RUNNING, Cause,
 from taskflow.ledger.transitions import end_attempt, end_unstarted
 from taskflow.ledger.trees import parts_of
 from taskflow.ledger.undos import queue_undos
+from taskflow.masking import masked
 
 
 def cancel_tree(db: Session, run_id: int, reason: str) -> None:
@@ -35,10 +36,14 @@ def call_back(db: Session, job: Any, callback: Callable[..., Any], run: Row[*tup
     try:
         with host_context(), db.begin_nested():
             callback(db, job.signature.load(unseal(run.arguments)))
-    except (Refused, *OUTAGES):
+    except OUTAGES:
         raise
     except Exception as error:
-        raise Refused(f"The hook of {job.name} raised {type(error).__name__} for run {run.id}: {error}") from error
+        text = masked(str(error), secrets_of(db, run.id))
+        if isinstance(error, Refused):
+            error.args = (text,)  # its class decides the exit code and the HTTP status
+            raise
+        raise Refused(f"The hook of {job.name} raised {type(error).__name__} for run {run.id}: {text}") from None
 
 
 def locked_run(db: Session, run_id: int, verb: str, *states: str) -> Row[*tuple[Any, ...]]:
