@@ -8,7 +8,8 @@ from taskflow.keys import subkeys
 from taskflow.masking import masked, secrets_among
 from taskflow.quotations import LEAST_LENGTH, Quotations
 
-_DIGEST = re.compile(r"secret [0-9a-f]{32}")
+DIGEST_START = "secret "
+_DIGEST = re.compile(DIGEST_START + r"[0-9a-f]{32}")
 _HASH = re.compile(r"[0-9a-f]{32}")
 
 
@@ -19,7 +20,7 @@ def digest_keys() -> list[bytes]:
 
 def digest(text: str, key: bytes) -> str:
     """A plain hash would let a weak secret be guessed."""
-    return "secret " + hmac.digest(key, text.encode(errors="backslashreplace"), "sha256").hex()[:32]
+    return DIGEST_START + hmac.digest(key, text.encode(errors="backslashreplace"), "sha256").hex()[:32]
 
 
 def concealed(text: str, key: bytes) -> str:

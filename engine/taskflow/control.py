@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from itertools import pairwise, repeat
+from typing import Any
 
-from sqlalchemy import ColumnElement, Text, cast, exists, select, update
+from sqlalchemy import ColumnElement, Row, Text, cast, exists, select, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
+from taskflow.concealing import DIGEST_START
 from taskflow.database import reading, transaction, upsert
 from taskflow.database.schema import among, db_now
 from taskflow.errors import Refused
 from taskflow.history import RunFilter, get_run
+from taskflow.hosting import settings
 from taskflow.jobs.cancelling import call_back, cancel_tree, locked_run
 from taskflow.jobs.definition import known_jobs
+from taskflow.keys import key_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import DUE, any_run
 from taskflow.ledger.endings import keep_endings
@@ -78,9 +82,8 @@ def retry(db: Session, run_id: int, *, ended_by: datetime | None = None) -> None
     for run in (locked_run(db, each, "retried", FAILED, CANCELLED) for each in (*resumed, run_id)):
         if run.hook_of and db.scalar(select(runs.c.started_at).where(runs.c.id == run.hook_of, LIVE)):
             raise Refused(f"Run {run.id} is a hook of run {run.hook_of}, which has been retried.")
-        newer = (runs.c.job == run.job) & (runs.c.debounce_key == run.debounce_key) & (runs.c.id > run.id)
-        if run.debounce_key and any_run(db, newer, LIVE | (runs.c.state == DONE)):
-            raise Refused(f"Run {run.id} has stale arguments: a newer run with its debounce key is live or done.")
+        if run.debounce_key:
+            _refuse_stale_arguments(db, run)
         before = run.hook_of and run.step_id and get_run(db, run.id).blocked_by
         if before and any_run(db, runs.c.id == before, runs.c.state.not_in([DONE, SKIPPED])):
             raise Refused(f"Run {run.id} is an undo that follows run {before}, which is not done.")
@@ -175,6 +178,21 @@ def apply_to_all(
                 return
             # Acting on an earlier run can change this one: a retry cancels the run's hooks.
             yield from apply_to_each(one_by_one, _matching([run_id], conditions))
+
+
+def _refuse_stale_arguments(db: Session, run: Row[*tuple[Any, ...]]) -> None:
+    newer = (runs.c.job == run.job) & (runs.c.id > run.id) & (LIVE | (runs.c.state == DONE))
+    if any_run(db, newer, runs.c.debounce_key == run.debounce_key):
+        raise Refused(f"Run {run.id} has stale arguments: a newer run with its debounce key is live or done.")
+    if DIGEST_START in run.debounce_key and run.arguments:
+        # Digests that two keys have made cannot be compared. A run's arguments show which key made its digest.
+        digested = select(runs.c.arguments).where(newer, runs.c.debounce_key.contains(DIGEST_START))
+        latest = db.scalar(digested.order_by(runs.c.id.desc()).limit(1))
+        if latest and key_of(latest) != key_of(run.arguments):
+            raise Refused(
+                f"Run {run.id} may have stale arguments: its debounce key holds a secret, and cannot be compared with "
+                f"those of the runs since {settings().variable('app_key')} was rotated. Dispatch it anew."
+            )
 
 
 def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> set[int]:

@@ -4,6 +4,7 @@ import base64
 import hmac
 import re
 import secrets
+from contextlib import suppress
 from functools import cache
 
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
@@ -60,11 +61,16 @@ def can_unseal(sealed: str) -> bool:
 
 def has_current_key(sealed: str) -> bool:
     """Whether it would still open if the previous keys were dropped."""
-    try:
-        _cipher_of(settings().app_key).decrypt(sealed)
-    except InvalidToken:
-        return False
-    return True
+    return key_of(sealed) == 0
+
+
+def key_of(sealed: str) -> int | None:
+    """Which key sealed it, in the order of `subkeys`. None if it was none of them."""
+    for place, key in enumerate((settings().app_key, *settings().app_previous_keys)):
+        with suppress(InvalidToken):
+            _cipher_of(key).decrypt(sealed)
+            return place
+    return None
 
 
 def _derive(key: str, purpose: str) -> bytes:

@@ -154,6 +154,19 @@ def test_debounce_key_outlives_a_rotation(database):
     assert claim(waiting)
 
 
+def test_debounced_run_from_before_a_rotation_is_not_retried_over_a_later_one(database):
+    work = job("work")(lambda password: None)
+    ids = [work.using(debounce=each).dispatch(each) for each in (SECRET, "another")]
+    for each in ids:
+        end(claim(each), Ending.PERMANENT, "Broken")
+    rotate()
+    with transaction() as db:
+        control.retry(db, ids[1])
+    end(claim(work.using(debounce=SECRET).dispatch(SECRET)))
+    with pytest.raises(Refused, match="stale arguments"), transaction() as db:
+        control.retry(db, ids[0])
+
+
 @pytest.mark.parametrize("option", ["unique", "debounce"])
 def test_key_meets_one_that_was_stored_in_clear(database, option):
     work = job("work")(lambda password: None)
