@@ -18,6 +18,7 @@ from taskflow.ledger.workflow_tables import steps
 from tests.support.ledger import all_runs, change, one_attempt, run
 from tests.support.people import client, person
 from tests.support.site import configure
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -96,6 +97,7 @@ def test_reason_is_masked_before_it_is_stored_or_logged(ending, parts, caplog):
     worker = parts(threads=1)
     worker.execute(*worker.take().values())
     worker.settle()
+    wait_for(lambda: "ana gave" in caplog.text)  # another thread writes the log
     with reading() as db:
         stored = [db.scalars(select(each.c.reason)).all() for each in (runs, attempts)]
     for written in (str(stored), str([vars(each) for each in caplog.records])):
