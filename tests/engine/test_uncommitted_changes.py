@@ -12,7 +12,7 @@ from sqlalchemy import create_engine, event, func, insert, select, text, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from taskflow import Permanent, Skip, current_run, job, result_of, send_signal
+from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.errors import BadInput, Refused
 from taskflow.flask import TaskFlow
@@ -314,20 +314,15 @@ def test_commit_inside_completing_or_a_commit_step_fails_the_run_whatever_it_cat
     assert (orders(shop), went_on) == (1, [])
 
 
-def test_transaction_refuses_a_commit_but_not_a_savepoint(shop):
-    def write_and_carry_on(db):
-        db.add(shop.Order())
-        with suppress(Permanent):
-            db.commit()
+def test_savepoint_inside_completing_is_no_commit(shop):
+    @job("work")
+    def work():
+        with current_run().completing() as db, db.begin_nested(), transaction():
+            db.add(shop.Order())
 
-    with shop.app.app_context():
-        for session in (None, shop.session):
-            with pytest.raises(Permanent, match="None of them was kept"), transaction(session) as db:
-                write_and_carry_on(db)
-            with transaction(session) as db, db.begin_nested(), transaction():
-                db.add(shop.Order())
-        shop.session.commit()
-    assert orders(shop) == 3
+    run_id = work.dispatch()
+    work_off()
+    assert (run(run_id).state, orders(shop)) == ("done", 2)
 
 
 def test_sessions_of_a_plain_engine_are_found_too(shop):

@@ -34,7 +34,7 @@ def _refuse(db: Session) -> None:
     if (refused := db.info.get(_REFUSED)) is None or db.in_nested_transaction():
         return
     refusal = Permanent(
-        "commit() was called inside completing(), run.commit() or transaction(), whose writes must commit together "
+        "commit() was called inside completing() or run.commit(), whose writes must commit together "
         "as it ends. None of them was kept. Remove that call, or use flush() if a new row needs its id."
     )
     try:

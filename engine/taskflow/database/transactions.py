@@ -13,7 +13,6 @@ from sqlalchemy.orm import Session
 
 from taskflow.calling import holds_up
 from taskflow.database.commit_actions import OwnSession
-from taskflow.database.early_commits import refusing_commits
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.pools import current_pool, on_postgresql
 from taskflow.database.writes import connections_of
@@ -34,7 +33,6 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
     """Commit the block's writes together, or none of them. Inside another transaction, it is a savepoint.
 
     Given the app's own session, the block goes on in that session's transaction, and commits it.
-    A `commit()` inside the block is refused.
     On SQLite this holds the one write lock, so keep it short, and use `reading` when nothing is written.
     """
     given = None if on is None or isinstance(on, Connection) else joined(on)
@@ -45,7 +43,7 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         _refuse_to_wait_for_a_task()
         try:
             _take_sqlite_lock(given.connection())
-            with opened(given), refusing_commits(given):
+            with opened(given):
                 yield given
             given.commit()
         except BaseException:
@@ -55,7 +53,7 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         prepare_to_write()
         _refuse_to_wait_for_a_task()
         bind = on if isinstance(on, Connection) else current_pool().writer
-        with OwnSession(bind, expire_on_commit=False) as db, db.begin(), opened(db), refusing_commits(db):
+        with OwnSession(bind, expire_on_commit=False) as db, db.begin(), opened(db):
             yield db
 
 

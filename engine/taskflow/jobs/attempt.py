@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from taskflow.calling import running_loop, while_waiting
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
-from taskflow.database.early_commits import on_early_commit
+from taskflow.database.early_commits import on_early_commit, refusing_commits
 from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.schema import MAX_ID
@@ -106,7 +106,7 @@ class Attempt(Workflow):
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
         try:
             with transaction(session_to_complete() if session is None else session) as db:
-                with ForkEndsHere(NOT_THE_CHILDS):
+                with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db):
                     yield db
                 self.refuse_to_finish_early()
                 if uncommitted(besides=db):

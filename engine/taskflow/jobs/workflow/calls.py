@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from taskflow import clock
 from taskflow.calling import call
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
+from taskflow.database.early_commits import refusing_commits
 from taskflow.database.joining import host_has_changes
 from taskflow.database.schema import db_now
 from taskflow.errors import Permanent, Postpone, Skip
@@ -290,7 +291,7 @@ class Commit(Call):
                     if not on_postgresql():
                         db.connection()  # waiting for the write lock is no part of the function
                     is_the_functions = True
-                    with self.calling():
+                    with self.calling(), refusing_commits(db):
                         value = call(self.function, db, *self._arguments.args, **self._arguments.kwargs)
                         db.flush()
                     is_the_functions = False
