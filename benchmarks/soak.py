@@ -105,7 +105,7 @@ class Soak:
             send_signal(run_id, "go")
         self._signalled = len(self.flows)
         for seed in (self.dice.randrange(10**6) for _ in range(count // 2)):
-            self.generated[generated_flows.flow.dispatch(seed, f"{seed}:")] = seed
+            self.generated[generated_flows.flow.using(timeout=10).dispatch(seed, f"{seed}:")] = seed
         for _ in range(count):
             self.flows.append(soak_jobs.flow.dispatch(self.dice.choice([0, 0.3]), self.dice.choice(["", "", "raise"])))
 
@@ -305,7 +305,7 @@ def main(total: int, seed: int, programs: int) -> None:
 
     times = Counter(run_id for run_id, _ in applied)
     plain = {each: generated_flows.expected_of(seed) for each, seed in soak.generated.items()}
-    ledger = {id: each for id, each in ledger.items() if not each.job.startswith("generated:")}
+    everything, ledger = ledger, {id: each for id, each in ledger.items() if not each.job.startswith("generated:")}
     applied = [each for each in applied if each[0] not in plain]
     parts = {each.id: each.parent_id for each in ledger.values() if each.step_id}
     sizes, expected = Counter(parts.values()), [*soak.accepted, *soak.flows, *parts]
@@ -326,7 +326,7 @@ def main(total: int, seed: int, programs: int) -> None:
     print(f"The longest that a run sat still: {progress.longest:.0f} s. Never thawed: {len(soak.frozen)} workers.")
     for name, ids in wrong.items():
         print(f"{name}: {len(ids)}", *ids[:10])
-    for each in (ledger[run_id] for run_id in wrong["stalled"][:10]):
+    for each in (everything[run_id] for run_id in wrong["stalled"][:10]):
         print(f"Run {each.id} of {each.job} is {each.state}, in attempt {each.attempt}. {each.reason or each.worker}")
     raise SystemExit(any(wrong.values()))
 

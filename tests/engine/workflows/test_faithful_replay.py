@@ -22,6 +22,7 @@ from sqlalchemy.exc import IntegrityError, OperationalError
 from taskflow import Permanent, Postpone, current_run, job, result_of
 from taskflow.database import transaction
 from taskflow.execution.inline import run_in_caller
+from taskflow.hosting import settings
 from taskflow.jobs.pickling import signed, verified
 from taskflow.jobs.values import value_type
 from taskflow.jobs.workflow import journal
@@ -29,6 +30,7 @@ from taskflow.jobs.workflow.exceptions import dump_exception, load_exception
 from taskflow.keys import seal
 from taskflow.ledger.workflow_tables import steps
 from tests.support.ledger import attempts, change, one_attempt, run
+from tests.support.site import configure
 
 
 @pytest.fixture
@@ -474,3 +476,12 @@ def test_permanent_from_a_step_is_the_workflows_to_catch(replayed):
         return current_run().step("after", str, "went on")
 
     assert result_of(replayed(flow).id) == "went on"
+
+
+def test_connection_that_goes_silent_under_a_wait_is_cut_and_costs_no_try(proxy, monkeypatch):
+    monkeypatch.setattr("taskflow.database.bounded.DEADLINE_SECONDS", 0.5)
+    configure(DATABASE_URL=proxy.url(settings().database_url))
+    run_id, handled = declining(lambda now: now.sleep("nap", 0) or "paid")
+    proxy.silence_at(b"INSERT INTO taskflow_steps")
+    one_attempt(run_id)
+    assert (result_of(run_id, timeout=0), handled, proxy.silenced) == ("paid", [], 1)

@@ -4,7 +4,7 @@ import dis
 import traceback
 from collections.abc import Iterator
 
-from taskflow.database import transaction
+from taskflow.database.bounded import bounded_transaction
 from taskflow.errors import Postpone, Skip
 from taskflow.jobs.workflow.exceptions import MAX_NESTING, leading_to
 from taskflow.jobs.workflow.replay import Replay
@@ -59,7 +59,7 @@ def _is_the_last(replay: Replay, step: Step) -> bool:
 
 def _change(replay: Replay, steps: list[Step], **values: object) -> None:
     def change() -> None:
-        with transaction() as db:
+        with bounded_transaction() as db:
             lock_as_owner(db, claim := replay.journal.owner.claim)
             change_steps(db, claim, [step.key for step in steps], **values)
 

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from taskflow import clock
 from taskflow.calling import call
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
+from taskflow.database.bounded import bounded_transaction
 from taskflow.database.early_commits import refusing_commits
 from taskflow.database.joining import host_has_changes
 from taskflow.database.schema import db_now
@@ -147,7 +148,7 @@ class Call(Action):
             self.replay.stop(error if isinstance(error, Exception) else RuntimeError(error))
 
         def record() -> None:
-            with transaction() as db:
+            with bounded_transaction() as db:
                 self.journal.record(db, step, is_progress=False, **columns)
 
         self._write(record)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from taskflow.database import after_commit, transaction
+from taskflow.database import after_commit
+from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import db_now
 from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.values import value_type
@@ -39,7 +40,7 @@ class Cursor:
 
     def _move(self, stored: str | None) -> None:
         journal = self._replay.journal
-        with transaction() as db:
+        with bounded_transaction() as db:
             if self._step.recorded and stored == self._stored():  # no progress, so no new tries
                 lock_as_owner(db, journal.owner.claim)
             else:

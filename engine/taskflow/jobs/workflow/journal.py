@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from sqlalchemy.orm import Session
 
-from taskflow.database import OUTAGES, after_commit, open_transaction, reading, transaction
+from taskflow.database import OUTAGES, after_commit, open_transaction
+from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
 from taskflow.jobs.workflow.step import Step
@@ -25,10 +26,13 @@ from taskflow.ledger.steps import (
     recorded_steps,
     renew_tries,
 )
+from taskflow.ledger.workflow_tables import Kind
 
 T = TypeVar("T")
 #: For this long after its claim or a recorded step, the ledger is not asked again whether the attempt owns its run.
 OWNED_SECONDS = 0.05
+#: How long a transaction may take whose size only the limits on steps and parts bound.
+MANY_ROWS_SECONDS = 900
 
 
 class Owner(Protocol):
@@ -62,13 +66,13 @@ class Journal:
 
     def read_all(self) -> list[Recorded]:
         def read() -> list[Recorded]:
-            with reading() as db:
+            with bounded_reading(MANY_ROWS_SECONDS) as db:
                 return list(recorded_steps(db, self.owner.claim.run_id))
 
         return self.reliably(read) if self.owner.claim.attempt > 1 else []
 
     def read_again(self, step: Step) -> None:
-        with transaction() as db:
+        with bounded_transaction() as db:
             step.recorded = self.look_up(db, step)
 
     def look_up(self, db: Session, step: Step) -> Recorded | None:
@@ -94,7 +98,7 @@ class Journal:
         if not (claim.failures or open_transaction()):
             self._committed(step, record_call(None, claim, took, **columns), asked_at, True)
             return
-        with nullcontext(db) if (db := open_transaction()) else transaction() as db:
+        with nullcontext(db) if (db := open_transaction()) else bounded_transaction() as db:
             if claim.failures:
                 renew_tries(db, claim)
             after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at, True))
@@ -108,7 +112,8 @@ class Journal:
                 self.reliably(partial(self._save, unsaved))
 
     def _save(self, unsaved: list[Step]) -> None:
-        with transaction() as db:
+        may_be_long = len(unsaved) > 100 or any(step.kind == Kind.GATHER for step in unsaved)
+        with bounded_transaction(MANY_ROWS_SECONDS * may_be_long) as db:
             lock_as_owner(db, self.owner.claim)
             for step in unsaved:
                 seen = {"position": step.position, "timers": step.timers, "cancelled": step.cancelled}

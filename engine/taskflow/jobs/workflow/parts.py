@@ -13,7 +13,7 @@ from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
-from taskflow.database import reading, transaction
+from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.schema import among, db_now
 from taskflow.errors import PartsFailed, Permanent, RunFailed
 from taskflow.hosting import settings
@@ -21,6 +21,7 @@ from taskflow.jobs.cancelling import cancel_parts
 from taskflow.jobs.results import ENDINGS, failure_in, replayed_result
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.fingerprints import fingerprints
+from taskflow.jobs.workflow.journal import MANY_ROWS_SECONDS
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Pending, Step
@@ -44,6 +45,7 @@ BATCH = 5000
 RETURNING = timedelta(seconds=0.2)
 #: Sealing adds up to this much to a result, and then a third.
 _OVERHEAD = 83
+_SLOWEST_PARTS_A_SECOND = 200
 
 
 @dataclass(frozen=True)
@@ -94,16 +96,16 @@ class Gather(Action):
             self._fan_out()
         assert step.recorded is not None
         waiting = Pending(step, f"Waits for the parts of {step.name!r}.")
-        with reading() as db:
+        with bounded_reading() as db:
             if db.scalar(select(last_live_part(step.recorded.id))):
                 return waiting._replace(gathering=step.recorded.id)
-            rows = self._read(db)
+        rows = self._read()
         if any(row.pending for row in rows):
             return waiting._replace(until=clock.now() + RETURNING)
         self.ended_at = max((row.finished_at for row in rows), default=None)
         self._endings = list(map(_ending, rows))
         if self._allow_failures or not _failures(self._endings):
-            with transaction() as db:
+            with bounded_transaction() as db:
                 self.journal.record(
                     db, step, **self._settled(db), finished_at=db_now(), position=self.replay.place(step)
                 )
@@ -129,7 +131,7 @@ class Gather(Action):
         claim, step = self.journal.owner.claim, self.step
         # The sync driver takes them once this attempt is over, so that they do not use up its timeout.
         announced = settings().queue_connection != "sync"
-        with transaction() as db:
+        with bounded_transaction(len(self._parts) / _SLOWEST_PARTS_A_SECOND) as db:
             if claim.step_id and len(ancestors(db, claim.run_id)) >= MAX_DEPTH:
                 raise Permanent(f"Parts may be nested {MAX_DEPTH} deep, and those of {step.name!r} would be deeper.")
             recorded = self.journal.record(db, step, allows_failures=self._allow_failures)
@@ -138,17 +140,15 @@ class Gather(Action):
                 requests = [replace(each.request, parent_id=claim.run_id, step_id=recorded.id) for each in batch]
                 trace_dispatch(requests, partial(record, db, announced=announced))
 
-    def _read(self, db: Session) -> Sequence[Row[*tuple[Any, ...]]]:
+    def _read(self) -> Sequence[Row[*tuple[Any, ...]]]:
         assert self.step.recorded is not None
         mine = runs.c.step_id == self.step.recorded.id
-        sealed, count = db.execute(
-            select(func.sum(func.length(runs.c.result)), func.count(runs.c.result)).where(mine)
-        ).one()
-        if (sealed or 0) * 3 // 4 - count * _OVERHEAD > MAX_RESULT_BYTES:
-            raise Permanent(
-                f"The results of {self.step.name!r} take over {MAX_RESULT_BYTES:,} bytes. Return ids instead."
-            )
-        return db.execute(ENDINGS.where(mine).order_by(runs.c.id)).all()
+        size = select(func.sum(func.length(runs.c.result)), func.count(runs.c.result)).where(mine)
+        with bounded_reading(MANY_ROWS_SECONDS) as db:
+            sealed, count = db.execute(size).one()
+            if (sealed or 0) * 3 // 4 - count * _OVERHEAD <= MAX_RESULT_BYTES:
+                return db.execute(ENDINGS.where(mine).order_by(runs.c.id)).all()
+        raise Permanent(f"The results of {self.step.name!r} take over {MAX_RESULT_BYTES:,} bytes. Return ids instead.")
 
     def _settled(self, db: Session) -> dict[str, Any]:
         """The parts that have failed stay so for the workflow from now on, whatever becomes of them."""
@@ -171,12 +171,8 @@ class Gather(Action):
             failures = iter(kept["failures"])
             return [each or RunFailed(*next(failures)) for each in kept["results"]]
 
-        def read() -> Sequence[Row[*tuple[Any, ...]]]:
-            with reading() as db:
-                return self._read(db)
-
         failed = {each[0]: RunFailed(*each) for each in kept["failures"]}
-        return [failed.get(row.id) or _ending(row) for row in self.journal.reliably(read)]
+        return [failed.get(row.id) or _ending(row) for row in self.journal.reliably(self._read)]
 
 
 class GatherOfOne(Gather):

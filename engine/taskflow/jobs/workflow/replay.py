@@ -10,7 +10,8 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NoReturn
 
-from taskflow.database import OUTAGES, cause_of, open_transaction, transaction
+from taskflow.database import OUTAGES, cause_of, open_transaction
+from taskflow.database.bounded import bounded_transaction
 from taskflow.errors import BadInput, Interrupted, Permanent, Suspended
 from taskflow.jobs.workflow.journal import Journal, Owner
 from taskflow.jobs.workflow.origins import Origin
@@ -182,7 +183,7 @@ class Replay:
             return self._taken
 
     def _mark_as_awaited(self, names: set[str]) -> None:
-        with transaction() as db:
+        with bounded_transaction() as db:
             lock_as_owner(db, claim := self.journal.owner.claim)
             change_steps(db, claim, list(self.records.awaited - names), awaited=False)
             change_steps(db, claim, list(names), awaited=True)

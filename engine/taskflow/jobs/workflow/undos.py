@@ -1,6 +1,6 @@
 """Recording an undo."""
 
-from taskflow.database import transaction
+from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import db_now
 from taskflow.errors import BadInput
 from taskflow.jobs.workflow.actions import Action
@@ -19,7 +19,7 @@ class Undo(Action):
 
     def go_on(self) -> None:
         undo, position = stored_undo(self._request), self.replay.place(self.step)
-        with transaction() as db:
+        with bounded_transaction() as db:
             self.journal.record(db, self.step, undo=undo, finished_at=db_now(), position=position)
 
     def result(self) -> None:

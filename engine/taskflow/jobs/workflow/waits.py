@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, literal, select
 
 from taskflow import options
 from taskflow.clock import iso
-from taskflow.database import transaction
+from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import Instant, db_now
 from taskflow.errors import BadInput
 from taskflow.hosting import settings
@@ -30,7 +30,7 @@ class Sleep(Action):
         self._end = end
 
     def go_on(self) -> Pending | None:
-        with transaction() as db:
+        with bounded_transaction() as db:
             wait = self.journal.look_up(db, self.step) or self.journal.record(db, self.step, until=self._end)
             if not (wait.overdue or settings().queue_connection == "sync"):
                 return Pending(self.step, f"Sleeps in {self.step.name!r} until {iso(wait.until)}.", wait.until)
@@ -57,7 +57,7 @@ class SignalWait(Action):
 
     def go_on(self) -> Pending | None:
         step = self.step
-        with transaction() as db:
+        with bounded_transaction() as db:
             # A sender takes the same lock, so its signal is either read here or finds the wait over.
             wait = self.journal.look_up(db, step)
             if wait is None or wait.signals != self.listed:

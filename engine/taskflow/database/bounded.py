@@ -1,0 +1,37 @@
+"""Transactions of the engine's own on a job's thread, which give up on a connection that has gone silent."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from sqlalchemy import event, select
+from sqlalchemy.orm import Session
+
+from taskflow.database.one_trip import DEADLINE_SECONDS
+from taskflow.database.pools import on_postgresql
+from taskflow.database.transactions import ended_if_idle_for, open_transaction, reading, transaction
+from taskflow.deadlines import Deadline
+
+
+@contextmanager
+def bounded_transaction(seconds: float = 0) -> Iterator[Session]:
+    """It has this much longer than a single statement. Inside the caller's transaction, it is the caller's to bound."""
+    is_own = not open_transaction() and on_postgresql()
+    with _bounded(transaction(), seconds) if is_own else transaction() as db:
+        if is_own:  # the server may never hear that this end has given up, and would keep its locks
+            db.execute(select(ended_if_idle_for(DEADLINE_SECONDS + seconds)))
+        yield db
+
+
+def bounded_reading(seconds: float = 0) -> AbstractContextManager[Session]:
+    return _bounded(reading(), seconds) if on_postgresql() else reading()
+
+
+@contextmanager
+def _bounded(block: AbstractContextManager[Session], seconds: float) -> Iterator[Session]:
+    with ExitStack() as stack, block as db:
+        connection: Any = db.connection().connection.dbapi_connection
+        stack.enter_context(deadline := Deadline(connection.fileno, DEADLINE_SECONDS + seconds))
+        # Before the connection is back in the pool, and before the actions that follow a commit.
+        event.listen(db, "after_commit", lambda _: None if db.in_nested_transaction() else deadline.stop())
+        yield db
