@@ -172,7 +172,7 @@ def _wait_for(awaitable: Awaitable[Any]) -> Any:
         _waiting.pop(threading.get_ident(), None)
         if nested:
             runner.close()
-    if error:
+    if error is not None:
         raise error
     return value
 

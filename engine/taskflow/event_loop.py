@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class Scope:
     fired: int = 0
     #: Each with the top package of the code that started it.
     tasks: WeakKeyDictionary[asyncio.Task[Any], str] = field(default_factory=WeakKeyDictionary)
+    started: Counter[str] = field(default_factory=Counter)
 
 
 _BETWEEN_TASKS = {"asyncio.tasks", "asyncio.taskgroups", "asyncio.locks", "asyncio.queues"}
@@ -37,6 +39,17 @@ class Timer:
         self.callback(*args)
 
 
+class NumberedTask(asyncio.Task[Any]):
+    """It hashes by its number, so that the sets which `asyncio.wait` gives iterate alike in every pass."""
+
+    def __init__(self, number: int, *args: Any, **options: Any) -> None:
+        self._hash = number
+        super().__init__(*args, **options)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 class EventLoop(asyncio.SelectorEventLoop):
     def call_at(self, when: float, callback: Any, *args: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         if owner := scope.get():
@@ -44,9 +57,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         return super().call_at(when, callback, *args, **options)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        task: asyncio.Task[Any] = super().create_task(coro, **options)
-        if owner := scope.get():
-            owner.tasks[task] = _package_of(sys._getframe(1))
+        if not (owner := scope.get()) or self.get_task_factory():
+            return super().create_task(coro, **options)
+        package = _package_of(sys._getframe(1))
+        owner.started[package] += 1
+        owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
         return task
 
 
@@ -75,6 +90,12 @@ def pending_timers(loop: Any, owner: Scope | None) -> list[Timer]:
     """A handle that is cancelled has no callback."""
     callbacks = (each._callback for each in loop._scheduled)
     return [each for each in callbacks if isinstance(each, Timer) and each.owner is owner]
+
+
+def unseen(task: Any) -> Callable[[], bool]:
+    """For a task in which an exception is raised. Tells whether it has ended with that, and nobody has noticed."""
+    is_awaited = task is None or bool(task._callbacks)
+    return lambda: not is_awaited and task.done() and bool(task._log_traceback)
 
 
 def _package_of(frame: FrameType | None) -> str:

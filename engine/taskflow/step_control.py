@@ -2,8 +2,10 @@
 
 import json
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import delete, exists, select, update
@@ -21,7 +23,7 @@ from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.steps import Recorded, recorded_steps
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.trees import parts_of
-from taskflow.ledger.undos import undos_of
+from taskflow.ledger.undos import undos_of, unfinished_undos
 from taskflow.ledger.waking import wake_locked
 from taskflow.ledger.workflow_tables import ACTS, IS_UNDO, OPEN, SIGNAL_WAITS, Kind, signals, steps
 
@@ -51,6 +53,10 @@ def reopen_steps(db: Session, ids: Sequence[int]) -> None:
                     f"simply try that step again. {_advice(run_id)}"
                 )
             _forget(db, run_id, [each for each in _from(blamed, recorded) if each.kind != Kind.GATHER])
+    is_last = ~exists().where(
+        _later.c.run_id == steps.c.run_id, (_later.c.after >= steps.c.position) | (_later.c.id > steps.c.id)
+    )
+    db.execute(delete(steps).where(theirs, ~OPEN, steps.c.raised.is_not(None), is_last))
     reopened = {"to_blame": False, "value": None, "position": None, "finished_at": None}
     db.execute(update(steps).where(theirs, steps.c.to_blame).values(reopened))
     db.execute(update(steps).where(theirs, OPEN, steps.c.failures > 0).values(failures=0, until=None))
@@ -77,7 +83,7 @@ def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
     while level:
         parts = db.execute(select(runs.c.id, LIVE.label("live")).where(parts_of(db, level, *of_steps))).all()
         level, of_steps = [each.id for each in parts], []
-        if any(each.live for each in parts) or any_run(db, undos_of(level), runs.c.state.not_in([DONE, SKIPPED])):
+        if any(each.live for each in parts) or db.scalar(unfinished_undos(level).limit(1)):
             raise Refused(f"Run {run_id} has parts, or undos of parts, that have yet to end. Wait, or cancel them.")
     _refuse_to_build_on_undone_steps(db, run_id, recorded, dropped)
     return dropped
@@ -86,8 +92,6 @@ def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
 def forget_steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
     """The caller has locked the run."""
     dropped = steps_from(db, run_id, name)
-    waiting = _undo_runs(db, run_id, dropped).values()
-    delete_trees(db, [each.id for each in waiting if not each.attempt])
     _forget(db, run_id, dropped)
     return dropped
 
@@ -182,24 +186,37 @@ def _undo_runs(db: Session, run_id: int, recorded: Sequence[Recorded]) -> dict[i
 def _refuse_to_build_on_undone_steps(
     db: Session, run_id: int, recorded: Sequence[Recorded], dropped: Sequence[Recorded]
 ) -> None:
-    """An undo whose run is gone counts as having run."""
+    """Nor may a step be taken again whose undo has yet to run. An undo whose run is gone counts as having run."""
     undos, theirs = [each for each in recorded if each.undo], _undo_runs(db, run_id, recorded)
-    if any_run(db, runs.c.id == run_id, LIVE) or all(
-        each.id in theirs and not theirs[each.id].attempt for each in undos
-    ):
+    is_live = any_run(db, runs.c.id == run_id, LIVE)
+    none_has_started = is_live or all(each.id in theirs and not theirs[each.id].attempt for each in undos)
+    if none_has_started and not any(each.undo for each in dropped):
         return
+    if is_live:
+        raise Refused(f"Those steps have undos. Cancel run {run_id}, so that they run, and then retry it from there.")
     if unfinished := [each.id for each in theirs.values() if each.state not in (DONE, SKIPPED)]:
         raise Refused(
             f"Run {run_id} is being undone, and run {min(unfinished)}, one of its undos, is not done. Once they all "
             f"are: {_advice(run_id)}"
         )
-    before = [each for each in recorded if each.kind in ACTS and each.position and each.position <= undos[0].after]
-    first = max(before, key=lambda each: each.position, default=undos[0])
-    if first not in dropped:
+    if (first := _first_undone(undos, recorded)) not in dropped:
         raise Refused(
-            f"The undos of run {run_id} have taken back its steps from {first.name!r} on, so they no longer stand. "
+            f"The undos of run {run_id} may have taken back its steps from {first.name!r} on, so they no longer stand. "
             f"Use `taskflow queue:retry {run_id} --from` with that step, or an earlier one."
         )
+
+
+def _first_undone(undos: Sequence[Recorded], recorded: Sequence[Recorded]) -> Recorded:
+    """Each undo stands for the latest step before it that has no other, and for those that ran beside that one."""
+    free = sorted((each for each in recorded if each.kind in ACTS and each.position), key=attrgetter("position"))
+    undone = []
+    for undo in sorted(undos, key=attrgetter("after")):
+        if place := bisect_right(free, undo.after, key=attrgetter("position")):
+            undone.append(free.pop(place - 1))
+    if not undone:
+        return min(undos, key=attrgetter("after", "id"))
+    began = min(each.after for each in undone)
+    return min([*undone, *(each for each in free if each.position > began)], key=attrgetter("position"))
 
 
 def _advice(run_id: int) -> str:

@@ -1,6 +1,7 @@
 """Reading a workflow: its steps, their parts, and its result."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from taskflow.ledger.tables import Cause, runs
 from taskflow.ledger.undos import undos_of
 from taskflow.ledger.workflow_tables import SIGNAL_WAITS, Kind, signals, steps
 from taskflow.masking import masked
+from taskflow.quotations import Quotations
 
 NOT_COUNTED = "The signal does not count: the run has had one of that name, or that wait or the run is over."
 
@@ -87,14 +89,17 @@ def steps_of(db: Session, run_id: int, *, limit: int, before: int | None = None)
     rows = db.execute(its_steps.order_by(steps.c.id.desc()).limit(limit)).all()[::-1]
     of_undos = select(runs.c.step_id, runs.c.id, runs.c.state).where(undos_of([run_id]))
     undo_runs = {step_id: run for step_id, *run in db.execute(of_undos)} if any(row.undo for row in rows) else {}
+    shown = _name_shown(db, run_id) if rows else str
     found = [
         Step(
-            *row[:6],
+            row.id,
+            shown(row.name),
+            *row[2:6],
             timed_out=bool(row.kind in SIGNAL_WAITS and row.finished_at and row.is_empty and not row.cancelled),
             cancelled=row.cancelled,
             failures=row.failures,
             failed=bool(row.failed and not row.cancelled),
-            signals=(row.signals or [row.name]) if row.kind in SIGNAL_WAITS else [],
+            signals=list(map(shown, row.signals or [row.name])) if row.kind in SIGNAL_WAITS else [],
             undo=row.undo and Undo(row.undo["job"], *undo_runs.get(row.id, ())),
         )
         for row in rows
@@ -110,7 +115,16 @@ def steps_of(db: Session, run_id: int, *, limit: int, before: int | None = None)
 def signals_of(db: Session, run_id: int, *, limit: int) -> dict[str, datetime]:
     """When each of the latest was sent."""
     sent = select(signals.c.name, signals.c.sent_at).filter_by(run_id=run_id)
-    return dict(db.execute(sent.order_by(signals.c.sent_at.desc()).limit(limit)).all())
+    rows = db.execute(sent.order_by(signals.c.sent_at.desc()).limit(limit)).all()
+    shown = _name_shown(db, run_id) if rows else str
+    return {shown(name): sent_at for name, sent_at in rows}
+
+
+def _name_shown(db: Session, run_id: int) -> Callable[[str], str]:
+    """A signal's name is stored in lower case."""
+    secrets = secrets_of(db, run_id)
+    quotations = Quotations([*secrets, *map(str.lower, secrets)])
+    return lambda name: masked(name, [*secrets, *map(str.lower, secrets)]) if quotations.spans(name) else name
 
 
 def gather_of(db: Session, step_id: int | None) -> Gather | None:

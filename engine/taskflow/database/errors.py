@@ -1,5 +1,6 @@
 """What a database error means."""
 
+import math
 import sqlite3
 import time
 from collections.abc import Callable
@@ -56,11 +57,11 @@ def _driver_error(error: BaseException) -> BaseException:
 
 def outlast_outage(action: Callable[[], T]) -> T:
     """For recording something that has happened, where giving up at once would have it happen again."""
-    give_up, rest = time.monotonic() + OUTLAST_SECONDS, 0.005
+    give_up, rest = math.inf, 0.005
     while True:
         try:
             return action()
         except OUTAGES:
-            if time.monotonic() > give_up:
+            if time.monotonic() >= (give_up := min(give_up, time.monotonic() + OUTLAST_SECONDS)):
                 raise
             time.sleep(rest := min(2 * rest, 0.5))

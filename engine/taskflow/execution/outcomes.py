@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from taskflow.database import cause_of, transaction
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.cancelling import cancel_parts
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
 from taskflow.ledger.tables import DONE, FAILED, QUEUED
 from taskflow.ledger.transitions import end_attempt, finish_all, is_held_since, mark_stopped, save_report, save_result
@@ -76,6 +77,8 @@ def _store_one(db: Session, attempt: Attempt) -> str | None:
     """It may be repeated, and is once an interrupted job has stopped."""
     outcome = _outcome(attempt)
     if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
+        if state == FAILED and attempt.has_undos:  # which would wait for its parts
+            cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
         return state
     if attempt.report() != attempt.stored_report:
         save_report(db, attempt.claim, attempt.report())

@@ -27,8 +27,8 @@ def cancel_tree(db: Session, run_id: int, reason: str) -> None:
     queue_undos(db, [*parts, run_id])
 
 
-def cancel_parts(db: Session, run_id: int, reason: str, of_steps: ColumnElement[bool]) -> None:
-    queue_undos(db, _cancel_below(db, run_id, reason, of_steps))
+def cancel_parts(db: Session, run_id: int, reason: str, *of_steps: ColumnElement[bool]) -> None:
+    queue_undos(db, _cancel_below(db, run_id, reason, *of_steps))
 
 
 def call_back(db: Session, job: Any, callback: Callable[..., Any], run: Row[*tuple[Any, ...]]) -> None:

@@ -16,7 +16,7 @@ from taskflow.keys import seal
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.tables import LIVE_STATES, runs
 from taskflow.ledger.waking import wake_locked
-from taskflow.ledger.workflow_tables import OPEN, SIGNAL_WAITS, signals, steps
+from taskflow.ledger.workflow_tables import OPEN, SIGNAL_WAITS, Kind, signals, steps
 
 log = logging.getLogger(__name__)
 MAX_BYTES = 1_000_000
@@ -67,15 +67,15 @@ class _Waits:
     def __init__(self, db: Session, run_id: int) -> None:
         self.sent = set(db.scalars(select(signals.c.name).filter_by(run_id=run_id)))
         in_time = OPEN & (steps.c.until > db_now())
-        waits = select(steps.c.name, steps.c.signals, in_time).where(steps.c.run_id == run_id)
+        waits = select(steps.c.name, steps.c.kind, steps.c.signals, in_time).where(steps.c.run_id == run_id)
         waits = waits.where(steps.c.kind.in_(SIGNAL_WAITS))
         self.open: list[str] = []
         self.over: set[str] = set()
-        for own_name, listed, is_open in db.execute(waits.order_by(steps.c.id)):
+        for own_name, kind, listed, is_open in db.execute(waits.order_by(steps.c.id)):
             names = listed or [own_name]
             if is_open and self.sent.isdisjoint(names):
                 self.open += [each for each in names if each not in self.open]
-            else:
+            elif kind == Kind.SIGNAL:  # another wait for several may yet name the same ones
                 self.over.update(names)
 
 

@@ -144,7 +144,8 @@ def save_report(db: Session, claim: Claim, report: Report, *, interim: bool = Fa
 def save_result(db: Session, claim: Claim, outcome: Outcome) -> None:
     """The function of a run that `completing()` has finished has now returned, or never will."""
     if outcome.ending is not Ending.DONE:
-        outcome = Outcome(Ending.DONE, "It completed, but returned no result", outcome.reason, cause=Cause.NO_RESULT)
+        why = ": ".join(filter(None, (outcome.reason, outcome.error)))
+        outcome = Outcome(Ending.DONE, "It completed, but returned no result", why, cause=Cause.NO_RESULT)
     db.execute(update(runs).where(runs.c.id == claim.run_id, runs.c.cause == Cause.RETURNING).values(_told(outcome)))
 
 

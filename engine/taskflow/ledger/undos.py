@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, exists, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, exists, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.requests import HOOK_FIELDS, Request, record
-from taskflow.ledger.tables import SUSPENDED, Cause, runs
+from taskflow.ledger.tables import DONE, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.waking import ITS_TURN_TO_UNDO, wake_locked
 from taskflow.ledger.workflow_tables import IS_UNDO, steps
 
@@ -30,6 +30,12 @@ def stored_undo(request: Request) -> dict[str, Any]:
 
 def undos_of(ids: Sequence[int]) -> ColumnElement[bool]:
     return IS_AN_UNDO & among(runs.c.hook_of, "undone", ids)
+
+
+def unfinished_undos(ids: Sequence[int]) -> Select[int, int, str]:
+    """In their order."""
+    theirs = select(runs.c.id, runs.c.step_id, runs.c.state).where(undos_of(ids))
+    return theirs.where(runs.c.state.not_in([DONE, SKIPPED])).order_by(runs.c.id)
 
 
 def queue_undos(db: Session, ids: Sequence[int]) -> None:

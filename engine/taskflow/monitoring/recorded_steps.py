@@ -70,7 +70,7 @@ def _read(step: Row[*tuple[Any, ...]]) -> None:
 
 def _function_of(name: str, origin: Origin) -> Any:
     """The one that the code names for the step now, or else the one that it called. A local one cannot be found."""
-    named = named_steps(origin.module, origin.function)
+    named = [each for each in named_steps(origin.module, origin.function) if not each.is_variable]
     spelled = [each.function for each in named if each.pattern.fullmatch(REPEAT.sub("", name))]
     places = [[origin.module, spelled[0] or ""]] if len(spelled) == 1 else []
     for module, path in [*places, (origin.callee or ":").split(":", 1)]:

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.orm import Session
 
-from taskflow.database.schema import unindexed
+from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.tables import CANCELLED, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
 from taskflow.ledger.undos import IS_AN_UNDO
 
 _before = runs.alias("before")
-_BEHIND_A_CANCELLED_ONE = (runs.c.cause == Cause.UNDO) & exists().where(
-    _before.c.id == runs.c.blocked_by, _before.c.state == CANCELLED
+#: A first undo waits for its workflow's parts and threads, and any other for the undo before it.
+PATIENCE_SECONDS = 600
+_HELD_UP = (runs.c.cause == Cause.UNDO) & (
+    (runs.c.blocked_by.is_(None) & (runs.c.created_at < db_now(-PATIENCE_SECONDS)))
+    | exists().where(_before.c.id == runs.c.blocked_by, _before.c.state == CANCELLED)
 )
 
 
@@ -42,8 +45,9 @@ def workflow_findings(db: Session) -> Iterator[Finding]:
     if failed := list(_finding(db, ended_as(FAILED) & IS_AN_UNDO, "undo", title, stopped, remedy)):
         yield from failed
     else:
-        behind = state_is(SUSPENDED) & _BEHIND_A_CANCELLED_ONE
-        yield from _finding(db, behind, "undo", title, "Undos wait behind one that was cancelled", remedy)
+        waiting = "Undos wait for a part of their workflow that has not ended, or behind an undo that was cancelled"
+        remedy = "Cancel that part, or retry or forget that undo. The workflow's page lists both."
+        yield from _finding(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy)
 
 
 def _finding(

@@ -7,7 +7,7 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from taskflow.database import reading, transaction
+from taskflow.database import reading
 from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
 from taskflow.errors import BadInput, Refused
@@ -43,7 +43,7 @@ def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
 
 
 def down() -> bool:
-    with transaction() as db:
+    with transaction_for("Maintenance mode") as db:
         return turn_on(db, MAINTENANCE)
 
 

@@ -38,7 +38,7 @@ class Action(ABC):
                     self.replay.start_again_if_due()
         finally:
             self.replay.under_way.discard(step)
-        if step.failure:
+        if step.failure is not None:
             raise step.failure
         return value
 
@@ -52,7 +52,7 @@ class Action(ABC):
                 value = self.finish()
         finally:
             self.replay.under_way.discard(step)
-        if step.failure:
+        if step.failure is not None:
             raise step.failure
         return value
 
@@ -79,6 +79,10 @@ class Action(ABC):
             expire_unchanged(db)
         self.replay.release(step)
         return value
+
+    def has_succeeded(self) -> bool:
+        recorded = self.step.recorded
+        return bool(recorded and recorded.finished_at and not (recorded.raised or recorded.error or recorded.cancelled))
 
     def cancel(self) -> None:
         """The workflow has cancelled it."""

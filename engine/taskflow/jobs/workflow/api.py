@@ -11,9 +11,11 @@ from sqlalchemy.orm import Session
 
 from taskflow import options
 from taskflow.errors import BadInput, Permanent
-from taskflow.jobs.workflow.calls import Call, Commit, Policy
+from taskflow.jobs.workflow.arguments import Arguments
+from taskflow.jobs.workflow.calls import Call, Policy
+from taskflow.jobs.workflow.commits import Commit
 from taskflow.jobs.workflow.cursors import Cursor
-from taskflow.jobs.workflow.fingerprints import Arguments, fingerprints
+from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.origins import Origin, digest_of_call
 from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, checked, origin_with
 from taskflow.jobs.workflow.passes import Passes

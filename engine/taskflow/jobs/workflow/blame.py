@@ -14,7 +14,7 @@ from taskflow.ledger.steps import change_steps, lock_as_owner
 
 def blame(replay: Replay, error: Exception) -> bool:
     """Returns whether the run fails for good, since each further try would only replay that failure."""
-    by_failure = {id(step.failure): step for step in replay.reached.values() if step.failure}
+    by_failure = {id(step.failure): step for step in replay.reached.values() if step.failure is not None}
     causes = list(_steps_behind(error, by_failure, MAX_NESTING))
     if isinstance(error, Skip) or not causes or not all(step.has_ended for step, _ in causes):
         return False
@@ -23,7 +23,12 @@ def blame(replay: Replay, error: Exception) -> bool:
         reopened = {"finished_at": None, "position": None, "value": None} | ({"failures": 0} if is_postponed else {})
         _change(replay, again, **reopened)
         return False
-    if blamed := [step for step, on_purpose in causes if on_purpose and not is_postponed]:
+    if is_postponed:
+        replay.hold(
+            f"It postpones itself for the failure of {causes[0][0].name!r}, which stands, since other steps have come "
+            "after it. To call a step again later, give it tries of its own, or raise Postpone inside it."
+        )
+    if blamed := [step for step, on_purpose in causes if on_purpose]:
         _change(replay, blamed, to_blame=True)
     return bool(blamed)
 

@@ -7,15 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from traceback import walk_tb
 from typing import Any, NamedTuple
-
-from sqlalchemy.exc import DBAPIError, OperationalError
 
 from taskflow import clock
 from taskflow.calling import call
-from taskflow.database import OUTAGES, engine, on_postgresql, transaction
+from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
-from taskflow.database.early_commits import refusing_commits
+from taskflow.database.errors import affects_every_row
 from taskflow.database.joining import host_has_changes
 from taskflow.database.schema import db_now
 from taskflow.errors import Permanent, Postpone, Skip
@@ -24,8 +23,9 @@ from taskflow.hosting import settings
 from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.values import returned_by
 from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.arguments import Arguments
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception, with_tracebacks_of
-from taskflow.jobs.workflow.fingerprints import Arguments, fingerprints
+from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import identity
 from taskflow.jobs.workflow.replay import Replay, running_step
 from taskflow.jobs.workflow.step import Pending, Step
@@ -38,6 +38,7 @@ from taskflow.tracing import trace_step
 
 #: An async step that blocks its loop cannot be cancelled. This much later, its attempt is ended from outside.
 GRACE_SECONDS = 1
+_OWN_STATEMENTS = {"taskflow.jobs.dispatch", "taskflow.ledger.signals", "taskflow.results"}
 
 
 class Policy(NamedTuple):
@@ -58,7 +59,7 @@ class Call(Action):
         self.began = time.monotonic()
         self._error: BaseException | None = None
         self._before = step.origin and step.origin.arguments
-        self._watched = arguments.values
+        self._watched, self._released = arguments.values, replay.latest
         self._secrets: str | None = None
         self._may_start = False
         with self.reading() if step.is_replayed else storing(step.name):  # before the function has had its effect
@@ -138,6 +139,9 @@ class Call(Action):
         step = self.step
         if isinstance(error, Postpone):
             self.replay.stop(error)
+        if _is_the_engines_outage(error):
+            raise error
+        self.replay.reach_again_what_is_inside(step)
         if changed := self.changed_argument():
             self._write(partial(self.record, error=seal(changed)))
             return
@@ -164,7 +168,8 @@ class Call(Action):
 
     def changed_argument(self) -> str | None:
         """The rest of a sentence about its value. A later pass would lack the change."""
-        if before := self._before:
+        # If the workflow has gone on from another step meanwhile, the change may be its own.
+        if (before := self._before) and self._released == self.replay.latest:
             for name, now in fingerprints(self._watched()).items():
                 if before.get(name, now) != now:
                     return (
@@ -201,7 +206,7 @@ class Call(Action):
     def _watch_what_it_gets(self) -> None:
         """Other tasks may have changed an argument by now, and may assign to a variable while the function awaits."""
         self._watched = self._arguments.values().copy().copy
-        self._before = fingerprints(self._watched())
+        self._before, self._released = fingerprints(self._watched()), self.replay.latest
 
     async def _awaited(self) -> Any:
         with self.calling(GRACE_SECONDS):
@@ -268,46 +273,11 @@ class Call(Action):
         self.replay.stop(problem)
 
 
-class Commit(Call):
-    """Its function's transaction is the engine's. If that loses its connection, all of it is simply done again."""
-
-    async def advance_async(self) -> Pending | None:
-        self._watch_what_it_gets()
-        return await asyncio.to_thread(self.advance)
-
-    def go_on(self) -> None:
-        step = self.step
-        with step.writing:
-            if error := self.journal.reliably(lambda: None if self._is_over() else self._commit(), step):
-                self.journal.reliably(partial(self.journal.read_again, step))  # it may have come after the commit
-                if not step.has_ended:
-                    self.failed(error)
-
-    def _commit(self) -> Exception | None:
-        """Returns the function's own exception, which a constraint may raise as late as the commit."""
-        is_the_functions = False
-        with engine().connect() as connection:
-            try:
-                with transaction(connection) as db:
-                    if not on_postgresql():
-                        db.connection()  # waiting for the write lock is no part of the function
-                    is_the_functions = True
-                    with self.calling(), refusing_commits(db):
-                        value = call(self.function, db, *self._arguments.args, **self._arguments.kwargs)
-                        db.flush()
-                    is_the_functions = False
-                    self.refuse_to_lose_the_apps_changes()
-                    with storing(self.step.name):
-                        if changed := self.changed_argument():
-                            raise Unstorable(changed)
-                        self.record(value=self.stored(value))
-            except Exception as error:
-                if connection.invalidated:
-                    raise OperationalError(None, None, error) from error
-                if is_the_functions or (isinstance(error, DBAPIError) and not isinstance(error, OUTAGES)):
-                    return error
-                raise
-        return None
+def _is_the_engines_outage(error: BaseException) -> bool:
+    """As when the step's function is a job's `dispatch`."""
+    if not (isinstance(error, OUTAGES) and affects_every_row(error)):
+        return False
+    return any(frame.f_globals.get("__name__") in _OWN_STATEMENTS for frame, _ in walk_tb(error.__traceback__))
 
 
 @contextmanager

@@ -41,10 +41,10 @@ def load_exception(stored: str, on_use: OnUse) -> BaseException:
 
 
 def with_tracebacks_of(original: BaseException | None, restored: BaseException) -> BaseException:
-    if original:
+    if original is not None:
         restored.__traceback__ = original.__traceback__
         for pair in ((original.__cause__, restored.__cause__), (original.__context__, restored.__context__)):
-            if pair[1]:
+            if pair[1] is not None:
                 with_tracebacks_of(pair[0], pair[1])
         for each in zip(_members_of(original), _members_of(restored), strict=False):
             with_tracebacks_of(*each)
@@ -52,7 +52,8 @@ def with_tracebacks_of(original: BaseException | None, restored: BaseException) 
 
 
 def leading_to(error: BaseException) -> list[BaseException]:
-    return [*_members_of(error), *filter(None, [error.__cause__ or error.__context__])]
+    earlier = error.__context__ if error.__cause__ is None else error.__cause__
+    return [*_members_of(error), *([] if earlier is None else [earlier])]
 
 
 @named_in_pickles
@@ -114,7 +115,8 @@ def _reduce(outer: tuple[BaseException, ...], value: Any) -> Any:
         new = [value.message, [keep("exceptions", each) for each in value.exceptions]] if _members_of(value) else []
     args = [keep(f"args[{place}]", each) for place, each in enumerate(value.args)]
     attributes = {name: keep(name, each) for name, each in _attributes(value).items()}
-    links = {name: keep(name, each) for name in ("__cause__", "__context__") if (each := getattr(value, name))}
+    linked = {"__cause__": value.__cause__, "__context__": value.__context__}
+    links = {name: keep(name, each) for name, each in linked.items() if each is not None}
     return _restore, (kind.__module__, kind.__qualname__, new, args, attributes, links)
 
 

@@ -45,6 +45,8 @@ class Journal:
     def __init__(self, owner: Owner) -> None:
         self.owner = owner
         self.met_an_outage = False
+        #: When the `commit` step that is under way has lost its connection.
+        self.lost_commits: list[float] = []
         #: The steps whose end the workflow has seen otherwise than their rows say, in that order.
         self.unsaved: dict[Step, None] = {}
 
@@ -103,13 +105,17 @@ class Journal:
                 renew_tries(db, claim)
             after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at, True))
 
-    def save(self) -> None:
+    def save(self, *, everything: bool = False) -> None:
         """Before anything is built on what the workflow has seen, so that every later pass sees the same."""
-        if unsaved := list(self.unsaved.copy()):
+        if unsaved := [step for step in self.unsaved.copy() if everything or not step.is_unseen()]:
             with ExitStack() as locks:
                 for step in unsaved:
                     locks.enter_context(step.writing)
                 self.reliably(partial(self._save, unsaved))
+
+    def drop_unsaved_failures(self) -> None:
+        """The job has raised without going on from them, so its next try calls those steps again."""
+        self.unsaved = {step: None for step in self.unsaved if not step.settle}
 
     def _save(self, unsaved: list[Step]) -> None:
         may_be_long = len(unsaved) > 100 or any(step.kind == Kind.GATHER for step in unsaved)

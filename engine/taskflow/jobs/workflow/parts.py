@@ -29,8 +29,9 @@ from taskflow.keys import seal, unseal
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Request, record
-from taskflow.ledger.tables import LIVE, SKIPPED, runs
+from taskflow.ledger.tables import DONE, LIVE, LIVE_STATES, SKIPPED, runs
 from taskflow.ledger.trees import ancestors
+from taskflow.ledger.undos import unfinished_undos
 from taskflow.ledger.waking import last_live_part
 from taskflow.ledger.workflow_tables import steps
 from taskflow.tracing import trace_dispatch
@@ -102,6 +103,15 @@ class Gather(Action):
         rows = self._read()
         if any(row.pending for row in rows):
             return waiting._replace(until=clock.now() + RETURNING)
+        if failed := [row.id for row in rows if row.state != DONE]:
+            with bounded_reading() as db:
+                undos = db.execute(unfinished_undos(failed)).all()
+            if live := [each for each in undos if each.state in LIVE_STATES]:
+                return Pending(
+                    step, f"Waits until the failed parts of {step.name!r} are undone.", gathering=live[-1].step_id
+                )
+            if undos:
+                self.replay.hold(f"A part of {step.name!r} has failed, and so has its undo, run {undos[0].id}.")
         self.ended_at = max((row.finished_at for row in rows), default=None)
         self._endings = list(map(_ending, rows))
         if self._allow_failures or not _failures(self._endings):

@@ -12,10 +12,11 @@ from taskflow.calling import running_loop
 from taskflow.errors import Interrupted, Permanent, Suspended
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.blame import blame
-from taskflow.jobs.workflow.replay import Replay, away
+from taskflow.jobs.workflow.replay import Raised, Replay, away
 from taskflow.jobs.workflow.sequencer import Sequencer
 from taskflow.jobs.workflow.step import CALLS, Step
 from taskflow.ledger.claims import Claim, Outcome
+from taskflow.ledger.workflow_tables import Kind
 
 
 class Passes:
@@ -65,9 +66,9 @@ class Passes:
             replay.is_over = True
             if self._sequencer:
                 self._sequencer.abandon()
-        if isinstance(replay.stopped, Exception):
+        if isinstance(replay.stopped, Raised):
             # It was raised inside the engine, and the way out through the job's code shows the line that led there.
-            raise replay.stopped.with_traceback(_below(error, replay.stopped))
+            raise (cause := replay.stopped.error).with_traceback(_below(error, cause))
         return replay.stopped
 
     def hold_if_under_way(self, reason: str, detail: str) -> Outcome | None:
@@ -86,7 +87,13 @@ class Passes:
 
     def excused_by_an_outage(self) -> Outcome | None:
         """How to end an attempt that has run out of time, if the engine has spent some of that on the database."""
-        return away("Waiting for it took up its time.") if self._pass and self._pass.journal.met_an_outage else None
+        journal = self._pass.journal if self._pass else None
+        is_excused = journal and journal.met_an_outage and len(journal.lost_commits) < 2
+        return away("Waiting for it took up its time.") if is_excused else None
+
+    @property
+    def has_undos(self) -> bool:
+        return bool(self._pass and any(step.kind == Kind.UNDO for step in self._pass.reached.copy().values()))
 
     def _replay(self) -> Replay:
         if self._pass is None:

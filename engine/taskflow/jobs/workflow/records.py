@@ -8,7 +8,7 @@ from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.source import named_steps
 from taskflow.jobs.workflow.step import CALLS, Step
 from taskflow.ledger.steps import Recorded
-from taskflow.ledger.workflow_tables import Kind
+from taskflow.ledger.workflow_tables import ACTS, Kind
 
 #: What is added to the name of a step that the workflow calls again, after it has raised.
 REPEAT = re.compile(r" #\d+$")
@@ -27,6 +27,7 @@ class Records:
         self.awaited = {each.name for each in self._by_name.values() if each.awaited}
         self._beyond = 0
         self._vouched_for: set[str] = set()
+        self._behind_a_cursor: set[str] = set()
         self._origins: dict[int, Origin] = {}
 
     def __bool__(self) -> bool:
@@ -35,9 +36,17 @@ class Records:
     def get(self, name: str) -> Recorded | None:
         return self._by_name.get(name)
 
+    def add(self, name: str, recorded: Recorded | None) -> None:
+        """One that this pass has made, and may reach again."""
+        if recorded:
+            self._by_name[name] = recorded
+            self._origins.pop(recorded.id, None)
+
     def reach(self, name: str) -> Recorded | None:
         if recorded := self.unreached.pop(name, None):
             self._beyond = max(self._beyond, recorded.after)
+            if recorded.kind == Kind.CURSOR:
+                self._skip_what_it_has_passed(recorded)
         return self._by_name.get(name)
 
     def rename(self, old: str, new: str | None) -> None:
@@ -82,10 +91,12 @@ class Records:
             return f"The {step.kind} {name!r} makes the call that was recorded for {other!r}, and not its own."
         return None
 
-    def predecessor_of(self, name: str, origin: Origin) -> str | None:
+    def predecessor_of(self, step: Step) -> str | None:
         """The recorded step that this new one may be, renamed. In doubt, it may."""
+        name, origin, kinds = step.name, step.origin, ACTS if step.kind in ACTS else [step.kind]
         for old, recorded in self.unreached.copy().items():
-            if recorded.origin and not recorded.cancelled and old not in self._vouched_for:
+            is_in_doubt = not (recorded.cancelled or old in self._vouched_for)
+            if origin and recorded.origin and recorded.kind in kinds and is_in_doubt:
                 then = self.origin_of(recorded)
                 if self._may_have_become(REPEAT.sub("", name), origin, REPEAT.sub("", old), then, recorded):
                     return old
@@ -93,12 +104,20 @@ class Records:
 
     def left_out(self) -> str | None:
         """A recorded step that the pass has not reached. A cursor skips some by design."""
-        if any(each.kind == Kind.CURSOR for each in self._by_name.values()):
-            return None
         for name, each in self.unreached.copy().items():
-            if not each.cancelled and not (each.origin and self.origin_of(each).inside):
+            if not (each.cancelled or each.name in self._behind_a_cursor) and not (
+                each.origin and self.origin_of(each).inside
+            ):
                 return name
         return None
+
+    def _skip_what_it_has_passed(self, cursor: Recorded) -> None:
+        for each in self.unreached.copy().values():
+            if each.after >= cursor.after and each.finished_at and each.finished_at <= cursor.finished_at:
+                self._behind_a_cursor.add(each.name)
+
+    def vouches_for(self, name: str) -> bool:
+        return name in self._vouched_for
 
     def _may_have_become(self, name: str, origin: Origin, old: str, then: Origin, recorded: Recorded) -> bool:
         if then.inside and (outer := self._by_name.get(then.inside)) and outer.finished_at:
@@ -107,7 +126,10 @@ class Records:
         is_the_same_call = origin.makes_the_call_of(then)
         if not (is_ahead or is_the_same_call):
             return False
-        patterns = [each.pattern for each in named_steps(then.module, then.function) if each.pattern.fullmatch(old)]
+        named = [each for each in named_steps(then.module, then.function) if each.pattern.fullmatch(old)]
+        if named and recorded.name in self._behind_a_cursor:
+            return False
+        patterns = [each.pattern for each in named if not each.is_variable]
         if is_ahead:
             return is_the_same_call or not patterns
         return not any(each.fullmatch(name) for each in patterns)  # or else it is the next round of a loop

@@ -7,8 +7,8 @@ code raised, and how a part ended. All else that is raised inside `with replay:`
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
 
 from taskflow.database import OUTAGES, cause_of, open_transaction
 from taskflow.database.bounded import bounded_transaction
@@ -34,11 +34,17 @@ INTERRUPTED = Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
 _AGAIN = Outcome(Ending.SUSPENDED, "Starts a new pass, as a test has asked.")
 
 
+class Raised(NamedTuple):
+    """An exception by itself may be false, as one with a `__len__` is."""
+
+    error: Exception
+
+
 class Replay:
     def __init__(self, owner: Owner, *, one_step_a_pass: bool = False) -> None:
         self.journal = Journal(owner)
         #: Once it is set, the attempt ends so, or as if the job had raised that, whatever the job goes on to do.
-        self.stopped: Outcome | Exception | None = None
+        self.stopped: Outcome | Raised | None = None
         #: Whether the job's function has returned or raised.
         self.is_over = False
         self.reached: dict[str, Step] = {}
@@ -49,7 +55,9 @@ class Replay:
         self.signals_taken: set[str] = set()
         self.one_step_a_pass = one_step_a_pass
         self._has_news = False
-        self._latest = self._taken = 0
+        #: The position of the last step whose end the workflow has seen.
+        self.latest = 0
+        self._taken = 0
         self._repeats: dict[str, int] = {}
         self._placing = threading.Lock()
 
@@ -82,7 +90,7 @@ class Replay:
         recorded = recorded or self.records.reach(name)
         origin = origin._replace(inside=outer.key) if origin and outer else origin
         is_replayed = bool(recorded and recorded.finished_at)
-        step = Step(name, kind, origin, recorded, recorded.name if recorded else name, outer, is_replayed, self._latest)
+        step = Step(name, kind, origin, recorded, recorded.name if recorded else name, outer, is_replayed, self.latest)
         if misfit := self.records.misfit(step):
             self.hold(misfit)
         self.reached[name] = step
@@ -100,7 +108,7 @@ class Replay:
             self.refuse_to_leave_out_a_step()
 
     def refuse_a_rename(self, step: Step) -> None:
-        if step.origin and (old := self.records.predecessor_of(step.name, step.origin)):
+        if old := self.records.predecessor_of(step):
             reason = f"The new step {step.name!r} may be the recorded step {old!r}, renamed, so it was not run."
             self.hold(reason, cause=Cause.RENAMED)
 
@@ -115,19 +123,28 @@ class Replay:
         self.under_way.discard(step)
         recorded: Any = step.recorded
         if step.is_replayed and recorded.position and recorded.cancelled == step.cancelled:
-            self._latest = max(self._latest, recorded.position)
+            self.latest = max(self.latest, recorded.position)
             return
         if not step.inside:
-            if not step.position or step.position < self._latest:
+            if not step.position or step.position < self.latest:
                 step.position = self._next_position()
-            self._latest, self._has_news = step.position, True
+            self.latest, self._has_news = step.position, True
         if step.settle or (recorded.position, recorded.timers) != (step.position, step.timers):
             self.journal.unsaved[step] = None
+
+    def reach_again_what_is_inside(self, outer: Step) -> None:
+        """Its function has raised, and may be called again in this pass. Nothing has acted on their failures."""
+        for inner in [each for each in self.reached.copy().values() if each.is_within(outer)]:
+            del self.reached[inner.name]
+            self._repeats.pop(inner.name, None)
+            self.journal.unsaved.pop(inner, None)
+            self.journal.reliably(partial(self.journal.read_again, inner))
+            self.records.add(inner.name, inner.recorded)
 
     # Stopping.
 
     def stop(self, why: Outcome | Exception) -> NoReturn:
-        self.stopped = self.stopped or why
+        self.stopped = self.stopped or (Raised(why) if isinstance(why, Exception) else why)
         raise Suspended
 
     def hold(self, reason: str, detail: str | None = None, *, cause: Cause = Cause.HELD) -> NoReturn:
@@ -135,8 +152,8 @@ class Replay:
         self.stop(held(reason, detail, cause))
 
     def prepare_to_suspend(self, pending: Sequence[Pending]) -> None:
-        self.journal.save()
-        first = next((each for each in pending if each.gathering), None)
+        self.journal.save(everything=True)
+        first = _gatherer(pending)
         awaited = {each.step.key for each in pending if first and each is not first}
         if awaited != self.records.awaited:
             self.journal.reliably(lambda: self._mark_as_awaited(awaited))
@@ -144,7 +161,7 @@ class Replay:
     def suspend(self, pending: Sequence[Pending]) -> NoReturn:
         """Until any of them is over. `prepare_to_suspend` comes first."""
         wait = Wait(
-            gathering=next((each.gathering for each in pending if each.gathering), None),
+            gathering=first.gathering if (first := _gatherer(pending)) else None,
             until=min((each.until for each in pending if each.until), default=None),
             signals=tuple(name for each in pending for name in each.signals),
         )
@@ -201,6 +218,14 @@ class Replay:
         if len(self.reached) >= MAX_STEPS:
             return f"A run may have {MAX_STEPS:,} steps. For more, gather parts or keep a cursor."
         return None
+
+
+def _gatherer(pending: Sequence[Pending]) -> Pending | None:
+    """The one that the run's own row names. Only there can it name another step than itself, as for an undo."""
+    gathering = [each for each in pending if each.gathering]
+    return min(
+        gathering, key=lambda each: bool(each.step.recorded and each.step.recorded.id == each.gathering), default=None
+    )
 
 
 def held(reason: str, detail: str | None = None, cause: Cause = Cause.HELD) -> Outcome:

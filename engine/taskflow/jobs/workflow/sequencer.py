@@ -15,7 +15,7 @@ from typing import Any
 
 from taskflow import clock
 from taskflow.errors import Interrupted, Permanent, Suspended
-from taskflow.event_loop import awaits_the_world, has_work, pending_timers, scope
+from taskflow.event_loop import awaits_the_world, has_work, pending_timers, scope, unseen
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.replay import INTERRUPTED, Replay
 from taskflow.jobs.workflow.step import CALLS, Pending
@@ -69,6 +69,7 @@ class Sequencer:
         self._driver: asyncio.Task[None] | None = None
         self._moved_at = time.monotonic()
         self._given_up_on: set[int] = set()
+        self._last_replayed: Flight | None = None
         #: Once the job has ended, the kinds of step that may still start, and what to set when none is running.
         self._closing: tuple[set[Kind], threading.Event] | None = None
 
@@ -93,7 +94,8 @@ class Sequencer:
             self._replay.under_way.discard(step)
             self._flights.remove(flight)
             self._moved()
-        if step.failure:
+        if step.failure is not None:
+            step.is_unseen = unseen(flight.task)
             raise step.failure
         return value
 
@@ -120,11 +122,25 @@ class Sequencer:
                 flight.pending = pending
                 await self._wait(flight, State.PARKED)
         await self._wait(flight, State.ENDED)
+        self._refuse_another_order(flight)
         action.step.timers = self._fired() - flight.fired
         value = action.finish()
         if self._replay.one_step_a_pass and not self._in(State.BUSY, State.ENDED)[1:]:
             self._replay.start_again_if_due()
         return value
+
+    def _refuse_another_order(self, flight: Flight) -> None:
+        """Within one task, another order is a deploy's doing. Between tasks, it is chance."""
+        if not flight.position:
+            return
+        last, step = self._last_replayed, flight.action.step
+        if last is None or flight.position > (last.position or 0):
+            self._last_replayed = flight
+        elif last.task is not flight.task and not self._replay.records.vouches_for(step.name):
+            self._replay.hold(
+                f"The {step.kind} {step.name!r} came before {last.action.step.name!r} in an earlier pass, and now "
+                "comes after it. If this is `as_completed`, give it tasks: it starts coroutines in any order."
+            )
 
     async def _wait(self, flight: Flight, state: State) -> None:
         flight.state, flight.since, flight.turn = state, time.monotonic(), self.loop.create_future()
@@ -159,10 +175,10 @@ class Sequencer:
         first = min(recorded, key=lambda each: each.position or 0, default=None)
         if first and self._is_due(first):
             return self._let_go([first])
-        if new := self._in(State.NEW):
+        if (new := self._in(State.NEW)) and not self._may_yet_be_reached(new):
             await asyncio.to_thread(_prepare, new)  # so that they start in the order of the code
             return self._let_go(new)
-        if first:
+        if first or new:
             return _TICK_SECONDS
         if ended := self._next_to_end():
             return self._let_go([ended])
@@ -192,20 +208,29 @@ class Sequencer:
         """Whether all has happened again that came before this recorded step's end, or is not going to."""
         recorded: Any = flight.action.step.recorded
         missing = set()
-        if recorded.position > recorded.after + 1:  # others ended while it ran
-            unreached = (each.position or 0 for each in self._replay.records.unreached.values())
-            missing = {each for each in unreached if recorded.after < each < recorded.position} - self._given_up_on
+        if recorded.position > self._replay.latest + 1:
+            unreached = (each.position for each in self._replay.records.unreached.values())
+            missing = {each for each in unreached if each and each < recorded.position} - self._given_up_on
         lacks_timers = self._fired() - flight.fired < recorded.timers
         if not (recorded.cancelled or missing or lacks_timers):
             return True
         waited, took = time.monotonic() - self._moved_at, (recorded.finished_at - recorded.started_at).total_seconds()
-        if self._has_timers() and (recorded.cancelled or waited < took + TIMER_SECONDS):
+        if self._has_timers() and (
+            recorded.cancelled or waited < took + (PATIENCE_SECONDS if missing else TIMER_SECONDS)
+        ):
             return False
         is_at_work = self._in(State.NEW) or self._in(State.BUSY) or self._awaits_the_world()
         if (recorded.cancelled or missing) and is_at_work and waited < PATIENCE_SECONDS:
             return False
         self._given_up_on |= missing
         return True
+
+    def _may_yet_be_reached(self, new: list[Flight]) -> bool:
+        """Whether a recorded step that one of these would be taken for is perhaps only late, in another task."""
+        records = self._replay.records
+        if not (records.unreached and any(records.predecessor_of(each.action.step) for each in new)):
+            return False
+        return time.monotonic() - self._moved_at < PATIENCE_SECONDS and (self._has_timers() or self._awaits_the_world())
 
     def _has_timers(self) -> bool:
         return any(each.package in (self._package, "asyncio") for each in pending_timers(self.loop, self._scope))
@@ -234,6 +259,10 @@ class Sequencer:
         may_start = self._closing[0] if self._closing and not self._replay.stopped else set()
         if new := [each for each in self._in(State.NEW) if each.action.step.kind in may_start]:
             return self._let_go(new)
+        # A branch beside the one that has raised gets as far as the undo for a step that has had its effect.
+        succeeded = [each for each in self._in(State.ENDED) if each.action.has_succeeded()]
+        if succeeded and may_start == {Kind.UNDO}:
+            return self._let_go([min(succeeded, key=lambda each: (each.position or math.inf, _order(each)))])
         if self._in(State.BUSY) and self._replay.stopped is not INTERRUPTED:
             return None
         if self._closing or self._in(State.BUSY):
@@ -249,6 +278,8 @@ class Sequencer:
 
     def _close(self, may_start: set[Kind], closed: threading.Event) -> None:
         self._closing = may_start, closed
+        if may_start == {Kind.UNDO}:
+            self._replay.journal.drop_unsaved_failures()
         self._news.set()
         if not self._flights:
             closed.set()

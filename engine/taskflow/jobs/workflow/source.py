@@ -17,6 +17,8 @@ class NamedStep(NamedTuple):
     pattern: re.Pattern[str]
     #: The expression after the name, which for a step is its function.
     function: str | None
+    #: Whether its name is only a variable, and so may be any.
+    is_variable: bool
 
 
 def named_steps(module: str, function: str) -> list[NamedStep]:
@@ -40,6 +42,5 @@ def _named_under(scope: ast.AST) -> Iterator[NamedStep]:
             case ast.Call(func=ast.Attribute(attr=method), args=[name, *rest]) if method in _NAMING_METHODS:
                 pieces = name.values if isinstance(name, ast.JoinedStr) else [name]
                 texts = [str(each.value) if isinstance(each, ast.Constant) else None for each in pieces]
-                if any(texts):
-                    pattern = re.compile("".join(".*" if text is None else re.escape(text) for text in texts))
-                    yield NamedStep(pattern, ast.unparse(rest[0]) if rest else None)
+                pattern = re.compile("".join(".*" if text is None else re.escape(text) for text in texts))
+                yield NamedStep(pattern, ast.unparse(rest[0]) if rest else None, not any(texts))

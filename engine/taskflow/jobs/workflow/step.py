@@ -38,6 +38,8 @@ class Step:
     cancelled: bool = False
     #: What the workflow was given in place of a value.
     failure: BaseException | None = None
+    #: Whether that still lies in a task which nothing awaits, so that no other step can have come of it.
+    is_unseen: Callable[[], bool] = bool
     #: Whether it has had tries of its own, so that the job's would add nothing.
     has_tries: bool = False
     #: Gives the further columns to write once the workflow has gone on from its failure, or from cancelling it.
@@ -48,6 +50,9 @@ class Step:
     @property
     def has_ended(self) -> bool:
         return bool(self.recorded and self.recorded.finished_at)
+
+    def is_within(self, other: "Step") -> bool:
+        return self.inside is not None and (self.inside is other or self.inside.is_within(other))
 
 
 class Pending(NamedTuple):
