@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from taskflow import job, result_of
+from taskflow import current_run, job, result_of
 from tests.support.ledger import all_runs, run, work_off
 from tests.support.order_flow import awaiting_approval, order_flow, step_ids
 from tests.support.site import configure
@@ -73,3 +73,16 @@ def test_job_by_hand_prints_only_its_output_or_what_it_waits_for(taskflow):
     order_flow()
     assert (taskflow("answer"), result_of(1)) == ("", {"it": 42})
     assert "is suspended. Waits for the parts of 'pack'.\nA worker carries it on." in taskflow("orders:fulfil")
+
+
+def test_secret_in_the_name_of_a_step_or_a_signal_is_masked(taskflow):
+    @job("flow")
+    def flow(token: str):
+        current_run().step(f"use {token}", int)
+        current_run().wait_for(f"back {token}")
+
+    run_id = flow.dispatch("Hunter22")
+    taskflow("runs:signal", run_id, "back Hunter22")
+    work_off()
+    shown = taskflow("runs:show", run_id)
+    assert ("use ***" in shown, "hunter22" in shown.lower()) == (True, False)

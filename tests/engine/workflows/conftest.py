@@ -1,12 +1,13 @@
 import pytest
 from sqlalchemy import update
 
-from taskflow import control, step_control
+from taskflow import control, job, step_control
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import steps
 from taskflow.messages.publisher import flush_publisher
+from tests.support.ledger import run
 
 
 class OneThread:
@@ -73,3 +74,15 @@ def shop():
 @pytest.fixture
 def time_passes(no_entries, ledger):
     return lambda **duration: ledger.advance(allow_failures=True, **duration or {"hours": 1})
+
+
+@pytest.fixture
+def replayed(no_entries, ledger):
+    """Runs the function as a workflow, with a new pass after every step, and returns the run."""
+
+    def replayed(function, **options):
+        run_id = job("flow", **{"tries": 1} | options)(function).dispatch()
+        ledger.work(replay=True, allow_failures=True)
+        return run(run_id)
+
+    return replayed

@@ -268,3 +268,19 @@ def test_run_whose_key_is_gone_is_held_until_it_is_back(suspended, worker, calle
         worker.work()
         assert run(suspended).state == state
     assert called == ["ship"]
+
+
+@pytest.mark.parametrize("name", ['f"batch-{n}"', "str(n)"])
+def test_steps_that_a_cursor_has_passed_are_no_rename_on_the_next_try(deploy, worker, called, operate, name):
+    loop = [
+        'cursor = run.cursor("rounds", 0)',
+        "for n in range(cursor.value, 3):",
+        "    assert (n, run.attempt) != (2, 1)",
+        f"    run.step({name}, audit)",
+        "    cursor.move(n + 1)",
+    ]
+    run_id = deploy(loop).dispatch()
+    worker.work()
+    operate("retry", run_id)
+    worker.work()
+    assert (run(run_id).state, called) == ("done", ["audit"] * 3)

@@ -32,19 +32,6 @@ from taskflow.ledger.workflow_tables import steps
 from tests.support.ledger import attempts, change, one_attempt, run
 from tests.support.site import configure
 
-
-@pytest.fixture
-def replayed(no_entries, ledger):
-    """Runs the function as a workflow, with a new pass after every step, and returns the run."""
-
-    def replayed(function, **options):
-        run_id = job("flow", **{"tries": 1} | options)(function).dispatch()
-        ledger.work(replay=True, allow_failures=True)
-        return run(run_id)
-
-    return replayed
-
-
 # What is raised.
 
 
@@ -342,89 +329,6 @@ def test_wait_whose_time_has_passed_is_over_at_once(wait):
     assert result_of(run_id, timeout=0) == [None]
 
 
-# Arguments.
-
-
-def handle(item):
-    return item
-
-
-class Cart:
-    def __init__(self):
-        self.items = []
-
-
-@pytest.mark.parametrize(
-    ("take", "named"),
-    [
-        (lambda now, name, item, _: now.step(name, handle, item), "item"),
-        (lambda now, name, item, _: now.step(name, lambda: handle(item)), "item"),
-        (lambda now, name, item, _: now.step(name, partial(handle, item=[item])), "item"),
-        (lambda now, name, item, part: now.call(name, part.part(item)), "item of part"),
-        (lambda now, name, item, part: now.gather(name, [part.part(item), part.part("z")]), "item of part"),
-    ],
-)
-def test_step_that_meets_a_record_for_other_arguments_is_held(replayed, take, named):
-    part = job("part")(handle)
-
-    def flow():
-        for place, item in enumerate("ab" if current_run().attempt == 1 else "ba"):
-            take(current_run(), f"item-{place}", item, part)
-
-    ended = replayed(flow)
-    assert (
-        ended.cause,
-        ended.reason.endswith(f"'item-0' was recorded with another value for its argument {named}."),
-    ) == ("held", True)
-
-
-def by_argument(now):
-    now.step("add", lambda basket: basket["items"].append(1), {"items": []})
-
-
-def by_closure(now):
-    basket = []
-    now.step("add", lambda: basket.append(1))
-
-
-def by_assignment(now):
-    basket = 0
-
-    def add():
-        nonlocal basket
-        basket += 1
-
-    now.step("add", add)
-
-
-def by_attribute(now):
-    now.commit("add", lambda db, basket: basket.items.append(1), Cart())
-
-
-def before_raising(now):
-    with suppress(Exception):
-        now.step("add", lambda basket: (basket.append(1), 1 / 0), [])
-
-
-@pytest.mark.parametrize("body", [by_argument, by_closure, by_assignment, by_attribute, before_raising])
-def test_step_that_changes_what_it_was_given_fails_the_run_and_names_that(replayed, body):
-    ended = replayed(lambda: body(current_run()))
-    assert (ended.state, "changed its argument basket" in ended.reason) == ("failed", True), ended.reason
-
-
-def test_client_or_recorder_that_a_step_is_given_is_no_data(replayed):
-    calls = []
-
-    def flow():
-        client = requests.Session()
-        for number in range(2):
-            current_run().step(
-                f"call-{number}", lambda it, log: log.append(it.cookies.set("a", "b").name), client, calls
-            )
-
-    assert (replayed(flow).state, calls) == ("done", ["a", "a"])
-
-
 # Tests and costs.
 
 
@@ -444,7 +348,7 @@ def test_replay_shows_users_a_pass_that_takes_another_branch(no_entries, ledger)
 
 
 def test_each_call_in_a_loop_takes_the_same_number_of_statements(worker):
-    echo, sent = job("echo")(handle), Counter()
+    echo, sent = job("echo")(lambda item: item), Counter()
 
     def count(*_):
         with suppress(RuntimeError):
@@ -485,3 +389,31 @@ def test_connection_that_goes_silent_under_a_wait_is_cut_and_costs_no_try(proxy,
     proxy.silence_at(b"INSERT INTO taskflow_steps")
     one_attempt(run_id)
     assert (result_of(run_id, timeout=0), handled, proxy.silenced) == ("paid", [], 1)
+
+
+class NoProblems(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", ["step", "commit"])
+def test_exception_that_is_false_is_raised_all_the_same(kind):
+    run_id, handled = declining(lambda now: getattr(now, kind)("check", lambda *_: raising(NoProblems())))
+    one_attempt(run_id)
+    assert handled == ["handled"]
+
+
+def test_outage_under_a_dispatch_that_is_a_step_is_not_caught(monkeypatch):
+    other = job("other")(lambda: None)
+    run_id, handled = declining(lambda now: now.step("notify", other.dispatch))
+    monkeypatch.setattr("taskflow.jobs.dispatch.record_alone", lambda _: raising(OperationalError("", {}, None)))
+    one_attempt(run_id)
+    assert (run(run_id).state, run(run_id).failures, handled) == ("queued", 0, [])
+
+
+def test_commit_that_always_loses_its_own_connection_pays_a_try(postgres, monkeypatch):
+    monkeypatch.setattr("taskflow.jobs.workflow.commits.MAX_LOSSES", 3)
+    leave = text("SELECT pg_terminate_backend(pg_backend_pid())")
+    run_id, handled = declining(lambda now: now.commit("write", lambda db: db.scalar(leave)))
+    one_attempt(run_id)
+    assert (run(run_id).state, "lost its connection 3 times" in run(run_id).reason, handled) == ("failed", True, [])

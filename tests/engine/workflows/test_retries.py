@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import pytest
 
-from taskflow import PartsFailed, Permanent, current_run, job, result_of, send_signal
+from taskflow import PartsFailed, Permanent, Postpone, current_run, job, result_of, send_signal
 from taskflow.errors import Refused
 from taskflow.execution.inline import run_in_caller
 from tests.support.ledger import all_runs, run
@@ -229,3 +230,45 @@ def test_retry_from_a_step_that_a_cursor_has_passed_is_refused(shop, operate):
     operate("retry_from", run_id, "rows")
     run_in_caller(run_id)
     assert shop.calls == [0, 1, 2, "end"] * 2
+
+
+@pytest.mark.parametrize("backoff", [0, 5])
+def test_tries_of_a_step_reach_the_steps_inside_it(shop, time_passes, backoff):
+    def charge():
+        return 1 / (shop.calls.count(shop.do("charge")) - 1)
+
+    def checkout():
+        current_run().step("reserve", shop.do, "reserve")
+        return current_run().step("charge", charge)
+
+    run_id = job("flow")(lambda: current_run().using(tries=2, backoff=backoff).step("all", checkout)).dispatch()
+    time_passes(seconds=30)
+    assert (result_of(run_id, timeout=0), shop.calls) == (1, ["reserve", "charge", "charge"])
+
+
+def test_postponing_for_a_failure_that_stands_is_held_and_not_repeated_for_ever():
+    @job("flow")
+    def flow():
+        try:
+            current_run().step("charge", int, "x")
+        except ValueError as error:
+            current_run().step("log", str)
+            raise Postpone("later", seconds=1) from error
+
+    run_in_caller(run_id := flow.dispatch())
+    assert (run(run_id).cause, "postpones itself for the failure of 'charge'" in run(run_id).reason) == ("held", True)
+
+
+def test_retry_calls_a_last_failed_step_again_however_the_job_then_raised(shop, operate):
+    @job("flow", tries=1)
+    def flow():
+        with suppress(OSError):
+            return current_run().using(tries=2, backoff=0).step("charge", shop.do, "charge")
+        raise LookupError
+
+    shop.broken["charge"] = OSError()
+    run_in_caller(run_id := flow.dispatch())
+    shop.broken.clear()
+    operate("retry", run_id)
+    run_in_caller(run_id)
+    assert result_of(run_id, timeout=0) == "charge"

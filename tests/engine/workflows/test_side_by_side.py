@@ -1,12 +1,15 @@
 """Async steps and waits that run at the same time."""
 
 import asyncio
+import threading
 import time
 from contextlib import suppress
 
 import pytest
 
 from taskflow import Postpone, current_run, job, result_of, send_signal
+from taskflow.execution.inline import run_in_caller
+from tests.support.jobs import create_effects, effects, write_effect
 from tests.support.ledger import all_runs, one_attempt, run
 
 
@@ -210,3 +213,64 @@ def test_stopped_pass_is_not_taken_for_a_result_and_the_step_beside_it_is_record
     shop.broken.clear()
     one_attempt(run_id)
     assert (seen, sorted(shop.calls)) == ([["mail", "charge"]], ["charge", "charge", "mail"])
+
+
+def test_failure_in_a_task_that_nothing_has_awaited_yet_takes_the_jobs_tries(shop):
+    @job("flow", tries=2)
+    async def flow():
+        now = current_run()
+        side = asyncio.create_task(now.step("flaky", lambda: 1 / (shop.calls.count(shop.do("flaky")) - 1)))
+        for name in ("one", "two"):
+            await now.step(name, asyncio.sleep, 0.01)
+        return await side
+
+    run_in_caller(run_id := flow.dispatch())
+    assert result_of(run_id, timeout=0) == 1
+
+
+def test_set_that_wait_gives_iterates_alike_in_every_pass(after_a_wait):
+    async def names(now):
+        done, _ = await asyncio.wait([asyncio.create_task(now.step(each, str, each)) for each in "abcdefghij"])
+        return [each.result() for each in done]
+
+    first, second = after_a_wait(names)
+    assert first == second
+
+
+def test_tasks_that_take_their_turns_in_another_order_hold_the_run(time_passes):
+    @job("flow")
+    async def flow():
+        now, gate = current_run(), asyncio.Lock()
+
+        async def one(name):
+            async with gate:
+                await now.step(name, int)
+
+        await asyncio.gather(*map(one, "ab" if now.attempt == 1 else "ba"))
+        await now.sleep("nap", 5)
+
+    run_id = flow.dispatch()
+    time_passes(seconds=30)
+    assert (run(run_id).cause, "'a' came before 'b' in an earlier pass" in run(run_id).reason) == ("held", True)
+
+
+def test_commit_that_is_cancelled_writes_nothing(postgres):
+    create_effects()
+    begun, cancelled = threading.Event(), threading.Event()
+
+    def write(db):
+        write_effect(db)
+        begun.set()
+        cancelled.wait(30)
+
+    @job("flow")
+    async def flow():
+        task = asyncio.create_task(current_run().commit("write", write))
+        await asyncio.to_thread(begun.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+        return await current_run().step("fallback", str, "fell back")
+
+    run_in_caller(run_id := flow.dispatch())
+    assert (result_of(run_id, timeout=0), effects()) == ("fell back", [])

@@ -1,9 +1,10 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import update
 
-from taskflow import Permanent, current_run, job, result_of
+from taskflow import PartsFailed, Permanent, current_run, job, result_of
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
 from taskflow.errors import Refused
@@ -175,3 +176,84 @@ def test_retry_before_any_undo_has_started_calls_them_off_until_the_next_failure
     assert all_runs(hook_of=run_id) == []
     worker.work()
     assert shop.calls == ["reserve", "charge", "ship", "ship", "refund", "release"]
+
+
+@pytest.mark.parametrize(("tries", "after"), [(1, ["cancel hotel"]), (2, ["flight", "cancel hotel"])])
+def test_step_that_ends_after_its_sibling_has_failed_gets_its_undo(back, shop, worker, tries, after):
+    async def book(what):
+        while what == "hotel" and "flight" not in shop.calls:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0.05 * (what == "hotel"))
+        shop.do(what)
+
+    @job("trip", tries=tries, backoff=0)
+    async def trip():
+        async def leg(what):
+            await current_run().step(what, book, what)
+            await current_run().undo(f"cancel {what}", back.part(f"cancel {what}"))
+
+        await asyncio.gather(leg("flight"), leg("hotel"))
+
+    shop.broken["flight"] = OSError()
+    trip.dispatch()
+    worker.work()
+    assert shop.calls == ["flight", "hotel", *after]
+
+
+def test_retry_goes_back_before_every_step_that_an_undo_may_stand_for(back, shop, worker, operate):
+    @job("trip", tries=1)
+    def trip():
+        now = current_run()
+        for what in ("quote", "flight", "hotel"):
+            now.step(what, shop.do, what)
+        for what in ("flight", "hotel"):
+            now.undo(f"cancel {what}", back.part(f"cancel {what}"))
+        now.step("pay", shop.do, "pay")
+
+    shop.broken["pay"] = OSError()
+    run_id = trip.dispatch()
+    worker.work(most=1)
+    with pytest.raises(Refused, match="is being undone"):
+        operate("retry_from", run_id, "flight")
+    worker.work()
+    with pytest.raises(Refused, match="from 'flight' on"):
+        operate("retry_from", run_id, "hotel")
+
+
+def test_workflow_goes_on_from_a_failed_part_only_when_that_is_undone(database, order, shop, worker):
+    @job("whole")
+    def whole():
+        with suppress(PartsFailed):
+            current_run().call("first", order.part())
+        current_run().step("again", shop.do, "again")
+
+    shop.broken["ship"] = OSError()
+    whole.dispatch()
+    worker.work()
+    assert shop.calls[-3:] == ["refund", "release", "again"]
+
+
+def test_parts_that_a_failed_run_leaves_are_cancelled_so_that_its_undos_start(order, back, shop, worker):
+    @job("whole", tries=1)
+    async def whole():
+        now = current_run()
+        await now.undo("close", back.part("close"))
+        await asyncio.gather(
+            now.call("slow", order.part("slow ", True)), now.call("pack", back.using(priority=-1).part("pack"))
+        )
+
+    shop.broken["pack"] = OSError()
+    whole.dispatch()
+    worker.work()
+    assert shop.calls[-3:] == ["slow refund", "slow release", "close"]
+
+
+def test_undo_that_has_long_waited_for_its_workflows_work_raises_an_alert(order, worker, operate):
+    run_id = order.dispatch(waits=True)
+    worker.work()
+    change(run_id, state="queued")
+    claim(run_id, worker.worker.lease.id)
+    operate("cancel", run_id)
+    assert "undo" not in findings()
+    change(all_runs(hook_of=run_id)[0].id, created_at=db_now(-700))
+    assert "Undos wait for a part" in findings()["undo"]

@@ -144,11 +144,9 @@ def test_first_of_several_signals_counts_and_each_is_given_once(database, worker
 
     run_id = flow.dispatch()
     worker.work()
-    assert (send_signal(run_id, "changes", "shorter"), send_signal(run_id, "rejected")) == (True, False)
+    assert (send_signal(run_id, "changes", "shorter"), send_signal(run_id, "approved")) == (True, True)
     worker.work()
-    assert "'approved' or 'rejected'" in run(run_id).reason
-    assert send_signal(run_id, "approved")
-    worker.work()
+    assert "Waits for the signal 'rejected' until" in run(run_id).reason
     worker.end_the_wait(run_id)
     worker.work()
     assert result_of(run_id, timeout=0) == [("changes", "shorter"), ("approved", True), None]
