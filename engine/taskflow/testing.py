@@ -15,8 +15,9 @@ from sqlalchemy.orm import Session
 from taskflow import clock
 from taskflow.beat.planning import Beat
 from taskflow.database import host_sessions, reading
-from taskflow.database.joining import before_writing
-from taskflow.errors import Skip
+from taskflow.database.host_work import is_active, open_sessions
+from taskflow.database.joining import before_writing, is_joined, prepare_to_write
+from taskflow.errors import Refused, Skip
 from taskflow.execution.inline import attempt_in_caller, monitored
 from taskflow.history import Run, RunFilter, attempts_of, get_run, list_runs
 from taskflow.hosting import Host, adopt, current_host
@@ -76,7 +77,7 @@ class Ledger:
 
         With `replay`, a workflow starts a new pass after every step, and is held if that differs from the last.
         """
-        host_sessions.refuse_outer_transaction()
+        _refuse_to_work_beside_the_tests_writes()
         ids: dict[int, None] = {}
         with host_sessions.refreshing(), monitored(may_kill=False) as monitor:
             for _ in range(MAX_ATTEMPTS):
@@ -93,7 +94,7 @@ class Ledger:
         """Let time pass, as in `advance(hours=2)`, with a beat and a worker at work. Only TaskFlow's clock moves."""
         if (length := timedelta(**duration)) < timedelta():
             raise ValueError("Time can only be moved on.")
-        host_sessions.refuse_outer_transaction()
+        _refuse_to_work_beside_the_tests_writes()
         until, worked = clock.now() + length, dict[int, Run]()
         while True:
             self._beat.tick()
@@ -174,6 +175,17 @@ def _serve(app: Any) -> None:
     """Another test may have made another app since this one was made."""
     if host := getattr(app, "extensions", {}).get("taskflow"):
         host.serve(app)
+
+
+def _refuse_to_work_beside_the_tests_writes() -> None:
+    """Or the test would pass with its job never executed, or wait for its own lock."""
+    host_sessions.refuse_outer_transaction()
+    if any(is_joined(db) and is_active(db) for db in open_sessions()):
+        raise Refused(
+            "A dispatch or a signal has joined the app's session, so `ledger` cannot see it until that commits. "
+            "Commit the session first, or roll it back."
+        )
+    prepare_to_write()
 
 
 def _before_writing(db: Session | None) -> None:

@@ -13,7 +13,7 @@ from taskflow.database.host_work import bare_connections, has_changes, is_active
 from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
 from taskflow.database.pools import on_postgresql
 from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
-from taskflow.database.writes import connections_of, has_written, took_write_lock
+from taskflow.database.writes import connections_of, has_failed, has_written, took_write_lock
 from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
 
@@ -81,6 +81,11 @@ def _found_by_itself(what: str) -> Session | None:
     writing = list(filter(_is_writing, open_sessions()))
     if len(writing) > 1:
         raise Refused(f"{what} could join several sessions that have uncommitted writes. Give one as `db`. {_OR_APART}")
+    if writing and any(map(has_failed, connections_of(writing[0]))):
+        raise Refused(
+            f"{what} cannot join the app's session, whose writes can no longer commit, since a statement has failed. "
+            f"Roll it back first. {_OR_APART}"
+        )
     try:
         return joined(writing[0]) if writing else None
     except BadInput as error:

@@ -1,13 +1,17 @@
 """The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
 from sqlalchemy import Connection, Engine, event, inspect
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
 from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
+from taskflow.errors import Skip
 from taskflow.hosting import current_host
 
 _BEGUN = "taskflow.begun"
@@ -15,6 +19,22 @@ _BEGUN = "taskflow.begun"
 _begun_here: ContextVar[tuple[ref[Any], ...]] = ContextVar("host_transactions", default=())
 #: Those that a session has used. Their writes are that session's, as in tests that roll back an outer transaction.
 _of_sessions: WeakSet[Connection] = WeakSet()
+
+
+class _Closed(NamedTuple):
+    """A session or a connection that was closed with changes, and with neither a commit nor a rollback."""
+
+    which: Session | Connection
+    lost_rows: bool
+    #: Objects keep their changes, so another transaction may still save them.
+    objects: list[object]
+
+    def has_lost_any(self) -> bool:
+        states: list[InstanceState[Any]] = [inspect(each, raiseerr=True) for each in self.objects]
+        return self.lost_rows or any(each.transient or each.modified for each in states)
+
+
+_closed: ContextVar[list[_Closed] | None] = ContextVar("closed_with_changes", default=None)
 
 
 def follow_transactions(engine: Engine) -> None:
@@ -75,7 +95,50 @@ def is_active(db: Session) -> bool:
 def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False) -> list[Session | Connection]:
     """All that would lose changes if the request or attempt ended now."""
     sessions = (each for each in open_sessions(of_other_tasks=of_other_tasks) if each is not besides)
-    return [*filter(has_changes, sessions), *filter(has_written, bare_connections(of_other_tasks=of_other_tasks))]
+    return [
+        *filter(has_changes, sessions),
+        *filter(has_written, bare_connections(of_other_tasks=of_other_tasks)),
+        *(each.which for each in _closed.get() or () if each.has_lost_any()),
+    ]
+
+
+@contextmanager
+def counting_the_closed() -> Iterator[None]:
+    """In this block, changes stay `uncommitted` when they are dropped, as by the end of `with Session(engine)`."""
+    token = _closed.set([])
+    try:
+        yield
+    finally:
+        _closed.reset(token)
+
+
+def _watch_close(begun: Session | Connection) -> None:
+    """No event comes before a close, or tells it from a rollback."""
+    noted = ref(begun)
+
+    def close() -> None:
+        if (it := noted()) is not None:
+            try:
+                _note_close(it)
+            finally:
+                type(it).close(it)  # type: ignore[arg-type]
+
+    vars(begun).setdefault("close", close)
+
+
+def _note_close(it: Session | Connection) -> None:
+    # To close as an exception passes is the usual way to roll back.
+    if (closed := _closed.get()) is None or not isinstance(sys.exc_info()[1], Skip | None):
+        return
+    if isinstance(it, Connection):
+        if has_written(it):
+            closed.append(_Closed(it, True, []))
+    elif is_active(it):
+        # A connection that the session was given keeps its transaction.
+        own = (each for each in connections_of(it) if each is not it.bind)
+        lost_rows = bool(it.deleted) or any(map(has_written, own))
+        if (objects := [*it.new, *filter(it.is_modified, it.dirty)]) or lost_rows:
+            closed.append(_Closed(it, lost_rows, objects))
 
 
 def _begun(of_other_tasks: bool) -> list[Session | Connection]:
@@ -91,6 +154,8 @@ def _note(begun: Session | Connection) -> None:
         noted, all_noted = ref(begun), scope.setdefault(_BEGUN, set())
         all_noted -= {each for each in all_noted.copy() if not _is_open(each)}
         all_noted.add(noted)
+        if _closed.get() is not None:
+            _watch_close(begun)
         _begun_here.set((*(each for each in _begun_here.get() if each in all_noted and each() is not begun), noted))
 
 
@@ -102,8 +167,12 @@ def _is_open(noted: ref[Session | Connection]) -> bool:
 
 def _note_session(db: Session, transaction: SessionTransaction) -> None:
     """It takes no connection until it is flushed."""
-    if transaction.parent is None and any(is_watched(each) for each in (db.bind, *db.binds.values()) if each):
+    if transaction.parent is not None:
+        return
+    if any(is_watched(each) for each in (db.bind, *db.binds.values()) if each):
         _note(db)
+    elif _closed.get() is not None and db is current_host().session():  # it may choose its bind for each statement
+        _watch_close(db)
 
 
 def _note_connection(db: Session, _transaction: SessionTransaction, connection: Connection) -> None:

@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Connection, Engine, text
+from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.orm import Session, scoped_session
 
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
 from taskflow.database.host_work import is_active, open_sessions, uncommitted
-from taskflow.database.listening import listen_once
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
@@ -48,8 +47,6 @@ def joined(given: AnySession) -> Session:
         observer(db)
     _refuse_another_bind(db)
     db.info[_JOINED] = db.get_transaction()
-    for moment in ("after_flush", "before_commit"):  # the other write may come after the dispatch
-        listen_once(db, moment, _keep_to_one_database)
     return db
 
 
@@ -111,7 +108,11 @@ def _refuse_autocommit(connection: Connection) -> None:
         )
 
 
+# Not on each session as it is joined: the dispatch may come from its own listener, while that list cannot change.
+@event.listens_for(Session, "after_flush")
+@event.listens_for(Session, "before_commit")
 def _keep_to_one_database(db: Session, *_: Any) -> None:
+    """The other write may come after the dispatch."""
     if is_joined(db):
         _refuse_another_bind(db)
 

@@ -12,13 +12,17 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 _WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)
+_TEMPORARY = re.compile(r"\b(create\s+(local\s+)?|into\s+)temp(orary)?\b", re.IGNORECASE)
 # `SELECT … FOR UPDATE` gets a transaction id too, but only a weak lock on its table. A savepoint that rolls back
 # gives up its locks, except those on sequences.
-_HAS_WRITTEN = text(
+_IF_LOCKED = (
     "SELECT CASE WHEN txid_current_if_assigned() IS NULL THEN false ELSE EXISTS ("
     "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' "
-    "AND mode NOT IN ('AccessShareLock', 'RowShareLock') AND relation NOT IN (SELECT seqrelid FROM pg_sequence)) END"
+    "AND mode NOT IN ('AccessShareLock', 'RowShareLock') AND relation NOT IN (SELECT seqrelid FROM pg_sequence){}) END"
 )
+_HAS_WRITTEN = text(_IF_LOCKED.format(""))
+_LASTING = "SELECT oid FROM pg_class WHERE relpersistence <> 't' AND relnamespace <> 'pg_catalog'::regnamespace"
+_HAS_LASTING = text(_IF_LOCKED.format(f" AND relation IN ({_LASTING})"))
 #: libpq's PQTRANS_INTRANS and PQTRANS_INERROR.
 _IN_TRANSACTION, _FAILED = 2, 3
 _PSYCOPG = ("psycopg", "psycopg2")
@@ -29,6 +33,8 @@ class _Tally:
 
     def __init__(self) -> None:
         self.tried_to_write = False
+        #: On PostgreSQL. Rows in a temporary table are no loss, and only the server knows which those are.
+        self.made_temporary = False
         self.at_savepoints: list[int] = []
         self._rows = self._seen = 0
         self._sqlite: sqlite3.Connection | None = None
@@ -86,7 +92,8 @@ def has_written(connection: Connection) -> bool:
         return connection not in _tallies and holds_write_lock(connection)
     if connection.dialect.name == "postgresql":  # where a function or a WITH may have written
         with suppress(DBAPIError):  # the server may have ended a transaction that only read, and then sat idle
-            return bool(connection.scalar(_HAS_WRITTEN))
+            made_temporary = (tally := _tallies.get(connection)) and tally.made_temporary
+            return bool(connection.scalar(_HAS_LASTING if made_temporary else _HAS_WRITTEN))
     return False
 
 
@@ -95,12 +102,12 @@ def has_changed_rows(connection: Connection) -> bool:
     tally = _tallies.get(connection)
     if tally is None or connection.closed or connection.invalidated:
         return False
-    return bool(tally.rows) and (can_commit(connection) or has_failed(connection))
+    return bool(tally.rows) and ((can_commit(connection) and not tally.made_temporary) or has_failed(connection))
 
 
 def took_write_lock(connection: Connection) -> bool:
     """On SQLite, a write that changed nothing has taken it too."""
-    tally = _tallies.get(connection)
+    tally = _tallies.get(connection) if connection.dialect.name == "sqlite" else None
     return bool(tally and can_commit(connection) and (tally.tried_to_write or tally.rows))
 
 
@@ -146,7 +153,10 @@ def file_of(connection: Connection) -> str:
 
 
 def _begin(connection: Connection) -> None:
-    _tallies[connection] = _Tally()
+    _tallies[connection] = tally = _Tally()
+    # From the start, since no event tells of what is written through the driver's own cursor.
+    if not connection.invalidated and isinstance(driver := connection.connection.dbapi_connection, sqlite3.Connection):
+        tally.follow(driver)
 
 
 def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
@@ -156,8 +166,12 @@ def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, sta
 
 
 def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
-    if _WRITE.match(statement) and (tally := _tallies.get(connection)):
+    if (tally := _tallies.get(connection)) is None:
+        return
+    if _WRITE.match(statement):
         tally.add(abs(cursor.rowcount))  # -1 stands for some
+    elif "temp" in statement.lower() and _TEMPORARY.search(statement):  # the first is many times quicker
+        tally.made_temporary = True
 
 
 def _begin_savepoint(connection: Connection, *_: Any) -> None:

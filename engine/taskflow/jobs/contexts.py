@@ -10,7 +10,7 @@ from sqlalchemy import Connection, event
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
-from taskflow.database.host_work import uncommitted
+from taskflow.database.host_work import counting_the_closed, uncommitted
 from taskflow.errors import Permanent, Skip
 from taskflow.hosting import current_host
 
@@ -31,7 +31,7 @@ def host_context() -> Iterator[None]:
     """The host's context, for code that must not seem to have succeeded if it leaves changes uncommitted."""
     left: set[Session | Connection] = set()
     try:
-        with current_host().context():
+        with current_host().context(), counting_the_closed():
             try:
                 yield
             except (Skip, SystemExit) as ending:  # neither is a failure, and nothing is tried again
@@ -45,7 +45,7 @@ def host_context() -> Iterator[None]:
                 with suppress(SQLAlchemyError):
                     each.rollback()
             raise Permanent(
-                "It ended while the app's session had changes that were not committed, so they were dropped. "
+                "It left the app's session or connection with changes that were not committed, so they were dropped. "
                 "Commit them, or roll them back if they are not wanted."
             )
 
