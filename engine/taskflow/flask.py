@@ -13,10 +13,11 @@ from urllib.parse import urlsplit
 from flask import Flask, has_app_context
 from flask.ctx import AppContext
 from flask.globals import app_ctx
-from sqlalchemy import Engine
+from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session, scoped_session
 
 from taskflow import dashboard
+from taskflow.database.belonging import refuse_to_wait_for_the_engine
 from taskflow.database.host_engine import address_of, prepare_host_engine
 from taskflow.database.host_work import follow_transactions
 from taskflow.errors import BadInput, Refused
@@ -153,6 +154,8 @@ class TaskFlow(Host):
         settings = reader._read_settings(app.config)
         if reader.engine:
             prepare_host_engine(reader.engine)
+            if reader.engine.dialect.name == "sqlite":
+                event.listen(reader.engine, "before_cursor_execute", refuse_to_wait_for_the_engine)
         for each in binds:
             follow_transactions(each)
         return _App(self._db, reader.engine, settings, reader.under_test)

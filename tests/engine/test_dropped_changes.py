@@ -156,3 +156,15 @@ def test_temporary_table_is_no_change_to_lose(shop):
 
     assert (ending_of(report).state, count_runs()) == ("done", 2)
     assert ending_of(report_that_writes).state == "failed"
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_apps_session_does_not_wait_for_the_lock_of_the_step_around_it(shop):
+    def write(_db):
+        shop.session.add(shop.Order())
+        shop.session.commit()
+
+    def flow():
+        current_run().commit("write", write)
+
+    assert "Write through the `db` that it gives" in ending_of(flow).reason

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -13,7 +14,7 @@ from taskflow.database.host_work import bare_connections, has_changes, is_active
 from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
 from taskflow.database.pools import on_postgresql
 from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
-from taskflow.database.writes import connections_of, has_failed, has_written, took_write_lock
+from taskflow.database.writes import connections_of, file_of, has_failed, has_written, is_a_write, took_write_lock
 from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
 
@@ -66,6 +67,17 @@ def session_to_complete() -> Session | None:
     sessions = open_sessions()
     found = next(filter(has_changes, sessions), None) or current_host().open_session() or next(iter(sessions), None)
     return found if found and can_join(found) else None
+
+
+def refuse_to_wait_for_the_engine(theirs: Connection, _cursor: Any, statement: str, *_: Any) -> None:
+    """Before each statement on the host's SQLite engine. The lock's holder cannot end until that write has."""
+    if not (isinstance(own := open_transaction(), OwnSession) and is_a_write(statement)):
+        return
+    if any(each is not theirs and file_of(each) == file_of(theirs) for each in connections_of(own)):
+        raise Refused(
+            "The app's session cannot write inside transaction() or run.commit(), which holds SQLite's one write "
+            "lock. Write through the `db` that it gives."
+        )
 
 
 def _found_by_itself(what: str) -> Session | None:

@@ -82,6 +82,10 @@ def connections_of(db: Session) -> set[Connection]:
     return {each[0] for each in transaction._connections.values()} if transaction else set()
 
 
+def is_a_write(statement: str) -> bool:
+    return bool(_WRITE.match(statement))
+
+
 def has_written(connection: Connection) -> bool:
     """Whether it has writes that are neither committed nor rolled back."""
     if has_changed_rows(connection):
@@ -162,13 +166,13 @@ def _begin(connection: Connection) -> None:
 def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
     if tally := _tallies.get(connection):
         tally.follow(cursor.connection)
-        tally.tried_to_write = tally.tried_to_write or bool(_WRITE.match(statement))
+        tally.tried_to_write = tally.tried_to_write or is_a_write(statement)
 
 
 def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
     if (tally := _tallies.get(connection)) is None:
         return
-    if _WRITE.match(statement):
+    if is_a_write(statement):
         tally.add(abs(cursor.rowcount))  # -1 stands for some
     elif "temp" in statement.lower() and _TEMPORARY.search(statement):  # the first is many times quicker
         tally.made_temporary = True
