@@ -21,16 +21,16 @@ from taskflow import broker
 from taskflow.keys import generate_key
 from taskflow.schedule import schedule
 from tests.support.browser import log_in_as, running_chromium, served_app
-from tests.support.forking import ForkServer, Popen
-from tests.support.lazy_routes import compile_builders_on_first_use
+from tests.support.forking import EngineForkServer, ForkServer, Popen
 from tests.support.mail_server import MailServer
 from tests.support.ordering import in_order
 from tests.support.parts import Parts
 from tests.support.people import person
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
+from tests.support.reuse import spare_repeated_work
 from tests.support.servers import Postgres, Redis, need, postgres_folder
-from tests.support.site import STARTUP, Site, configure
+from tests.support.site import ROOT, STARTUP, Site, configure
 from tests.support.tls_proxy import TlsProxy
 from tests.support.waiting import free_port
 from workers.loading import load
@@ -39,7 +39,7 @@ KEY = generate_key()
 #: A pytest that a test starts would spend longer loading these than testing.
 UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
 gc.set_threshold(50_000)  # as in the processes that tests start
-compile_builders_on_first_use()
+spare_repeated_work()
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -180,9 +180,11 @@ def fork_server(request):
     if request.config.getoption("cold_starts") or sys.platform != "linux":
         yield
         return
-    Popen.server = ForkServer(Site().environment() | {"PYTHONPATH": str(STARTUP)})
+    env = Site().environment() | {"PYTHONPATH": str(STARTUP)}
+    Popen.servers = [EngineForkServer(env, {ROOT, STARTUP}), ForkServer(env)]
     yield
-    Popen.server.close()
+    for server in Popen.servers:
+        server.close()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import types
+from functools import cache
 from pathlib import Path
 
 #: None of TaskFlow's own, and none that reads the working folder or a setting as it loads, as gunicorn does.
@@ -17,7 +18,16 @@ LIBRARIES = """
     alembic.command apiflask argon2 click cryptography.fernet dotenv dramatiq.cli email_validator flask jinja2 jwt
     pendulum psutil psycopg pydantic.main pydantic.fields pydantic.type_adapter pydantic.types redis rich.table smtplib
     sqlalchemy.dialects.postgresql sqlalchemy.dialects.sqlite sqlalchemy.orm sqlite3 urllib.request xlsxwriter
+    alembic.config cronsim cryptography.hazmat.primitives.ciphers.aead email.policy encodings.idna gzip
 """
+
+
+def import_engine():
+    """Importing it reads no setting, and it is made to be forked. It is half of what a command's start still costs."""
+    importlib.import_module("taskflow.cli.main")
+    current = sys.modules["taskflow.hosting.current"]
+    current._installed = cache(current._installed)
+    current._installed()
 
 
 def serve(requests):
@@ -87,6 +97,8 @@ def execute(program, *words):
 if __name__ == "__main__":
     for name in LIBRARIES.split():
         importlib.import_module(name)
+    if "--engine" in sys.argv:
+        import_engine()
     gc.collect()
     gc.freeze()
     with socket.socket(fileno=os.dup(0)) as connection:
