@@ -31,6 +31,7 @@ from tests.support.proxy import Proxy
 from tests.support.reuse import spare_repeated_work
 from tests.support.servers import Postgres, Redis, need, postgres_folder
 from tests.support.site import ROOT, STARTUP, Site, configure
+from tests.support.spared_keepers import spare_keepers
 from tests.support.tls_proxy import TlsProxy
 from tests.support.waiting import free_port
 from workers.loading import load
@@ -40,6 +41,7 @@ KEY = generate_key()
 UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
 gc.set_threshold(50_000)  # as in the processes that tests start
 spare_repeated_work()
+spare_keepers()
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -1,0 +1,31 @@
+"""A run in its caller starts a keeper, which is a new Python that a quick job does not outlast.
+
+In the tests' own process, only a run by hand gets one. The processes that tests start are left as they are.
+"""
+
+from types import SimpleNamespace
+
+from taskflow.execution import inline
+from taskflow.hosting import current_host
+from taskflow.keeper.handle import Keeper
+from taskflow.ledger.leases import Lease
+
+
+class _Keeper(Keeper):
+    def is_connected(self, wait=0):
+        if isinstance(self._process, SimpleNamespace):
+            super()._start()
+        return super().is_connected(wait)
+
+    def _start(self):
+        self._process = SimpleNamespace(poll=lambda: None, kill=lambda: None, wait=lambda: None)
+
+
+class _Lease(Lease):
+    def keepers_orders(self, *, may_kill):
+        """Those for an app's own engine are still written, since each way of connecting is a case for them."""
+        return super().keepers_orders(may_kill=may_kill) if may_kill or current_host().engine else {}
+
+
+def spare_keepers():
+    inline.Keeper, inline.Lease = _Keeper, _Lease
