@@ -20,6 +20,8 @@ _FLAGS = (
     "--disable-background-networking --disable-component-update --disable-extensions --remote-debugging-port=0 "
     "--no-proxy-server --hide-scrollbars --disable-back-forward-cache"
 )
+#: Each new window would load pages for an address bar that nobody sees, and start a process for a next tab.
+_UNUSED = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,SpareRendererForSitePerProcess"
 expect.set_options(timeout=30_000)
 
 
@@ -28,7 +30,7 @@ def running_chromium(folder):
     """Yields the address to drive it at."""
     program = need("Chromium", shutil.which("chromium") or shutil.which("chromium-browser"))
     only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
-    command = [program, *_FLAGS.split(), only_loopback, f"--user-data-dir={folder}"]
+    command = [program, *_FLAGS.split(), f"--disable-features={_UNUSED}", only_loopback, f"--user-data-dir={folder}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             announced = folder / "DevToolsActivePort"
