@@ -74,6 +74,11 @@ SHOP = {
         ship.dispatch("one")
         ship.using(queue="slow").dispatch(order=1)
     """,
+    # A job's signature depends on none of these, and reading them is most of mypy's work.
+    "mypy.ini": """
+        [mypy-alembic.*,cryptography.*,flask.*,flask_sqlalchemy.*,psycopg.*,pydantic.*,redis.*,rich.*,sqlalchemy.*]
+        follow_imports = skip
+    """,
     "test_shop.py": """
         from shop.app import app
         from shop.jobs import ship
@@ -125,7 +130,8 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
     sh("python order.py rollback && python order.py commit")
     assert [each["job"] for each in json.loads(sh("taskflow runs:list --json"))] == ["orders:ship"]
     daemons = [site.start("sh", "-c", f"exec {line}", **variables) for line in (f"{work} -p 1", beat)]
-    wait_for(lambda: '"done"' in sh("taskflow runs:list --schedule count --json"), what="the entry has run")
+    wait_for(lambda: "schedule:call" in daemons[0].log, what="the entry has run")  # asking by command is costly
+    wait_for(lambda: '"done"' in sh("taskflow runs:list --schedule count --json"))
     assert sh("python order.py list").splitlines()[0] == "[True] 403"
     for daemon in daemons:
         daemon.signal_group(signal.SIGTERM)

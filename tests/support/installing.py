@@ -4,9 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+from importlib.util import cache_from_source
+from pathlib import Path
 
 from tests.support.servers import need
-from tests.support.site import ROOT
+from tests.support.site import ROOT, STARTUP
 
 
 def uv(*words, cwd, **variables):
@@ -30,4 +33,17 @@ def install(folder, source, *, part="", also=()):
         uv("export", "--frozen", "--no-hashes", "--no-emit-project", "--output-file", folder / "locked.txt", cwd=ROOT)
         wanted += ["--constraints", folder / "locked.txt"]
     uv("pip", "install", "--python", "venv", *wanted, *also, cwd=folder)
+    [packages] = folder.glob("venv/lib/*/site-packages")
+    _lend_bytecode(packages)
+    shutil.copy(STARTUP / "sitecustomize.py", packages)
     return folder / "venv/bin"
+
+
+def _lend_bytecode(packages):
+    """uv links most libraries to the very files that this environment has compiled. That is slower than installing."""
+    ours = Path(sysconfig.get_path("purelib"))
+    for source in list(packages.rglob("*.py")):
+        twin = ours / source.relative_to(packages)
+        if (compiled := Path(cache_from_source(twin))).exists() and twin.exists() and source.samefile(twin):
+            (copy := Path(cache_from_source(source))).parent.mkdir(exist_ok=True)
+            shutil.copyfile(compiled, copy)
