@@ -1,9 +1,7 @@
 """The released versions, taken from this repository's history, for tests of what they stored."""
 
-import atexit
 import io
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -23,11 +21,20 @@ _START = "from shared.migrations import migrate\nfrom workers.loading import loa
 
 @cache
 def release_folder(commit=FIRST):
-    """Its source. The tests of a process share it, so that it is compiled once."""
-    atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp(prefix="taskflow-release-")))
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    """Its source. All processes share it, so that it is compiled once. It appears whole or not at all."""
+    if not (folder := ROOT / ".pytest_cache/releases" / commit).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as aside,
+            tarfile.open(fileobj=io.BytesIO(archive)) as files,
+        ):
+            files.extractall(unpacked := Path(aside, commit), filter="data")
+            try:
+                unpacked.rename(folder)
+            except OSError:
+                if not folder.exists():  # else another process was quicker
+                    raise
     return folder
 
 
