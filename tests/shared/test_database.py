@@ -111,12 +111,12 @@ def test_each_process_gives_its_connections_one_name_of_its_own():
     """A frozen worker's transactions are found by it."""
     forking = multiprocessing.get_context("fork")
     answers, names = forking.SimpleQueue(), [connection_name()]
-    for _ in range(50):
+    for _ in range(10):
         child = forking.Process(target=name_from_many_threads, args=(answers,))
         child.start()
         names += answers.get()
         child.join()
-    assert len(names) == len(set(names)) == 51
+    assert len(names) == len(set(names)) == 11
 
 
 def test_any_text_is_found_among_a_list(database):

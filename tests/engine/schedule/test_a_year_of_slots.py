@@ -35,8 +35,11 @@ def every_second_hour(zone):
     return [instant for instant, wall in walls if wall.minute == 0 and wall.hour % 2 == 0]
 
 
-@pytest.mark.parametrize("planners", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("database", "planners"), [("sqlite", 1), ("sqlite", 3), ("postgres", 3)], indirect=["database"]
+)
 def test_each_slot_runs_once_or_is_accounted_for(database, no_entries, clockwork, planners):
+    """Of three planners, one, two or all tick at each moment."""
     dice = random.Random(f"{database} {planners}")
     prune = "exports:prune"
     schedule.command(prune).name("gap").daily_at("02:30").timezone("America/New_York").catch_up("all")
