@@ -1,5 +1,6 @@
 import pytest
 
+from taskflow.database import on_postgresql
 from tests.support.people import bearer, client, person, task
 
 
@@ -11,6 +12,8 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_document(either_site
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = ["schemathesis", "run", f"{api.base_url}/openapi.json", "--checks", checks, "--seed", 1, "--no-color"]
     command += ["--max-examples", 12, "--generation-database", "none", "--phases", "coverage,fuzzing"]
+    # A request that breaks the document is refused by the same code on both.
+    command += ["--mode", "all" if on_postgresql() else "positive"]
     changes_a_user = ["--include-method", "PATCH", "--exclude-path-regex", "tasks|export"]
     logs_out = ["--include-path", "/api/v1/auth/logout"]
     # Those routes go apart, since they can end the token.
