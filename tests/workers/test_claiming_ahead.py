@@ -50,7 +50,7 @@ def stand_still(monkeypatch):
     """Call it to have more time pass than a run is held for, as when a job has the GIL."""
     stalls = []
     stalled = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(stalls))
-    for module in ("worker.ahead", "worker.consumer", "keeper.shelf", "jobs.attempt", "jobs.workflow.replay"):
+    for module in ("worker.ahead", "worker.consumer", "keeper.shelf", "jobs.attempt", "jobs.workflow.journal"):
         monkeypatch.setattr(f"taskflow.{module}.time", stalled)
     return lambda *_: stalls.append(2000)
 
@@ -352,7 +352,7 @@ def test_run_that_the_keeper_handed_back_and_that_is_claimed_again_runs_once(
 def test_first_step_trusts_its_claim_unless_the_process_stood_still_meanwhile(
     parts, stand_still, monkeypatch, was_frozen
 ):
-    for limit in ("worker.consumer.ROUND_SECONDS", "jobs.workflow.replay.OWNED_SECONDS"):
+    for limit in ("worker.consumer.ROUND_SECONDS", "jobs.workflow.journal.OWNED_SECONDS"):
         monkeypatch.setattr(f"taskflow.{limit}", 1000)
     if was_frozen:
         monkeypatch.setattr("taskflow.worker.consumer.note_starts", stand_still)
