@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from sqlalchemy import event
 from sqlalchemy.orm import Session
 
-from taskflow.database.commit_actions import OwnSession
-from taskflow.database.listening import listen_once
 from taskflow.errors import Permanent
 
 #: Each is told of a refusal before it is raised, and may raise something else. A job's attempt is stopped from here.
@@ -18,8 +16,6 @@ _REFUSED = "taskflow.refused_commits"
 @contextmanager
 def refusing_commits(db: Session) -> Iterator[None]:
     """A block that catches the refusal fails all the same, since its code takes its writes for committed or lost."""
-    if not isinstance(db, OwnSession):
-        listen_once(db, "before_commit", _refuse, insert=True)  # ahead of the app's own, which may have effects
     refused: list[BaseException] = []
     outer, db.info[_REFUSED] = db.info.get(_REFUSED), refused
     try:
@@ -30,6 +26,7 @@ def refusing_commits(db: Session) -> Iterator[None]:
         raise refused[0]
 
 
+@event.listens_for(Session, "before_commit", insert=True)  # ahead of the others, which may have effects
 def _refuse(db: Session) -> None:
     if (refused := db.info.get(_REFUSED)) is None or db.in_nested_transaction():
         return
@@ -44,6 +41,3 @@ def _refuse(db: Session) -> None:
     except BaseException as raised:
         refused.append(raised)
         raise
-
-
-event.listen(OwnSession, "before_commit", _refuse)
