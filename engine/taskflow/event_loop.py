@@ -34,6 +34,10 @@ class Timer:
     package: str
     callback: Callable[..., object]
 
+    @property
+    def is_a_sleep(self) -> bool:
+        return getattr(self.callback, "__name__", "") == "_set_result_unless_cancelled"
+
     def __call__(self, *args: object) -> None:
         self.owner.fired += 1
         self.callback(*args)

@@ -174,11 +174,14 @@ def test_of_two_waits_that_are_over_when_a_worker_comes_the_earlier_wins(databas
     assert result_of(run_id, timeout=0) == ["part"]
 
 
-def test_step_after_slow_work_beside_a_wait_is_not_held_back_by_it(shop):
+@pytest.mark.parametrize("slow", [lambda: asyncio.to_thread(time.sleep, 0.1), lambda: asyncio.sleep(0.1)])
+def test_step_after_slow_work_beside_a_wait_is_not_held_back_by_it(shop, monkeypatch, slow):
+    monkeypatch.setattr("taskflow.jobs.workflow.sequencer.TIMER_SECONDS", 0)
+
     @job("flow")
     async def flow():
         answer = asyncio.create_task(current_run().wait_for("approved"))
-        await asyncio.to_thread(time.sleep, 0.1)
+        await slow()
         await current_run().step("ask", shop.do, "ask")
         return await answer
 

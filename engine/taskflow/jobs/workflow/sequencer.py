@@ -4,66 +4,31 @@ After each end, the workflow's tasks run until they all wait again. When only wa
 """
 
 import asyncio
-import math
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
-from taskflow import clock
 from taskflow.errors import Interrupted, Permanent, Suspended
-from taskflow.event_loop import awaits_the_world, has_work, pending_timers, scope, unseen
+from taskflow.event_loop import scope, unseen
 from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.flights import TICK_SECONDS, Flight, State
 from taskflow.jobs.workflow.replay import INTERRUPTED, Replay
-from taskflow.jobs.workflow.step import CALLS, Pending
+from taskflow.jobs.workflow.step import CALLS
+from taskflow.jobs.workflow.surroundings import Surroundings
 from taskflow.ledger.workflow_tables import Kind
 
-#: While other steps run, a wait is looked at this often.
-POLL_SECONDS = 0.25
-#: A pass that has only waits left stays this long for its own `asyncio.sleep`.
+#: A pass that has only waits left stays this long for a timeout of asyncio's, which may be about to fire.
 TIMER_SECONDS = 2
-#: It stays this long for what its code awaits outside steps. So does a recorded step, for what came before it.
+#: It stays this long for whatever else its code awaits outside steps. So does a recorded step, for those before it.
 PATIENCE_SECONDS = 30
-_TICK_SECONDS = 0.01
-#: A task that spins on `sleep(0)` never waits.
-_MAX_SPINS = 1000
-
-
-class State(Enum):
-    NEW = auto()
-    BUSY = auto()
-    PARKED = auto()
-    ENDED = auto()
-
-
-@dataclass(eq=False)
-class Flight:
-    action: Action
-    task: asyncio.Task[Any] | None
-    #: How many of the workflow's timers had fired as it began.
-    fired: int
-    began: float = field(default_factory=time.monotonic)
-    state: State = State.BUSY
-    since: float = 0
-    pending: Pending | None = None
-    turn: asyncio.Future[None] | None = None
-
-    @property
-    def position(self) -> int | None:
-        """The one that an earlier pass recorded."""
-        step = self.action.step
-        return step.recorded.position if step.is_replayed and step.recorded else None
 
 
 class Sequencer:
     def __init__(self, replay: Replay, package: str) -> None:
-        """`package` is that of the workflow's code. Timers that libraries set are none of its business."""
         self.loop = asyncio.get_running_loop()
-        self._replay, self._package = replay, package
-        self._scope = own if (own := scope.get()) and own.root and own.root.get_loop() is self.loop else None
+        self._replay, self._code = replay, Surroundings(package)
         self._flights: list[Flight] = []
         self._news = asyncio.Event()
         self._driver: asyncio.Task[None] | None = None
@@ -75,7 +40,7 @@ class Sequencer:
 
     async def take(self, action: Action) -> Any:
         step = action.step
-        self._flights.append(flight := Flight(action, asyncio.current_task(), self._fired()))
+        self._flights.append(flight := Flight(action, asyncio.current_task(), self._code.timers_fired))
         if not self._driver or self._driver.done():
             self._driver = self.loop.create_task(self._drive())
         try:
@@ -87,7 +52,7 @@ class Sequencer:
                 raise
         except asyncio.CancelledError:
             if not (self._replay.stopped or self._closing):
-                step.timers = self._fired() - flight.fired
+                step.timers = self._code.timers_fired - flight.fired
                 action.cancel()
             raise
         finally:
@@ -107,7 +72,7 @@ class Sequencer:
         closed = threading.Event()
         if self.loop.is_running():
             self.loop.call_soon_threadsafe(self._close, set(Kind) if has_returned else {Kind.UNDO}, closed)
-        while self.loop.is_running() and not closed.wait(_TICK_SECONDS):  # in short waits, which can be interrupted
+        while self.loop.is_running() and not closed.wait(TICK_SECONDS):  # in short waits, which can be interrupted
             pass
 
     def abandon(self) -> None:
@@ -123,7 +88,7 @@ class Sequencer:
                 await self._wait(flight, State.PARKED)
         await self._wait(flight, State.ENDED)
         self._refuse_another_order(flight)
-        action.step.timers = self._fired() - flight.fired
+        action.step.timers = self._code.timers_fired - flight.fired
         value = action.finish()
         if self._replay.one_step_a_pass and not self._in(State.BUSY, State.ENDED)[1:]:
             self._replay.start_again_if_due()
@@ -150,14 +115,11 @@ class Sequencer:
     async def _drive(self) -> None:
         scope.set(None)
         while self._flights:
-            for _ in range(_MAX_SPINS):
-                await asyncio.sleep(0)
-                if not has_work(self.loop, self._scope):
-                    break
+            await self._code.settle()
             self._news.clear()
             rest: float | None = 0
             with suppress(Suspended, Interrupted):
-                if self._replay.stopped or self._closing or not self._is_running():
+                if self._replay.stopped or self._closing or self._code.has_ended:
                     rest = self._wind_down()
                 elif self._flights:
                     with self._replay:
@@ -179,15 +141,16 @@ class Sequencer:
             await asyncio.to_thread(_prepare, new)  # so that they start in the order of the code
             return self._let_go(new)
         if first or new:
-            return _TICK_SECONDS
+            return TICK_SECONDS
         if ended := self._next_to_end():
             return self._let_go([ended])
         parked = self._in(State.PARKED)
-        timers, waited = self._has_timers(), time.monotonic() - self._moved_at
-        if len(parked) < len(self._flights) or (timers and waited < TIMER_SECONDS):
+        timers, waited = self._code.timers(), time.monotonic() - self._moved_at
+        patience = PATIENCE_SECONDS if all(each.is_a_sleep for each in timers) else TIMER_SECONDS
+        if len(parked) < len(self._flights) or (timers and waited < patience):
             return self._poll(parked, None)
         if waited < PATIENCE_SECONDS and self._awaits_the_world():
-            return self._poll(parked, _TICK_SECONDS)
+            return self._poll(parked, TICK_SECONDS)
         pending = [each.pending for each in parked if each.pending]
         if timers:
             raise Permanent(
@@ -200,9 +163,9 @@ class Sequencer:
         return 0
 
     def _poll(self, parked: list[Flight], most: float | None) -> float | None:
-        if due := [each for each in parked if _seconds_to_rest(each) <= 0]:
+        if due := [each for each in parked if each.seconds_to_rest() <= 0]:
             return self._let_go(due, is_a_move=False)
-        return min([*map(_seconds_to_rest, parked), *filter(None, [most])], default=None)
+        return min([*map(Flight.seconds_to_rest, parked), *filter(None, [most])], default=None)
 
     def _is_due(self, flight: Flight) -> bool:
         """Whether all has happened again that came before this recorded step's end, or is not going to."""
@@ -211,11 +174,11 @@ class Sequencer:
         if recorded.position > self._replay.latest + 1:
             unreached = (each.position for each in self._replay.records.unreached.values())
             missing = {each for each in unreached if each and each < recorded.position} - self._given_up_on
-        lacks_timers = self._fired() - flight.fired < recorded.timers
+        lacks_timers = self._code.timers_fired - flight.fired < recorded.timers
         if not (recorded.cancelled or missing or lacks_timers):
             return True
         waited, took = time.monotonic() - self._moved_at, (recorded.finished_at - recorded.started_at).total_seconds()
-        if self._has_timers() and (
+        if self._code.timers() and (
             recorded.cancelled or waited < took + (PATIENCE_SECONDS if missing else TIMER_SECONDS)
         ):
             return False
@@ -230,18 +193,12 @@ class Sequencer:
         records = self._replay.records
         if not (records.unreached and any(records.predecessor_of(each.action.step) for each in new)):
             return False
-        return time.monotonic() - self._moved_at < PATIENCE_SECONDS and (self._has_timers() or self._awaits_the_world())
-
-    def _has_timers(self) -> bool:
-        return any(each.package in (self._package, "asyncio") for each in pending_timers(self.loop, self._scope))
+        return time.monotonic() - self._moved_at < PATIENCE_SECONDS and bool(
+            self._code.timers() or self._awaits_the_world()
+        )
 
     def _awaits_the_world(self) -> bool:
-        """Outside steps. On a loop of the job's own, that cannot be told."""
-        if not self._scope:
-            return False
-        tasks = {self._scope.root, *(task for task, package in self._scope.tasks.items() if package == self._package)}
-        tasks -= {each.task for each in self._flights}
-        return any(awaits_the_world(each, self._package) for each in tasks if each and not each.done())
+        return self._code.awaits_the_world(besides=(each.task for each in self._flights))
 
     def _next_to_end(self) -> Flight | None:
         """A step that is recording its end, or looking whether its wait is over, may have ended first."""
@@ -249,11 +206,11 @@ class Sequencer:
         if any(each.action.step.kind not in CALLS for each in busy):
             return None
         ended = [*self._in(State.ENDED), *(each for each in busy if each.action.ended_at)]
-        first = min(ended, key=_order, default=None)
+        first = min(ended, key=Flight.order, default=None)
         return first if first and first.state is State.ENDED else None
 
     def _wind_down(self) -> float | None:
-        root = self._root()
+        root = self._code.root
         if root and root.done() and not self._closing:
             return None  # `close` is on its way
         may_start = self._closing[0] if self._closing and not self._replay.stopped else set()
@@ -262,12 +219,12 @@ class Sequencer:
         # A branch beside the one that has raised gets as far as the undo for a step that has had its effect.
         succeeded = [each for each in self._in(State.ENDED) if each.action.has_succeeded()]
         if succeeded and may_start == {Kind.UNDO}:
-            return self._let_go([min(succeeded, key=lambda each: (each.position or math.inf, _order(each)))])
+            return self._let_go([min(succeeded, key=Flight.order)])
         if self._in(State.BUSY) and self._replay.stopped is not INTERRUPTED:
             return None
         if self._closing or self._in(State.BUSY):
             self._cancel(self._flights)
-            return _TICK_SECONDS
+            return TICK_SECONDS
         if root and not root.cancelling() and root not in [each.task for each in self._flights]:
             root.cancel()  # first, or `asyncio.wait` and its like would go on as if these steps had ended
         else:
@@ -285,7 +242,7 @@ class Sequencer:
             closed.set()
 
     def _cancel(self, flights: Iterable[Flight]) -> None:
-        for task in (self._root(), *(each.task for each in flights)):
+        for task in (self._code.root, *(each.task for each in flights)):
             if task:
                 task.cancel()
 
@@ -305,33 +262,7 @@ class Sequencer:
     def _in(self, *states: State) -> list[Flight]:
         return [each for each in self._flights if each.state in states]
 
-    def _root(self) -> asyncio.Task[Any] | None:
-        return self._scope.root if self._scope else None
-
-    def _is_running(self) -> bool:
-        root = self._root()
-        return not (root and root.done())
-
-    def _fired(self) -> int:
-        return self._scope.fired if self._scope else 0
-
 
 def _prepare(flights: list[Flight]) -> None:
     for flight in flights:
         flight.action.prepare()
-
-
-def _order(flight: Flight) -> tuple[float, float]:
-    step = flight.action.step
-    ended_at = flight.action.ended_at or (step.recorded and step.recorded.finished_at)
-    return step.position or math.inf, ended_at.timestamp() if ended_at else 0
-
-
-def _seconds_to_rest(flight: Flight) -> float:
-    until = flight.pending and flight.pending.until
-    left = (
-        max((until - clock.now()).total_seconds() + time.monotonic() - flight.since, _TICK_SECONDS)
-        if until
-        else math.inf
-    )
-    return flight.since + min(POLL_SECONDS, left) - time.monotonic()
