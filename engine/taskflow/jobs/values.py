@@ -5,7 +5,7 @@ import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
 import dramatiq
@@ -35,8 +35,8 @@ class ValueType:
         """
         if value is None:
             return None
-        if self._is_simple(value):
-            return json.dumps({"value": value}, separators=(",", ":"))
+        if self.is_simple(value):
+            return f'{{"value":{json.dumps(value)}}}'
         try:
             given = {"value": list(value) if isinstance(value, Iterator) else value}
             checked = self._codec.adapter.validate_python(given)
@@ -65,7 +65,8 @@ class ValueType:
         value = self.load(stored)
         return in_stored_order(value, untyped(stored)) if stored and "[" in stored else value
 
-    def _is_simple(self, value: Any) -> bool:
+    def is_simple(self, value: Any) -> bool:
+        """Whether its stored form is known to be the value itself."""
         kind = type(value)
         small = kind is bool or (kind is int and value.bit_length() < 64)
         plain = small or (kind is str and len(value) < _SHORT and value.isascii())
@@ -109,7 +110,7 @@ def returned_by(function: Callable[..., Any]) -> ValueType:
 def return_annotation(function: Callable[..., Any]) -> Any:
     """Only that one is resolved, since the parameters' may exist for the type checker alone."""
     inner = callee_of(function)
-    declared = getattr(inner, "__annotations__", {}).get("return", Any) if inspect.isroutine(inner) else Any
+    declared = Any if isinstance(inner, type) else getattr(inner, "__annotations__", {}).get("return", Any)
     if type(declared) is type or declared is Any:
         return declared
     holder = SimpleNamespace(__annotations__={"return": declared})
@@ -119,6 +120,8 @@ def return_annotation(function: Callable[..., Any]) -> Any:
 
 def callee_of(function: Any) -> Any:
     """The function or the class that calling this comes down to."""
+    if type(function) is FunctionType and not function.__dict__:
+        return function
     function = inspect.unwrap(function)
     if isinstance(function, partial | dramatiq.Actor):
         return callee_of(function.func if isinstance(function, partial) else function.fn)

@@ -37,7 +37,9 @@ class Arguments:
         self._own = self.given = _by_name(function, callee, args) | kwargs
         self._cells: dict[str, CellType] = {}
         owner = getattr(function, "__self__", None)
-        if "<" not in self.callee and owner is None and all(map(is_a_value, self._own.values())):
+        #: False for a plain function of plain values, which spares most steps the rest.
+        self.may_change = "<" in self.callee or owner is not None or not all(map(is_a_value, self._own.values()))
+        if not self.may_change:
             return
         frames = list(_frames_of_the_job(caller))
         outside = {id(each) for each in _outside(frames, job) if not is_a_value(each)}

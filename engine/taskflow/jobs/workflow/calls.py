@@ -62,6 +62,8 @@ class Call(Action):
         self._watched, self._released = arguments.values, replay.latest
         self._secrets: str | None = None
         self._may_start = False
+        #: A value that this pass has stored, and need not read back.
+        self._known: dict[str | None, Any] = {}
         with self.reading() if step.is_replayed else storing(step.name):  # before the function has had its effect
             self._type = returned_by(function)
 
@@ -109,6 +111,8 @@ class Call(Action):
                 f"The step {name!r} has run, but its value {unseal(recorded.error)}. Once the code is mended, "
                 f"`taskflow queue:retry {recorded.run_id} --from` with its name calls it again."
             )
+        if recorded.value in self._known:
+            return self._known[recorded.value]
         if not recorded.raised:
             with self.reading():
                 return self._type.replay(recorded.value and unseal(recorded.value))
@@ -164,12 +168,14 @@ class Call(Action):
         self.journal.record_call(self.step, took, secrets=self._secrets, position=position, **columns)
 
     def stored(self, value: Any) -> str | None:
-        return (stored := self._type.dump(value)) and seal(stored)
+        sealed = (stored := self._type.dump(value)) and seal(stored)
+        self._known = {sealed: value} if self._type.is_simple(value) else {}
+        return sealed
 
     def changed_argument(self) -> str | None:
         """The rest of a sentence about its value. A later pass would lack the change."""
         # If the workflow has gone on from another step meanwhile, the change may be its own.
-        if (before := self._before) and self._released == self.replay.latest:
+        if self._arguments.may_change and (before := self._before) and self._released == self.replay.latest:
             for name, now in fingerprints(self._watched()).items():
                 if before.get(name, now) != now:
                     return (
