@@ -14,11 +14,10 @@ from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.keys import Undecryptable, unseal
-from taskflow.ledger.claims import Claim, Ending, Outcome, Report
+from taskflow.ledger.claims import Ending, Outcome, Report
 from taskflow.ledger.tables import Cause
 from taskflow.logs import log_context
 from taskflow.masking import masked
-from taskflow.run_secrets import secrets_in_sealed
 from taskflow.tracing import trace_attempt
 
 MAX_TRACEBACK = 32_000
@@ -67,7 +66,7 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
         with ids, host_context(), captured(attempt.output):
             attempt.perform(body)
     except BaseException as error:
-        outcome = _outcome_of(error, claim)
+        outcome = _outcome_of(error, attempt)
         if attempt.fails_for_good:
             outcome = replace(outcome, ending=Ending.PERMANENT)
         if attempt.stored and outcome.traceback:
@@ -87,12 +86,12 @@ def _done_with(value: object, signature: Signature) -> Outcome:
         return Outcome(Ending.DONE, "Its result was not kept", f"It {error}.", cause=Cause.NO_RESULT)
 
 
-def _outcome_of(error: BaseException, claim: Claim) -> Outcome:
+def _outcome_of(error: BaseException, attempt: Attempt) -> Outcome:
     match error:
         case Skip():
-            return Outcome(Ending.SKIPPED, _reason(error, claim) or "The job skipped itself.")
+            return Outcome(Ending.SKIPPED, _reason(error, attempt) or "The job skipped itself.")
         case Postpone():
-            return Outcome(Ending.HANDED_BACK, f"Postponed: {_reason(error, claim)}", delay=error.seconds)
+            return Outcome(Ending.HANDED_BACK, f"Postponed: {_reason(error, attempt)}", delay=error.seconds)
         case Undecryptable():
             return Outcome(Ending.PERMANENT, str(error))
         case Suspended(args=[Outcome() as outcome]):
@@ -109,8 +108,8 @@ def _outcome_of(error: BaseException, claim: Claim) -> Outcome:
     return Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
 
 
-def _reason(error: BaseException, claim: Claim) -> str:
+def _reason(error: BaseException, attempt: Attempt) -> str:
     """It is stored and logged in clear, so it is masked first."""
     # As in a traceback, which survives a `__str__` that raises.
     text = str(traceback.TracebackException(type(error), error, None, compact=True))
-    return str(masked(text, secrets_in_sealed(claim.arguments)))
+    return str(masked(text, attempt.secrets()))

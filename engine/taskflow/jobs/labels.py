@@ -1,16 +1,13 @@
 """A run's tags and its `unique` or `debounce` key. Their stored form depends on which secrets the run has."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from taskflow import options
 from taskflow.concealing import concealed, digest_keys, holds_a_secret, stored_tag
 from taskflow.jobs.attempt import running_attempt
 from taskflow.jobs.key_text import key_text
-from taskflow.keys import Undecryptable, unseal
 from taskflow.logs import printable
 from taskflow.masking import secrets_among
 from taskflow.stored_values import secrets_in
@@ -46,15 +43,7 @@ class Labels:
         # The one has the defaults. The other knows a plain text that was given for a parameter of a secret type.
         secrets = secrets_among(arguments) + secrets_in(dumped)
         if dispatcher := running_attempt():
-            secrets += _secrets_of_run(dispatcher.claim.arguments)
+            secrets += dispatcher.secrets()
         tags = [*(printable(f"{name}:{key_text(arguments[name])}") for name in tagged), *self.tags]
         stored = tuple(stored_tag(tag, secrets)[: options.MAX_KEY] for tag in tags)
         return {"tags": stored, **(self.key.fields(secrets) if self.key else {})}
-
-
-@lru_cache(maxsize=16)
-def _secrets_of_run(sealed: str) -> list[str]:
-    """A job may dispatch a million runs."""
-    with suppress(Undecryptable, ValueError):
-        return secrets_in(unseal(sealed))
-    return []

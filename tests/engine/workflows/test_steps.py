@@ -3,15 +3,17 @@ from contextlib import suppress
 from datetime import date
 
 import pytest
+from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from shared.storage import storage
-from taskflow import current_run, job, result_of, send_signal
+from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import current_host
 from taskflow.jobs.workflow import journal
+from taskflow.ledger.tables import runs, tags
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
 from taskflow.step_history import steps_of
@@ -323,3 +325,24 @@ def test_entrys_hook_and_file_get_the_output_of_every_pass(no_entries, ledger):
     trigger("flow")
     ledger.advance(seconds=6)
     assert got == [storage().read("flow.log").decode()] == ["before\nafter\n"]
+
+
+def test_secret_that_a_step_or_a_signal_gives_is_stored_in_no_tag_key_or_reason():
+    child = job("child")(lambda: None)
+
+    @job("flow")
+    def flow():
+        token = current_run().step("log in", lambda: {"access_token": "hunter22"})["access_token"]
+        child.using(tags=[f"t:{token}"], unique=f"k-{token}").dispatch()
+        raise Skip(f"{current_run().wait_for('code')['pin']} is wrong")
+
+    send_signal(run_id := flow.dispatch(), "code", {"pin": "48151623"})
+    run_in_caller(run_id)
+    with reading() as db:
+        stored = str([db.execute(select(table)).all() for table in (runs, tags)])
+    assert [each in stored for each in ("hunter22", "48151623", "*** is wrong", "t:secret")] == [
+        False,
+        False,
+        True,
+        True,
+    ]

@@ -17,6 +17,7 @@ from taskflow.jobs.workflow.sequencer import Sequencer
 from taskflow.jobs.workflow.step import CALLS, Step
 from taskflow.ledger.claims import Claim, Outcome
 from taskflow.ledger.workflow_tables import Kind
+from taskflow.run_secrets import secrets_in_sealed
 
 
 class Passes:
@@ -34,6 +35,7 @@ class Passes:
     # Made at the first step, so that other jobs pay nothing.
     _pass: Replay | None = None
     _sequencer: Sequencer | None = None
+    _secrets: list[str] | None = None
     _coroutines: dict[Step, Coroutine[Any, Any, Any]]
 
     def refuse_to_finish_early(self) -> None:
@@ -94,6 +96,15 @@ class Passes:
     @property
     def has_undos(self) -> bool:
         return bool(self._pass and any(step.kind == Kind.UNDO for step in self._pass.reached.copy().values()))
+
+    def secrets(self) -> list[str]:
+        """Those of its arguments, and of what its steps and signals have given so far."""
+        if self._secrets is None:
+            self._secrets = secrets_in_sealed(self.claim.arguments)
+        with suppress(IndexError):
+            while self._pass and (step := self._pass.unsearched.popleft()):
+                self._secrets += secrets_in_sealed(step.recorded.value if step.recorded else None, name=step.name)
+        return self._secrets
 
     def _replay(self) -> Replay:
         if self._pass is None:

@@ -5,6 +5,7 @@ code raised, and how a part ended. All else that is raised inside `with replay:`
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -53,6 +54,8 @@ class Replay:
         self.deadlines: dict[Step, tuple[float, Callable[[], Outcome]]] = {}
         #: The signals that a `wait_for_any` has given.
         self.signals_taken: set[str] = set()
+        #: The steps that have ended, until their values have been searched for secrets.
+        self.unsearched: deque[Step] = deque()
         self.one_step_a_pass = one_step_a_pass
         self._has_news = False
         #: The position of the last step whose end the workflow has seen.
@@ -121,6 +124,7 @@ class Replay:
     def release(self, step: Step) -> None:
         """The workflow is about to learn how the step ended."""
         self.under_way.discard(step)
+        self.unsearched.append(step)
         recorded: Any = step.recorded
         if step.is_replayed and recorded.position and recorded.cancelled == step.cancelled:
             self.latest = max(self.latest, recorded.position)
