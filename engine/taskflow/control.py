@@ -59,6 +59,7 @@ Action = Callable[[Session, int], None]
 Results = Iterator[Refused | None]
 #: A gather whose failures the workflow has not survived.
 _FAILS_ITS_RUN = (OPEN & ~steps.c.allows_failures) | steps.c.to_blame
+_IS_A_PART = runs.c.step_id.is_not(None) & runs.c.parent_id.is_not(None)
 _FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EXPIRED)
 
 
@@ -205,7 +206,7 @@ def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]
     try:
         with transaction() as db:
             # A workflow is locked before its parts, so that a cancel of it cannot miss them.
-            theirs = db.scalars(select(runs.c.parent_id).where(*these, runs.c.step_id.is_not(None)).distinct()).all()
+            theirs = db.scalars(select(runs.c.parent_id).where(*these, _IS_A_PART).distinct()).all()
             going_on = select(runs.c.id).where(among(runs.c.id, "ids", theirs), LIVE | (runs.c.state == DONE))
             workflows = db.scalars(going_on.with_for_update(skip_locked=True)).all()
             plain = select(runs.c.id, runs.c.job, runs.c.unique_key).where(

@@ -105,7 +105,7 @@ def rename_step(db: Session, run_id: int, old: str, new: str) -> None:
     changed = {"name": new}
     with suppress(Undecryptable):
         if step.origin:
-            changed["origin"] = seal(json.dumps(Origin.of(step.origin)._replace(call=None, arguments=None)))
+            changed["origin"] = seal(json.dumps(Origin.of(step.origin)._replace(call=None, arguments=None, state=None)))
     db.execute(update(steps).where(steps.c.id == step.id).values(changed))
     announce(db, wake_locked(db, [run_id]))
 
@@ -213,8 +213,8 @@ def _first_undone(undos: Sequence[Recorded], recorded: Sequence[Recorded]) -> Re
     for undo in sorted(undos, key=attrgetter("after")):
         if place := bisect_right(free, undo.after, key=attrgetter("position")):
             undone.append(free.pop(place - 1))
-    if not undone:
-        return min(undos, key=attrgetter("after", "id"))
+        elif not undone:  # it has come before its step
+            return undo
     began = min(each.after for each in undone)
     return min([*undone, *(each for each in free if each.position > began)], key=attrgetter("position"))
 

@@ -57,6 +57,8 @@ def _what_follows(attempt: Attempt) -> list[int]:
     if outcome and outcome.ending is Ending.SUSPENDED:
         parts = _queued(runs.c.step_id == outcome.wait.gathering) if outcome.wait.gathering else []
         return parts or [each.id for each in wake_after([claim.run_id])]
+    if outcome and outcome.ending is Ending.CANCELLED:  # its undos have waited for its thread
+        return [each.id for each in wake_undos([claim.run_id])]
     if claim.is_undo and claim.hook_of:
         return [each.id for each in wake_undos([claim.hook_of])]
     # A debounced run that was dispatched while this one ran has had to wait for it.

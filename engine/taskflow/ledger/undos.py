@@ -40,7 +40,9 @@ def unfinished_undos(ids: Sequence[int]) -> Select[int, int, str]:
 
 def queue_undos(db: Session, ids: Sequence[int]) -> None:
     """For runs that have ended badly. Their undos form one line: in this order, and each run's latest first."""
-    stored = select(steps.c.id, steps.c.run_id, steps.c.undo, *(runs.c[name] for name in _OF_THE_WORKFLOW))
+    stored = select(
+        steps.c.id, steps.c.run_id, steps.c.after, steps.c.undo, *(runs.c[name] for name in _OF_THE_WORKFLOW)
+    )
     found = db.execute(stored.join_from(steps, runs).where(among(steps.c.run_id, "ids", ids), IS_UNDO)).all()
     if not found:
         return
@@ -52,7 +54,7 @@ def queue_undos(db: Session, ids: Sequence[int]) -> None:
             hook_of=row.run_id,
             step_id=row.id,
         )
-        for row in sorted(found, key=lambda row: (places[row.run_id], -row.id))
+        for row in sorted(found, key=lambda row: (places[row.run_id], -row.after, -row.id))
     ]
     line = record(db, requests, announced=False)
     waiting = {"state": SUSPENDED, "cause": Cause.UNDO, "reason": _WAITING, "gathering": runs.c.step_id}

@@ -11,7 +11,9 @@ from sqlalchemy import Row, select
 
 from taskflow.database import reading
 from taskflow.hosting.host import Problems
+from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.codec import Unstorable
+from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.results import replayed_result
 from taskflow.jobs.values import returned_by, value_type
 from taskflow.jobs.workflow.exceptions import load_exception
@@ -36,11 +38,11 @@ def unreadable_steps() -> Problems:
         try:
             _read(step)
         except Unstorable as error:
-            runs_of.setdefault(f"what a {step.kind} of {step.job} has recorded {error}", set()).add(step.run_id)
+            runs_of.setdefault(f"the recorded {step.kind} of {step.job} {error}", set()).add(step.run_id)
         except Undecryptable:
             continue  # `unreadable_data` finds it
     for cause, count in Counter({cause: len(ids) for cause, ids in runs_of.items()}).most_common(20):
-        yield f"{count:,} would be held, such as run {min(runs_of[cause])}: {cause}.", _FIX
+        yield f"{count:,} would be held or not undone, such as run {min(runs_of[cause])}: {cause}.", _FIX
 
 
 def _steps_that_may_be_replayed() -> Iterator[Row[*tuple[Any, ...]]]:
@@ -61,11 +63,22 @@ def _read(step: Row[*tuple[Any, ...]]) -> None:
         with reading() as db:
             for job, result in db.execute(results.execution_options(yield_per=BATCH)):
                 replayed_result(job, result and unseal(result))
+    elif step.undo:
+        _read_undo(step.undo["job"], step.undo["arguments"])
     elif step.kind in CALLS and step.finished_at and step.raised:
         load_exception(unseal(step.raised), lambda _what: None)
     elif step.kind in CALLS and step.value:
         function = _function_of(step.name, Origin.of(step.origin)) if step.origin else None
         (returned_by(function) if function else value_type(Any)).load(unseal(step.value))
+
+
+def _read_undo(name: str, arguments: str) -> None:
+    if name not in known_jobs():
+        raise Unstorable(f"is a run of {name}, and no job has that name")
+    try:
+        known_jobs()[name].signature.load(unseal(arguments))
+    except BadArguments as error:
+        raise Unstorable(f"no longer fits {str(error).rstrip('.')}") from None
 
 
 def _function_of(name: str, origin: Origin) -> Any:

@@ -1,8 +1,9 @@
 """What a workflow hands to a step must be the same in every pass, and stay so."""
 
-import asyncio
+import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from types import SimpleNamespace
 
@@ -80,15 +81,6 @@ def by_assignment(now):
     now.step("add", add)
 
 
-def by_attribute(now):
-    now.commit("add", lambda db, basket: basket.items.append(1), Cart())
-
-
-def by_method(now):
-    basket = Cart()
-    now.step("add", basket.add, 1)
-
-
 def by_method_of_a_part(now):
     basket = Cart()
     now.step("add", basket.items.append, 1)
@@ -103,33 +95,13 @@ def by_a_local_function(now):
     now.step("add", lambda: add())
 
 
-def in_a_slot(now):
-    now.step("add", lambda basket: setattr(basket, "count", 1), Counted())
-
-
-def in_a_namespace(now):
-    now.step("add", lambda basket: setattr(basket, "count", 1), SimpleNamespace())
-
-
 def before_raising(now):
     with suppress(Exception):
         now.step("add", lambda basket: (basket.append(1), 1 / 0), [])
 
 
 @pytest.mark.parametrize(
-    "body",
-    [
-        by_argument,
-        by_closure,
-        by_assignment,
-        by_attribute,
-        by_method,
-        by_method_of_a_part,
-        by_a_local_function,
-        in_a_slot,
-        in_a_namespace,
-        before_raising,
-    ],
+    "body", [by_argument, by_closure, by_assignment, by_method_of_a_part, by_a_local_function, before_raising]
 )
 def test_step_that_changes_what_it_was_given_fails_the_run_and_names_that(replayed, body):
     ended = replayed(lambda: body(current_run()))
@@ -161,17 +133,63 @@ def reports_a_traceback(now):
     return 0
 
 
-async def fills_what_another_step_reads(now):
-    order, filled = {}, asyncio.Event()
-
-    async def quick():
-        order["tax"] = await now.step("tax", len, order)
-        filled.set()
-
-    await asyncio.gather(now.step("slow", lambda it, gate: gate.wait(), order, filled), quick())
-    return order["tax"]
-
-
-@pytest.mark.parametrize("body", [reads_a_cached_property, reports_a_traceback, fills_what_another_step_reads])
+@pytest.mark.parametrize("body", [reads_a_cached_property, reports_a_traceback])
 def test_step_is_not_blamed_for_what_is_no_change_of_its_own(replayed, body):
     assert result_of(replayed(lambda: body(current_run())).id, timeout=0) == 0
+
+
+class Checkout:
+    def __init__(self):
+        self.run, self.began, self.receipt = current_run(), time.monotonic(), None
+
+    def __call__(self, *_):
+        self.receipt = "paid"
+
+
+@dataclass
+class Order:
+    lines: list = field(default_factory=list)
+
+
+@pytest.mark.parametrize(
+    ("make", "take", "look"),
+    [
+        (Cart, lambda now, it: now.step("add", it.add, 1), lambda it: it.items == [1]),
+        (Cart, lambda now, it: now.commit("add", lambda db: it.add(1)), lambda it: it.items == [1]),
+        (Order, lambda now, it: now.step("add", lambda order: order.lines.append(1), it), lambda it: it.lines == [1]),
+        (Checkout, lambda now, it: now.step("pay", it), lambda it: it.receipt == "paid"),
+        (Counted, lambda now, it: now.step("set", setattr, it, "count", 1), lambda it: it.count == 1),
+        (SimpleNamespace, lambda now, it: now.step("set", setattr, it, "count", 1), lambda it: it.count == 1),
+    ],
+)
+def test_what_a_step_assigns_to_an_object_is_there_in_later_passes(replayed, make, take, look):
+    def flow():
+        take(current_run(), it := make())
+        return look(it), current_run().attempt
+
+    assert result_of(replayed(flow).id, timeout=0) == (True, 2)
+
+
+def test_shared_client_that_keeps_a_count_is_neither_blamed_nor_set_back(replayed):
+    clients = {"shop": Cart()}
+
+    def flow():
+        for number in range(3):
+            current_run().step(f"call-{number}", clients["shop"].add, number)
+
+    assert (replayed(flow).state, clients["shop"].items) == ("done", [0, 1, 2])
+
+
+def test_command_objects_whose_order_changes_hold_the_run(replayed):
+    class Send:
+        def __init__(self, to):
+            self.to = to
+
+        def __call__(self):
+            return self.to
+
+    def flow():
+        for place, to in enumerate("ab" if current_run().attempt == 1 else "ba"):
+            current_run().step(f"mail-{place}", Send(to))
+
+    assert replayed(flow).reason == "The step 'mail-1' makes the call that was recorded for 'mail-0'."

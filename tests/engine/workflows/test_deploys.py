@@ -249,7 +249,7 @@ def test_record_that_no_longer_fits_holds_the_run_and_doctor_says_so_first(
     worker.work()
     assert "would be held" not in taskflow("doctor", code=1)
     release("currency: str")
-    assert re.search(f"1 would be held, such as run {run_id}: .*currency", taskflow("doctor", code=1))
+    assert re.search(f"1 would be held or not undone, such as run {run_id}: .*currency", taskflow("doctor", code=1))
     send_signal(run_id, "go")
     worker.work()
     [finding] = [each for each in other_findings() if each.key == "held"]

@@ -277,3 +277,18 @@ def test_commit_that_is_cancelled_writes_nothing(postgres):
 
     run_in_caller(run_id := flow.dispatch())
     assert (result_of(run_id, timeout=0), effects()) == ("fell back", [])
+
+
+def test_step_that_a_deploy_adds_before_others_holds_no_later_pass(time_passes):
+    @job("flow")
+    async def flow():
+        now = current_run()
+        if now.attempt > 1:
+            await now.step("added", str)
+        await asyncio.gather(now.step("a", int, 1), now.step("b", int, 2))
+        for name in ("first", "second"):
+            await now.sleep(name, 5)
+
+    run_id = flow.dispatch()
+    time_passes(seconds=30)
+    assert run(run_id).state == "done"

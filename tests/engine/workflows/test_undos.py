@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import update
 
-from taskflow import PartsFailed, Permanent, current_run, job, result_of
+from taskflow import PartsFailed, Permanent, broker, current_run, job, result_of
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
 from taskflow.errors import Refused
@@ -257,3 +257,20 @@ def test_undo_that_has_long_waited_for_its_workflows_work_raises_an_alert(order,
     assert "undo" not in findings()
     change(all_runs(hook_of=run_id)[0].id, created_at=db_now(-700))
     assert "Undos wait for a part" in findings()["undo"]
+
+
+def test_retry_all_takes_a_failed_undo(database, order, shop, worker, taskflow):
+    shop.broken = {"ship": OSError(), "refund": OSError()}
+    order.dispatch()
+    worker.work()
+    shop.broken.clear()
+    assert "Retried 1 run" in taskflow("queue:retry", "all", code=1)
+    worker.work()
+    assert shop.calls[-2:] == ["refund", "release"]
+
+
+def test_doctor_finds_an_undo_whose_job_is_gone(order, worker, taskflow):
+    run_id = order.dispatch(waits=True)
+    worker.work()
+    del broker.actors["back"]
+    assert f"such as run {run_id}: the recorded undo of order is a run of back" in taskflow("doctor", code=1)

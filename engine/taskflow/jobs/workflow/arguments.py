@@ -12,7 +12,7 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from taskflow.jobs.values import callee_of
-from taskflow.jobs.workflow.fingerprints import fingerprint, is_a_value
+from taskflow.jobs.workflow.fingerprints import fingerprint, is_a_value, is_an_object, is_data
 
 #: How many of a variable's attributes or items are searched for a method's object.
 MAX_PARTS = 100
@@ -36,7 +36,8 @@ class Arguments:
         self.callee = _name_of(callee)
         self._own = self.given = _by_name(function, callee, args) | kwargs
         self._cells: dict[str, CellType] = {}
-        owner = getattr(function, "__self__", None)
+        self.objects: dict[str, Any] = {}
+        owner = getattr(function, "__self__", function if is_an_object(function) else None)
         #: False for a plain function of plain values, which spares most steps the rest.
         self.may_change = "<" in self.callee or owner is not None or not all(map(is_a_value, self._own.values()))
         if not self.may_change:
@@ -46,11 +47,25 @@ class Arguments:
         if "<" in self.callee:
             _add_own_cells(self._cells, callee, frames, job)
             self._own = _defaults(callee) | self._own  # as in `lambda item=item: …`
-        if owner is not None and (name := _variable_of(owner, frames, outside)):
+        if owner is not None and (name := "self" if is_an_object(owner) else _variable_of(owner, frames, outside)):
             self._own = self._own | {name: owner}
         self._own = {name: each for name, each in self._own.items() if id(each) not in outside}
+        self.objects = {name: each for name, each in self._all().items() if is_an_object(each)}
 
     def values(self) -> dict[str, Any]:
+        """All but the `objects`."""
+        found = self._all()
+        return (
+            {name: each for name, each in found.items() if each is not self.objects.get(name, self)}
+            if self.objects
+            else found
+        )
+
+    def data(self) -> dict[str, Any]:
+        """What must be the same in every pass: the values, and the objects that are plainly data."""
+        return self.values() | {name: each for name, each in self.objects.items() if is_data(each)}
+
+    def _all(self) -> dict[str, Any]:
         return _contents(self._cells) | self._own if self._cells else self._own
 
 
@@ -101,20 +116,21 @@ def _own_variables(code: CodeType, frames: list[FrameType], job: Any) -> set[str
     return own
 
 
-def _add_own_cells(found: dict[str, CellType], function: Any, frames: list[FrameType], job: Any) -> None:
-    """Local functions are followed."""
-    if not (cells := _cells_of(function)):
+def _add_own_cells(
+    found: dict[str, CellType], function: Any, frames: list[FrameType], job: Any, depth: int = 3
+) -> None:
+    """The functions that it closes over are followed, as a decorator's is."""
+    if not (depth and (cells := _cells_of(function))):
         return
     own = _own_variables(function.__code__, frames, job)
-    new = {name: cell for name, cell in cells.items() if name in own and name not in found}
-    found |= new
-    for each in _contents(new).values():
+    found |= {name: cell for name, cell in cells.items() if name in own and name not in found}
+    for each in _contents(cells).values():
         if type(each) is FunctionType:
-            _add_own_cells(found, each, frames, job)
+            _add_own_cells(found, each, frames, job, depth - 1)
 
 
 def _variable_of(owner: Any, frames: list[FrameType], outside: set[int]) -> str | None:
-    """The workflow's own variable that is this object, or holds it. Anything else may well be a shared service."""
+    """The workflow's own variable that is this container, or holds it. Any other may well be shared."""
     for frame in frames:
         for name, value in frame.f_locals.items():
             if id(value) not in outside and any(each is owner for each in _with_its_parts(value)):
@@ -126,6 +142,8 @@ def _with_its_parts(value: Any) -> Iterator[Any]:
     yield value
     with suppress(AttributeError, RuntimeError):  # it has none, or another thread changes them
         if not issubclass(type(value), ModuleType | type):
+            if type(value) in (list, tuple):
+                yield from value[:MAX_PARTS]
             parts = value if type(value) is dict else object.__getattribute__(value, "__dict__")
             yield from islice(parts.values(), MAX_PARTS)
 

@@ -27,6 +27,7 @@ from taskflow.jobs.workflow.arguments import Arguments
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception, with_tracebacks_of
 from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import identity
+from taskflow.jobs.workflow.objects import changes_in, make_again
 from taskflow.jobs.workflow.replay import Replay, running_step
 from taskflow.jobs.workflow.step import Pending, Step
 from taskflow.keys import seal, unseal
@@ -59,7 +60,7 @@ class Call(Action):
         self.began = time.monotonic()
         self._error: BaseException | None = None
         self._before = step.origin and step.origin.arguments
-        self._watched, self._released = arguments.values, replay.latest
+        self._watched = arguments.values
         self._secrets: str | None = None
         self._may_start = False
         #: A value that this pass has stored, and need not read back.
@@ -111,6 +112,9 @@ class Call(Action):
                 f"The step {name!r} has run, but its value {unseal(recorded.error)}. Once the code is mended, "
                 f"`taskflow queue:retry {recorded.run_id} --from` with its name calls it again."
             )
+        if self.step.is_replayed and self._arguments.objects and recorded.origin:
+            with self.reading("change to an argument"):
+                make_again(self._arguments.objects, self.replay.records.origin_of(recorded).changes or {})
         if recorded.value in self._known:
             return self._known[recorded.value]
         if not recorded.raised:
@@ -173,15 +177,22 @@ class Call(Action):
         return sealed
 
     def changed_argument(self) -> str | None:
-        """The rest of a sentence about its value. A later pass would lack the change."""
-        # If the workflow has gone on from another step meanwhile, the change may be its own.
-        if self._arguments.may_change and (before := self._before) and self._released == self.replay.latest:
-            for name, now in fingerprints(self._watched()).items():
-                if before.get(name, now) != now:
-                    return (
-                        f"is not all that it gave: it has changed its argument {name}, which no later pass would see. "
-                        "Give it a copy, and return what it has made"
-                    )
+        """The rest of a sentence about its value, if it has made a change that no later pass would see."""
+        origin = self.step.origin
+        if not (self._arguments.may_change and origin):
+            return None
+        before, now = self._before or {}, fingerprints(self._watched())
+        if name := next((name for name in now if before.get(name, now[name]) != now[name]), None):
+            return (
+                f"is not all that it gave: it, or a task beside it, has changed its argument {name}, which no later "
+                "pass would see. Give it a copy, and return what it has made"
+            )
+        try:
+            self.step.origin = origin._replace(changes=changes_in(self._arguments.objects, origin.state or {}) or None)
+        except Unstorable as error:
+            return (
+                f"is not all that it gave: what it has assigned to one of {', '.join(self._arguments.objects)} {error}"
+            )
         return None
 
     def refuse_to_lose_the_apps_changes(self) -> None:
@@ -212,7 +223,7 @@ class Call(Action):
     def _watch_what_it_gets(self) -> None:
         """Other tasks may have changed an argument by now, and may assign to a variable while the function awaits."""
         self._watched = self._arguments.values().copy().copy
-        self._before, self._released = fingerprints(self._watched()), self.replay.latest
+        self._before = fingerprints(self._watched())
 
     async def _awaited(self) -> Any:
         with self.calling(GRACE_SECONDS):

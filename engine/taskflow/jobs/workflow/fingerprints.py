@@ -7,19 +7,23 @@ Records hold these, so a change to their spelling would hold every waiting run.
 import dataclasses
 import hashlib
 import inspect
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
 from types import NoneType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel, SecretBytes, SecretStr
+
+from taskflow.jobs.broker import broker
 
 _SCALARS = {str, int, float, bool, bytes, NoneType}
 _CONTAINERS = (list, tuple, deque, dict, set, frozenset)
@@ -60,6 +64,8 @@ def _spelled(value: Any, *, whole: bool) -> str:
     if issubclass(kind, SecretStr | SecretBytes):
         return repr(value.get_secret_value())
     if issubclass(kind, dict):
+        if kind.__module__ not in ("builtins", "collections") and not _is_the_apps(kind):  # such as an app's config
+            raise _NoData
         return f"{{{sorted(zip(each_of(value), each_of(value.values()), strict=True))}}}"
     if issubclass(kind, set | frozenset):
         return f"{{{','.join(sorted(each_of(value)))}}}"
@@ -69,20 +75,43 @@ def _spelled(value: Any, *, whole: bool) -> str:
         return f"{kind.__name__}{value._sa_instance_state.identity}"
     if issubclass(kind, BaseModel) or _is_record(value):
         return _spelled(_fields(value), whole=False)
-    if not (kind is SimpleNamespace or all(map(_is_written_in_python, kind.__mro__[:-1]))) or kind is object:
+    if not is_an_object(value):
         raise _NoData
-    return _spelled(_attributes(value), whole=True)
+    return _spelled(attributes_of(value), whole=True)
 
 
-def _is_written_in_python(kind: type) -> bool:
-    """Or else its objects have a state that no attribute shows."""
-    adds_nothing = kind.__basicsize__ == getattr(kind.__base__, "__basicsize__", None)
-    return bool(kind.__flags__ & _HEAP_TYPE) and (
-        adds_nothing or not {"__slots__", "__weakref__"}.isdisjoint(vars(kind))
+def is_an_object(value: Any) -> bool:
+    """Whether it is of one of the app's own classes, and has all its state in its attributes."""
+    kind: type = type(value)
+    return kind is SimpleNamespace or (
+        _is_the_apps(kind) and not issubclass(kind, (*_CONTAINERS, *_PRINT_IN_FULL, Enum))
     )
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def is_data(value: Any) -> bool:
+    """Whether it says that it is, as a dataclass or a model does, and holds nothing else."""
+    with suppress(Exception):
+        return (isinstance(value, BaseModel) or _is_record(value)) and bool(_spelled(_fields(value), whole=True))
+    return False
+
+
+@lru_cache(maxsize=1000)
+def _is_the_apps(kind: type) -> bool:
+    """A library's classes are left alone. So are rows, whose state is the database's."""
+    if hasattr(kind, "_sa_class_manager") or not kind.__flags__ & _HEAP_TYPE:
+        return False
+    if issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind):
+        return True
+    package = kind.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package == "taskflow":
+        return False
+    has_a_job = any(
+        str(getattr(each.fn, "__module__", "")).partition(".")[0] == package for each in broker.actors.values()
+    )
+    return has_a_job or "-packages" not in (getattr(sys.modules.get(package), "__file__", None) or "")
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
     """With its slots, and without what it only caches."""
     kind = type(value)
     slots = (name for each in kind.__mro__ for name, it in vars(each).items() if inspect.ismemberdescriptor(it))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from taskflow.jobs.workflow.objects import Changes
 from taskflow.keys import unseal
 
 
@@ -23,6 +24,9 @@ class Origin(NamedTuple):
     arguments: Mapping[str, str] | None = None
     #: The name of the step whose function reached it.
     inside: str | None = None
+    #: The fingerprints of its objects' attributes, and what it has done to those.
+    state: Mapping[str, str] | None = None
+    changes: Changes | None = None
 
     @classmethod
     def of(cls, sealed: str) -> Self:
@@ -31,7 +35,11 @@ class Origin(NamedTuple):
     @property
     def calls(self) -> set[object]:
         """Each way in which it knows its call."""
-        by_arguments = self.callee and self.arguments is not None and (self.callee, *sorted(self.arguments.items()))
+        by_arguments = (
+            self.callee
+            and self.arguments is not None
+            and (self.callee, *sorted({**self.arguments, **(self.state or {})}.items()))
+        )
         return set(filter(None, [self.call, by_arguments]))
 
     def makes_the_call_of(self, other: "Origin") -> bool:
@@ -41,7 +49,9 @@ class Origin(NamedTuple):
         """The name of one that differs. Another callee, or another parameter, is a deploy's change to the same step."""
         if self.callee != recorded.callee or not (self.arguments and recorded.arguments):
             return None
-        return next((name for name, mine in self.arguments.items() if recorded.arguments.get(name, mine) != mine), None)
+        differing = (name for name, mine in self.arguments.items() if recorded.arguments.get(name, mine) != mine)
+        changed = {path.partition(".")[0] for path in recorded.changes or ()}  # which may be a shared one
+        return next((name for name in differing if name not in changed), None)
 
 
 def digest_of_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

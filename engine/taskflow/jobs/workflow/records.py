@@ -28,6 +28,8 @@ class Records:
         self._beyond = 0
         self._vouched_for: set[str] = set()
         self._behind_a_cursor: set[str] = set()
+        #: The recorded calls whose own step has made another, each with that step's name.
+        self._met_by_another: dict[object, str] = {}
         self._origins: dict[int, Origin] = {}
 
     def __bool__(self) -> bool:
@@ -76,7 +78,8 @@ class Records:
         """Why the step's record was not made for it."""
         recorded, name = step.recorded, step.name
         if recorded is None or not (recorded.finished_at or recorded.kind not in CALLS):
-            return None
+            calls = step.origin.calls if step.origin and self._met_by_another else ()
+            return next(filter(None, (self._mix_up(step, self._met_by_another.get(each)) for each in calls)), None)
         if recorded.kind != step.kind and {recorded.kind, step.kind} != CALLS:
             return f"{name!r} was recorded as a {recorded.kind}, and is now a {step.kind}."
         if not (step.origin and recorded.origin) or name in self._vouched_for:
@@ -84,12 +87,17 @@ class Records:
         then = self.origin_of(recorded)
         if argument := step.origin.other_argument(then):
             return f"The {step.kind} {name!r} was recorded with another value for its argument {argument}."
-        if then.callee == step.origin.callee or step.origin.makes_the_call_of(then):
+        if step.origin.makes_the_call_of(then) or (then.callee == step.origin.callee and not then.state):
             return None
-        # With another function, or a record from 0.2.0, only the call of another step shows a mix-up.
-        if other := next(filter(None, map(self._by_call.get, step.origin.calls)), None) if then.calls else None:
-            return f"The {step.kind} {name!r} makes the call that was recorded for {other!r}, and not its own."
-        return None
+        # With other objects, another function or a record from 0.2.0, only the call of another step shows a mix-up.
+        self._met_by_another |= dict.fromkeys(() if then.changes else then.calls, name)
+        other = next(filter(None, map(self._by_call.get, step.origin.calls)), None)
+        return self._mix_up(step, other) if then.calls and not then.changes else None
+
+    def _mix_up(self, step: Step, other: str | None) -> str | None:
+        if other is None or step.name in self._vouched_for or other in self._vouched_for:
+            return None
+        return f"The {step.kind} {step.name!r} makes the call that was recorded for {other!r}."
 
     def predecessor_of(self, step: Step) -> str | None:
         """The recorded step that this new one may be, renamed. In doubt, it may."""

@@ -96,15 +96,20 @@ class Sequencer:
 
     def _refuse_another_order(self, flight: Flight) -> None:
         """Within one task, another order is a deploy's doing. Between tasks, it is chance."""
-        if not flight.position:
+        step, last = flight.action.step, self._last_replayed
+        if not flight.position or step.kind == Kind.UNDO:
             return
-        last, step = self._last_replayed, flight.action.step
-        if last is None or flight.position > (last.position or 0):
-            self._last_replayed = flight
-        elif last.task is not flight.task and not self._replay.records.vouches_for(step.name):
+        self._last_replayed = flight
+        if last is None or last.task is flight.task or flight.position > (last.position or 0):
+            return
+        mine: Any = step.recorded
+        other: Any = last.action.step.recorded
+        was_added_later = other.after < mine.position and other.started_at > mine.finished_at
+        if not (was_added_later or self._replay.records.vouches_for(step.name)):
             self._replay.hold(
-                f"The {step.kind} {step.name!r} came before {last.action.step.name!r} in an earlier pass, and now "
-                "comes after it. If this is `as_completed`, give it tasks: it starts coroutines in any order."
+                f"The {step.kind} {step.name!r} came before {other.name!r} in an earlier pass, and now comes after it. "
+                f"If a deploy has moved it, say run.renamed({step.name!r}, {step.name!r}). If this is `as_completed`, "
+                "give it tasks: it starts coroutines in any order."
             )
 
     async def _wait(self, flight: Flight, state: State) -> None:
