@@ -128,6 +128,14 @@ def test_dashboard_opens_only_when_the_app_says_so(make_shop, may_operate, statu
     assert {client.get(path).status_code for path in ("/ops", "/ops/runs", "/ops/schedule", "/ops/metrics")} == {status}
 
 
+def test_proxy_from_may_operate_counts_as_what_it_stands_for(make_shop):
+    answer = AnonymousUserMixin()
+    client = make_shop(may_operate=lambda: LocalProxy(lambda: answer)).app.test_client()
+    assert "must return True or False, not a AnonymousUserMixin" in client.get("/ops").text
+    answer = True
+    assert client.get("/ops").status_code == 200
+
+
 def test_dashboard_works_under_another_path_and_the_apps_own_form_guard(make_shop):
     shop = make_shop(may_operate=lambda: True, dashboard_path="admin/jobs/")
     CSRFProtect(shop.app)

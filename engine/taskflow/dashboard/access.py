@@ -7,6 +7,7 @@ from flask import Blueprint, current_app, request
 from sqlalchemy.exc import DBAPIError
 from werkzeug import Response
 from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.local import LocalProxy
 
 from taskflow.calling import call
 from taskflow.dashboard import errors
@@ -81,7 +82,7 @@ def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
     if may_operate is None:
         raise Forbidden("The dashboard opens for no one, because the app has given TaskFlow no `may_operate`.")
     try:
-        answer = call(may_operate)
+        answer = call(lambda: _unwrapped(may_operate()))
     except AttributeError as error:
         log.info("may_operate found no such attribute, as for a visitor who is not logged in: %s", error)
         answer = False
@@ -93,6 +94,11 @@ def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
     if answer != 1:
         raise Forbidden("This is for operators only.")
     return None
+
+
+def _unwrapped(answer: object) -> object:
+    """Every proxy, such as `current_user`, looks as if it could be awaited."""
+    return _unwrapped(answer._get_current_object()) if isinstance(answer, LocalProxy) else answer
 
 
 def _finish(response: Response) -> Response:
