@@ -54,6 +54,15 @@ def test_job_that_closes_its_changes_away_fails(shop):
     def through_the_driver():
         session.connection().connection.cursor().execute('UPDATE "order" SET shipped = 1')
 
+    def in_a_session_on_an_idle_connection():
+        with shop.db.engine.connect() as connection, Session(connection) as own:
+            own.execute(insert(Order))
+
+    def before_another_change_to_that_row():
+        in_a_session_of_its_own()
+        session.get_one(Order, 1).shipped = 2
+        session.commit()
+
     def in_a_step():
         current_run().step("write", in_a_context_of_its_own)
 
@@ -62,6 +71,7 @@ def test_job_that_closes_its_changes_away_fails(shop):
             in_a_context_of_its_own()
 
     closing = (in_a_context_of_its_own, in_a_session_of_its_own, on_a_connection, before_it_removes_the_session)
+    closing += (in_a_session_on_an_idle_connection, before_another_change_to_that_row)
     for way in (*closing, through_the_driver, in_a_step, in_completing):
         ended = ending_of(way)
         assert (ended.state, ended.attempt) == ("failed", 1), way.__name__
@@ -96,10 +106,29 @@ def test_job_that_closes_a_session_and_loses_nothing_is_done(shop):
         with shop.db.engine.begin() as connection, Session(connection) as own:
             own.execute(insert(Order))
 
-    for way in (rolled_back, raised, committed, saved_later, committed_by_its_connection):
+    def committed_by_one_of_its_binds():
+        with shop.db.engine.begin() as connection, Session(binds={Order: connection}) as own:
+            own.execute(insert(Order))
+
+    def merged_later():
+        with Session(shop.db.engine) as own:
+            (changed := own.get_one(Order, 1)).shipped = 1
+            own.add(new := Order(id=99))
+        session.merge(changed)
+        session.merge(new)
+        session.commit()
+
+    def committed_in_plain_sql():
+        with shop.db.engine.connect() as connection:
+            connection.execute(insert(Order))
+            connection.execute(text("COMMIT"))
+            connection.execute(text('DELETE FROM "order" WHERE id = 0'))
+
+    saving = (committed, saved_later, committed_by_its_connection, committed_by_one_of_its_binds)
+    for way in (rolled_back, raised, *saving, committed_in_plain_sql, merged_later):
         assert ending_of(way).state == "done", way.__name__
     with shop.app.app_context():
-        assert session.query(Order).count() == 4
+        assert session.query(Order).count() == 7
 
 
 def test_listener_of_one_session_may_dispatch(shop):
@@ -156,6 +185,37 @@ def test_temporary_table_is_no_change_to_lose(shop):
 
     assert (ending_of(report).state, count_runs()) == ("done", 2)
     assert ending_of(report_that_writes).state == "failed"
+
+
+def test_temporary_table_of_an_earlier_transaction_is_no_change_either(shop):
+    follow = job("follow")(lambda: None)
+
+    def report(then="SELECT 1"):
+        with shop.db.engine.connect() as connection:
+            connection.execute(text("CREATE TEMP TABLE IF NOT EXISTS Totals (amount integer)"))
+            connection.commit()
+            connection.execute(text("INSERT INTO totals VALUES (1), (2)"))
+            follow.dispatch()
+            connection.execute(text(then))
+
+    def report_that_writes():
+        report('INSERT INTO "order" (shipped) SELECT amount FROM totals')
+
+    assert (ending_of(report).state, count_runs()) == ("done", 2)
+    assert "not committed" in ending_of(report_that_writes).reason
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+def test_lock_on_a_table_is_no_change(shop):
+    @job("locking")
+    def locking(then):
+        shop.session.execute(text('LOCK TABLE "order"'))
+        shop.session.execute(text(then))
+
+    hidden = 'WITH gone AS (DELETE FROM "order" RETURNING id) SELECT * FROM gone'
+    ids = [locking.dispatch(then) for then in ('SELECT * FROM "order" FOR UPDATE', 'TRUNCATE "order"', hidden)]
+    work_off()
+    assert [run(each).state for each in ids] == ["done", "failed", "failed"]
 
 
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)

@@ -10,7 +10,14 @@ from weakref import WeakSet, ref
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
-from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
+from taskflow.database.writes import (
+    connections_of,
+    has_changed_rows,
+    has_written,
+    is_watched,
+    rolled_back_by_close,
+    watch_writes,
+)
 from taskflow.errors import Skip
 from taskflow.hosting import current_host
 
@@ -45,6 +52,7 @@ def follow_transactions(engine: Engine) -> None:
     if not event.contains(Session, "after_begin", _note_connection):
         event.listen(Session, "after_begin", _note_connection)
         event.listen(Session, "after_transaction_create", _note_session)
+        event.listen(Session, "before_flush", _forget_the_merged)
 
 
 def all_sessions() -> list[Session]:
@@ -134,11 +142,31 @@ def _note_close(it: Session | Connection) -> None:
         if has_written(it):
             closed.append(_Closed(it, True, []))
     elif is_active(it):
-        # A connection that the session was given keeps its transaction.
-        own = (each for each in connections_of(it) if each is not it.bind)
-        lost_rows = bool(it.deleted) or any(map(has_written, own))
+        lost_rows = bool(it.deleted) or any(map(has_written, rolled_back_by_close(it)))
         if (objects := [*it.new, *filter(it.is_modified, it.dirty)]) or lost_rows:
             closed.append(_Closed(it, lost_rows, objects))
+
+
+def _forget_the_merged(db: Session, *_: Any) -> None:
+    """`merge` saves a copy, and the object itself still seems changed."""
+    if closed := [each for each in _closed.get() or () if each.objects]:
+        copies = {row: each for each in (*db.new, *db.dirty) if (row := _row_of(each))}
+        for each in closed:
+            each.objects[:] = [it for it in each.objects if not _is_copied(it, copies.get(_row_of(it)))]
+
+
+def _row_of(it: object) -> tuple[Any, ...]:
+    """Empty while it has no primary key."""
+    state: InstanceState[Any] = inspect(it, raiseerr=True)
+    mapper = state.mapper
+    key = state.identity or [state.dict.get(mapper.get_property_by_column(each).key) for each in mapper.primary_key]
+    return () if any(each is None for each in key) else (mapper, *key)
+
+
+def _is_copied(it: object, copy: object) -> bool:
+    state: InstanceState[Any] = inspect(it, raiseerr=True)
+    changed = (name for name in state.committed_state if name in state.mapper.column_attrs)
+    return copy is not None and all(vars(copy).get(name) is state.dict.get(name) for name in changed)
 
 
 def _begun(of_other_tasks: bool) -> list[Session | Connection]:

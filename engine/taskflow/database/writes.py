@@ -7,12 +7,21 @@ from contextlib import closing, suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from sqlalchemy import Connection, Dialect, Engine, event, text
+from sqlalchemy import Connection, Dialect, Engine, RootTransaction, TextClause, event, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 _WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)
-_TEMPORARY = re.compile(r"\b(create\s+(local\s+)?|into\s+)temp(orary)?\b", re.IGNORECASE)
+_TEMPORARY = re.compile(
+    r"\b(?:create\s+(?:or\s+replace\s+|local\s+)?|into\s+)temp(?:orary)?\s+"
+    r'(?:table\s+)?(?:if\s+not\s+exists\s+)?"?(\w*)',
+    re.IGNORECASE,
+)
+_TARGET = re.compile(r'\s*\w+\s+(?:or\s+\w+\s+)?(?:into\s+|from\s+)?(?:(?:pg_)?temp\.)?"?(\w+)', re.IGNORECASE)
+_TEMPORARY_NAMES = "taskflow.temporary_tables"
+_IS_TEMPORARY = "SELECT 1 FROM sqlite_temp_master WHERE type = 'table' AND lower(name) = ?"
+_LOCK = re.compile(r"\s*lock\b[^;]*;?\s*$", re.IGNORECASE)
+_DEFINITION = re.compile(r"\s*(create|alter|drop|truncate|refresh|do|call)\b", re.IGNORECASE)
 # `SELECT … FOR UPDATE` gets a transaction id too, but only a weak lock on its table. A savepoint that rolls back
 # gives up its locks, except those on sequences.
 _IF_LOCKED = (
@@ -20,9 +29,7 @@ _IF_LOCKED = (
     "SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation' "
     "AND mode NOT IN ('AccessShareLock', 'RowShareLock') AND relation NOT IN (SELECT seqrelid FROM pg_sequence){}) END"
 )
-_HAS_WRITTEN = text(_IF_LOCKED.format(""))
 _LASTING = "SELECT oid FROM pg_class WHERE relpersistence <> 't' AND relnamespace <> 'pg_catalog'::regnamespace"
-_HAS_LASTING = text(_IF_LOCKED.format(f" AND relation IN ({_LASTING})"))
 #: libpq's PQTRANS_INTRANS and PQTRANS_INERROR.
 _IN_TRANSACTION, _FAILED = 2, 3
 _PSYCOPG = ("psycopg", "psycopg2")
@@ -34,7 +41,11 @@ class _Tally:
     def __init__(self) -> None:
         self.tried_to_write = False
         #: On PostgreSQL. Rows in a temporary table are no loss, and only the server knows which those are.
-        self.made_temporary = False
+        self.used_temporary = False
+        #: On PostgreSQL, where LOCK TABLE takes the same locks as a change to the table's definition.
+        self.locked = self.defined = False
+        #: On SQLite, of the statement that is running.
+        self.writes_temporary = False
         self.at_savepoints: list[int] = []
         self._rows = self._seen = 0
         self._sqlite: sqlite3.Connection | None = None
@@ -51,6 +62,12 @@ class _Tally:
     def add(self, rows: int) -> None:
         self._rows += rows
 
+    def question(self) -> TextClause:
+        """For PostgreSQL: whether the transaction has written."""
+        lasting = f" AND relation IN ({_LASTING})" if self.used_temporary else ""
+        of_rows = " AND mode = 'RowExclusiveLock'" if self.locked and not self.defined else ""
+        return text(_IF_LOCKED.format(lasting + of_rows))
+
 
 _tallies: WeakKeyDictionary[Connection, _Tally] = WeakKeyDictionary()
 _watched: WeakSet[Dialect] = WeakSet()
@@ -65,8 +82,10 @@ def watch_writes(engine: Engine) -> None:
     event.listen(engine, "savepoint", _begin_savepoint)
     event.listen(engine, "release_savepoint", _release_savepoint)
     event.listen(engine, "rollback_savepoint", _roll_back_savepoint)
+    event.listen(engine, "before_cursor_execute", _forget_what_has_ended)
     if engine.dialect.name == "sqlite":
         event.listen(engine, "before_cursor_execute", _before_sqlite_statement)
+        event.listen(engine, "after_cursor_execute", _after_sqlite_statement)
     else:
         event.listen(engine, "after_cursor_execute", _count_rows)
 
@@ -80,6 +99,13 @@ def connections_of(db: Session) -> set[Connection]:
     transaction = db.get_transaction()
     # SQLAlchemy has a public list only from 2.1.7 on.
     return {each[0] for each in transaction._connections.values()} if transaction else set()
+
+
+def rolled_back_by_close(db: Session) -> set[Connection]:
+    """Not one that was in a transaction when the session was given it."""
+    transaction = db.get_transaction()
+    used = transaction._connections.values() if transaction else ()
+    return {each for each, begun, is_its_own, _ in used if is_its_own and isinstance(begun, RootTransaction)}
 
 
 def is_a_write(statement: str) -> bool:
@@ -96,8 +122,7 @@ def has_written(connection: Connection) -> bool:
         return connection not in _tallies and holds_write_lock(connection)
     if connection.dialect.name == "postgresql":  # where a function or a WITH may have written
         with suppress(DBAPIError):  # the server may have ended a transaction that only read, and then sat idle
-            made_temporary = (tally := _tallies.get(connection)) and tally.made_temporary
-            return bool(connection.scalar(_HAS_LASTING if made_temporary else _HAS_WRITTEN))
+            return bool(connection.scalar(_tallies.get(connection, _Tally()).question()))
     return False
 
 
@@ -106,7 +131,7 @@ def has_changed_rows(connection: Connection) -> bool:
     tally = _tallies.get(connection)
     if tally is None or connection.closed or connection.invalidated:
         return False
-    return bool(tally.rows) and ((can_commit(connection) and not tally.made_temporary) or has_failed(connection))
+    return bool(tally.rows) and ((can_commit(connection) and not tally.used_temporary) or has_failed(connection))
 
 
 def took_write_lock(connection: Connection) -> bool:
@@ -163,10 +188,26 @@ def _begin(connection: Connection) -> None:
         tally.follow(driver)
 
 
+def _forget_what_has_ended(connection: Connection, *_: Any) -> None:
+    """No event tells of a COMMIT in plain SQL, or of the driver's own."""
+    tally = _living_tally(connection)
+    if tally and tally.rows and not (can_commit(connection) or has_failed(connection)):
+        _begin(connection)
+
+
 def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
     if tally := _tallies.get(connection):
         tally.follow(cursor.connection)
-        tally.tried_to_write = tally.tried_to_write or is_a_write(statement)
+        name = _temporary_target(connection, statement)
+        tally.writes_temporary = bool(name and cursor.connection.execute(_IS_TEMPORARY, [name]).fetchall())
+        tally.tried_to_write = tally.tried_to_write or (is_a_write(statement) and not tally.writes_temporary)
+
+
+def _after_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
+    if (tally := _tallies.get(connection)) and tally.writes_temporary:
+        tally.add(-max(cursor.rowcount, 0))
+    elif not is_a_write(statement):
+        _note_temporary(connection, statement)
 
 
 def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
@@ -174,8 +215,27 @@ def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) ->
         return
     if is_a_write(statement):
         tally.add(abs(cursor.rowcount))  # -1 stands for some
-    elif "temp" in statement.lower() and _TEMPORARY.search(statement):  # the first is many times quicker
-        tally.made_temporary = True
+        tally.used_temporary |= bool(_temporary_target(connection, statement))
+    else:
+        tally.used_temporary |= _note_temporary(connection, statement)
+        tally.locked |= bool(_LOCK.match(statement))
+        tally.defined |= bool(_DEFINITION.match(statement))
+
+
+def _note_temporary(connection: Connection, statement: str) -> bool:
+    """Whether it makes a temporary table, which may outlive the transaction."""
+    lowered = statement.lower()
+    names = _TEMPORARY.findall(lowered) if "temp" in lowered else []  # which is many times quicker
+    if names:
+        connection.info.setdefault(_TEMPORARY_NAMES, set()).update(names)
+    return bool(names)
+
+
+def _temporary_target(connection: Connection, statement: str) -> str | None:
+    """The table that it writes to, if this connection has made a temporary one of that name."""
+    names = connection.info.get(_TEMPORARY_NAMES)
+    target = _TARGET.match(statement) if names and is_a_write(statement) else None
+    return target[1].lower() if names and target and target[1].lower() in names else None
 
 
 def _begin_savepoint(connection: Connection, *_: Any) -> None:
