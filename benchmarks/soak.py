@@ -254,10 +254,13 @@ class Progress:
 
 def strike_at_every_point(seeds: range) -> list[str]:
     """In this process. Returns how the workflows of these seeds differed from their plain functions."""
+    differences: list[str] = []
     with rig() as servers, servers.site(QUEUE_CONNECTION="database"):
         create_effects()
         with oracle() as judge:
-            differences = [each for seed in seeds for each in judge.differences(seed)]
+            for seed in seeds:
+                differences += (found := judge.differences(seed))
+                print(f"The workflow of seed {seed}: {len(found)} differences.", flush=True)
     print(f"{len(seeds)} generated workflows, in {judge.runs:,} runs with a new pass, a kill or a cut at every point.")
     return differences
 
@@ -265,7 +268,7 @@ def strike_at_every_point(seeds: range) -> list[str]:
 @click.command()
 @click.option("--runs", "total", default=10_000, show_default=True)
 @click.option("--seed", default=1, show_default=True)
-@click.option("--programs", default=12, show_default=True, help="Generated workflows to strike at every point.")
+@click.option("--programs", default=4, show_default=True, help="Generated workflows to strike, a minute or two each.")
 def main(total: int, seed: int, programs: int) -> None:
     differences = strike_at_every_point(range(100 * seed, 100 * seed + programs))
     began = time.monotonic()
