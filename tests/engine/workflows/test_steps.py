@@ -1,4 +1,5 @@
 import asyncio
+import gc
 from contextlib import suppress
 from datetime import date
 
@@ -217,6 +218,7 @@ def test_step_that_is_never_awaited_fails_the_run():
 
     run_in_caller(run_id := flow.dispatch())
     assert "'charge' was never awaited" in run(run_id).reason
+    gc.collect()  # or else Python warns of it in a later test
 
 
 def test_plain_workflow_that_async_code_executes_is_not_awaited():
