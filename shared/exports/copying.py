@@ -1,6 +1,7 @@
 """The fast path: PostgreSQL writes a file's lines itself, and sends them with COPY."""
 
 from collections.abc import Callable, Generator, Sequence
+from itertools import islice
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, select, true
@@ -13,6 +14,7 @@ from shared.users.tables import User
 
 Spelling = Callable[[Any], ColumnElement[Any]]
 _PEOPLE = {"creator": Task.created_by, "assignee": Task.assigned_to}
+_LINES_AT_ONCE = 50
 
 
 def spelled_rows(
@@ -40,9 +42,11 @@ def copied(snapshot: Snapshot, rows: Select[*tuple[Any, ...]], options: str) -> 
     query = rows.compile(connection, compile_kwargs={"render_postcompile": True})
     driver: Any = connection.connection.driver_connection
     chunk, done = bytearray(), 0
-    with driver.cursor() as cursor, cursor.copy(f"COPY ({query}) TO STDOUT ({options})", query.params) as lines:
-        for done, line in enumerate(lines, 1):
-            chunk += line
+    with driver.cursor() as cursor, cursor.copy(f"COPY ({query}) TO STDOUT ({options})", query.params) as copy:
+        lines = iter(copy)
+        while some := list(islice(lines, _LINES_AT_ONCE)):
+            chunk += b"".join(some)
+            done += len(some)
             if len(chunk) >= CHUNK:
                 yield bytes(chunk)
                 chunk.clear()
