@@ -4,17 +4,17 @@ import hmac
 import json
 from collections.abc import Callable
 
-from sqlalchemy import delete, exists, select, tuple_
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from shared.errors import Invalid
+from shared.pruning import delete_in_batches
 from shared.runs.tables import run_keys
 from shared.users.tables import User
-from taskflow.database import lock, transaction, upsert
+from taskflow.database import lock, upsert
 from taskflow.keys import subkey, subkeys
 from taskflow.ledger.tables import runs
 
-BATCH = 2000
 _PURPOSE = "run keys"
 _HAS_ITS_RUN = exists().where(runs.c.id == run_keys.c.run_id)
 
@@ -34,12 +34,7 @@ def start_once(db: Session, user: User, key: str, asked: object, start: Callable
 
 
 def prune_run_keys() -> None:
-    both = (run_keys.c.user_id, run_keys.c.key)
-    batch = select(*both).where(~_HAS_ITS_RUN).limit(BATCH).with_for_update(skip_locked=True)
-    while True:
-        with transaction() as db:
-            if not db.execute(delete(run_keys).where(tuple_(*both).in_(batch)).returning(run_keys.c.key)).all():
-                return
+    delete_in_batches(run_keys, ~_HAS_ITS_RUN)
 
 
 def _digest(secret: bytes, asked: object) -> str:

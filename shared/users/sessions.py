@@ -3,14 +3,14 @@
 import secrets
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
+from shared.pruning import delete_in_batches
 from shared.users.tables import logins
 from taskflow.database import transaction, upsert
 from taskflow.database.schema import db_now
 
-BATCH = 2000
 #: A token expires on a web host's clock, which may be behind the database's.
 KEPT_PAST_EXPIRY = timedelta(days=1)
 
@@ -35,9 +35,4 @@ def has_ended(db: Session, key: str) -> bool | None:
 
 
 def prune_logins() -> None:
-    expired = logins.c.expires_at <= db_now(-KEPT_PAST_EXPIRY.total_seconds())
-    batch = select(logins.c.key).where(expired).limit(BATCH).with_for_update(skip_locked=True)
-    while True:
-        with transaction() as db:
-            if not db.execute(delete(logins).where(logins.c.key.in_(batch)).returning(logins.c.key)).all():
-                return
+    delete_in_batches(logins, logins.c.expires_at <= db_now(-KEPT_PAST_EXPIRY.total_seconds()))

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from sqlalchemy import case, delete, func, or_, select
+from sqlalchemy import case, func, or_, select
 
 from shared.errors import TooMany
+from shared.pruning import delete_in_batches
 from shared.users.tables import throttles
 from taskflow.database import reading, transaction, upsert
 from taskflow.database.schema import db_now
 from taskflow.keys import subkey
-
-BATCH = 2000
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,4 @@ def _too_many(left: timedelta) -> TooMany:
 
 
 def prune_throttles() -> None:
-    over = select(throttles.c.key).where(throttles.c.ends_at <= db_now()).limit(BATCH).with_for_update(skip_locked=True)
-    while True:
-        with transaction() as db:
-            if not db.execute(delete(throttles).where(throttles.c.key.in_(over)).returning(throttles.c.key)).all():
-                return
+    delete_in_batches(throttles, throttles.c.ends_at <= db_now())
