@@ -22,8 +22,8 @@ from api.errors import answer_errors
 from api.tracing import trace_requests
 from shared.settings import settings
 from shared.users.tokens import LOGIN_LASTS
-from taskflow.keys import subkey
-from taskflow.logs import current_request_id, log_context
+from taskflow.hosting.keys import subkey
+from taskflow.hosting.logs import current_request_id, log_context
 from workers.loading import load
 
 log = logging.getLogger("taskflow.http")

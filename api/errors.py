@@ -13,10 +13,10 @@ from api.bodies import MAX_BODY_BYTES
 from shared.errors import Invalid, TooMany, Unauthenticated
 from shared.fields import problems_of, spell_problems
 from shared.storage import StorageError
+from taskflow.base.errors import BadInput, Forbidden, NotFound, Refused
 from taskflow.dashboard import error_page
 from taskflow.database import OUTAGES, cause_of
-from taskflow.errors import BadInput, Forbidden, NotFound, Refused
-from taskflow.logs import current_request_id
+from taskflow.hosting.logs import current_request_id
 
 log = logging.getLogger(__name__)
 _STATUSES = {NotFound: 404, Unauthenticated: 401, Forbidden: 403, BadInput: 400, Refused: 409}

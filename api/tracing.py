@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from flask import Flask, Response, g, request
 
-from taskflow.logs import current_request_id
-from taskflow.tracing import is_tracing, mark_failed, span
+from taskflow.hosting.logs import current_request_id
+from taskflow.jobs.tracing import is_tracing, mark_failed, span
 
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 

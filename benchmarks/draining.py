@@ -10,7 +10,7 @@ from benchmarks import jobs
 from benchmarks.rig import Rig, fastest
 from benchmarks.rows import Row, compare_rates
 from benchmarks.tally import Tally, check_done, check_lines
-from taskflow.messages.publisher import publisher
+from taskflow.ledger.messages.publisher import publisher
 from tests.support.site import Site
 from tests.support.waiting import wait_for
 

@@ -16,7 +16,7 @@ from benchmarks.rows import Median
 from benchmarks.rows import Row as Row
 from shared.migrations import migrate
 from shared.settings import Settings
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from tests.support.servers import Postgres, Redis
 from tests.support.site import Site, configure
 from tests.support.waiting import free_port, port_answers, wait_for

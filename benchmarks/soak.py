@@ -19,9 +19,9 @@ from benchmarks import soak_jobs
 from benchmarks.rig import Rig, rig
 from taskflow import result_of, send_signal
 from taskflow.database import engine, reading, transaction
+from taskflow.ledger.messages.redis_queues import Message, redis_queues
 from taskflow.ledger.tables import LIVE, RUNNING, SUSPENDED, attempts, runs, state_is
 from taskflow.ledger.waking import OTHERS_HAVE_ENDED
-from taskflow.messages.redis_queues import Message, redis_queues
 from tests.support import generated_flows
 from tests.support.jobs import create_effects, effects, notes
 from tests.support.ledger import all_runs, change, count_runs

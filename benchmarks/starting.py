@@ -9,7 +9,7 @@ from benchmarks.draining import start_celery
 from benchmarks.rig import Rig, cpu_share, worker_processes
 from benchmarks.rows import Row, compare_rates, compare_times
 from benchmarks.tally import Tally, check_done
-from taskflow.messages.publisher import publisher
+from taskflow.ledger.messages.publisher import publisher
 from tests.support.ledger import count_runs, reaches
 
 DISPATCHES = 2_000

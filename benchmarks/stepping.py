@@ -8,7 +8,7 @@ from benchmarks import jobs
 from benchmarks.rig import Rig, fastest
 from benchmarks.rows import Row, compare_rates
 from benchmarks.tally import Tally, check_done
-from taskflow.messages.publisher import publisher
+from taskflow.ledger.messages.publisher import publisher
 from tests.support.waiting import wait_for
 
 STEPS = 2_000

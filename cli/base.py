@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from shared.fields import problems_of, spell_problems
 from shared.storage import StorageError
+from taskflow.base.errors import BadInput, Refused
 from taskflow.cli import base
-from taskflow.errors import BadInput, Refused
 
 
 def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:

@@ -23,9 +23,9 @@ from shared.settings import settings
 from shared.users.accounts import NewUser, UserChanges, create_user, password_matches, update_user
 from shared.users.tables import User
 from shared.users.tokens import login_token
+from taskflow.base.errors import Refused
 from taskflow.database import transaction
-from taskflow.errors import Refused
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from workers.loading import load
 
 ADMIN = "admin@example.com"

@@ -8,8 +8,8 @@ import click
 from taskflow import clock
 from taskflow.database import OUTAGES, reading
 from taskflow.history import read_runs
+from taskflow.hosting.logs import printable
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
-from taskflow.logs import printable
 
 
 class RunFeed:

@@ -14,7 +14,7 @@ import click
 
 import workers
 from shared.settings import settings
-from taskflow.logs import printable
+from taskflow.hosting.logs import printable
 from workers.host import USER_PACKAGE
 
 #: For each file, when it was written and its size.

@@ -3,7 +3,7 @@
 import email_validator
 import idna
 
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 
 
 def normalise_address(text: str) -> str:

@@ -1,6 +1,6 @@
 """The refusals that only the API has a use for."""
 
-from taskflow.errors import BadInput, Refused
+from taskflow.base.errors import BadInput, Refused
 
 
 class Invalid(BadInput):

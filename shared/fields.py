@@ -20,7 +20,7 @@ from pydantic import (
 from shared.addresses import normalise_address
 from taskflow.clock import parse_day, parse_instant, parse_zone
 from taskflow.database.schema import MAX_ID
-from taskflow.logs import printable
+from taskflow.hosting.logs import printable
 
 #: A spreadsheet's cell holds 32,767 UTF-16 units.
 MAX_LONG_TEXT = 32_000

@@ -1,5 +1,5 @@
 """Making a key for APP_KEY."""
 
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 
 __all__ = ["generate_key"]

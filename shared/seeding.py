@@ -13,8 +13,8 @@ from shared.tasks.tables import Task
 from shared.users.accounts import credentials
 from shared.users.tables import User
 from taskflow import clock
+from taskflow.base.errors import Refused
 from taskflow.database import transaction
-from taskflow.errors import Refused
 
 BATCH = 5000
 DEMO_USERS, DEMO_TASKS = 8, 120

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from shared import urls
 from shared.env_file import read_env_file
 from taskflow import hosting
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from taskflow.hosting.variables import Address, BaseUrl, Lower
 
 NEEDED_WHEN_DEPLOYED = ("app_url", "database_url", "storage_url", "mail_url", "mail_from")

@@ -18,7 +18,7 @@ from playwright.sync_api import sync_playwright
 from shared.migrations import migrate
 from shared.settings import Settings, settings
 from taskflow import broker
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.schedule import schedule
 from tests.support.browser import log_in_as, running_chromium, served_app
 from tests.support.forking import EngineForkServer, ForkServer, Popen

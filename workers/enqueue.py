@@ -13,11 +13,11 @@ from typing import NoReturn
 from dramatiq.cli import make_argument_parser
 from sqlalchemy.exc import DBAPIError
 
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import cause_of
-from taskflow.errors import BadInput, Refused
 from taskflow.jobs.definition import find_job
 from taskflow.jobs.flags import arguments_from
-from taskflow.messages.publisher import flush_publisher
+from taskflow.ledger.messages.publisher import flush_publisher
 from workers.loading import load
 
 

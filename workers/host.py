@@ -32,10 +32,10 @@ from shared.storage.output import write_output
 from shared.users.sessions import prune_logins
 from shared.users.tables import User
 from shared.users.throttle import prune_throttles
-from taskflow.errors import Refused
+from taskflow.base.errors import Refused
 from taskflow.hosting import Check, Finding, Host
-from taskflow.keys import generate_key
-from taskflow.loading import enter_process
+from taskflow.hosting.keys import generate_key
+from taskflow.schedule.loading import enter_process
 
 #: Where `make:job` writes when TaskFlow is installed rather than checked out.
 USER_PACKAGE = "taskflow_jobs"

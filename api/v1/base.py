@@ -15,7 +15,7 @@ from shared.users.tables import User
 from shared.users.tokens import API, Bearer, bearer_of
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID
-from taskflow.ledger.switches import MAINTENANCE, is_on
+from taskflow.ledger.pauses import MAINTENANCE, is_on
 
 MAX_PAGE = 1000
 Secret = Annotated[str, Field(max_length=2000), Storable]

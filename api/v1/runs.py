@@ -10,10 +10,10 @@ from shared.fields import PlainJson, Storable, Time
 from shared.runs import access
 from shared.runs.access import NewRun
 from shared.users.tokens import API, RUNS
+from taskflow.base.errors import Forbidden
 from taskflow.database import reading, transaction
-from taskflow.errors import Forbidden
 from taskflow.ledger.tables import LIVE_STATES, RUNNING
-from taskflow.step_history import shown_result
+from taskflow.operations.step_history import shown_result
 
 blueprint = api_blueprint("runs", scopes=(API, RUNS))
 _FOR_ADMINS: Any = {403: "The caller is not an admin."}

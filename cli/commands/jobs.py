@@ -9,8 +9,8 @@ import click
 import workers.jobs
 from cli.base import command
 from taskflow import load
+from taskflow.base.errors import BadInput, Refused
 from taskflow.cli.main import built_in_commands
-from taskflow.errors import BadInput, Refused
 from taskflow.jobs.definition import known_jobs
 from workers.host import USER_PACKAGE
 

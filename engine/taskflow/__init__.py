@@ -1,7 +1,6 @@
 """Jobs whose runs commit with your own changes, never go missing, and can always explain themselves."""
 
-from taskflow.errors import PartsFailed, Permanent, Postpone, RunFailed, Skip
-from taskflow.execution.inline import run_each_in_caller
+from taskflow.base.errors import PartsFailed, Permanent, Postpone, RunFailed, Skip
 from taskflow.hosting import Host, adopt
 from taskflow.jobs.attempt import current_run
 from taskflow.jobs.broker import broker
@@ -9,8 +8,9 @@ from taskflow.jobs.definition import Job, job
 from taskflow.jobs.workflow import Part
 from taskflow.ledger.announcing import drivers
 from taskflow.ledger.signals import send_signal
-from taskflow.loading import load
-from taskflow.results import result_of
+from taskflow.operations.results import result_of
+from taskflow.schedule.loading import load
+from taskflow.worker.inline import run_each_in_caller
 
 __all__ = [
     "Host",

@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 
 #: From 1900 until this year, a time exists in every zone, and in a spreadsheet.
 END_OF_TIME = 9000

@@ -17,13 +17,13 @@ from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session, scoped_session
 
 from taskflow import dashboard
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database.belonging import refuse_to_wait_for_the_engine
 from taskflow.database.host_engine import address_of, prepare_host_engine
 from taskflow.database.host_work import follow_transactions
-from taskflow.errors import BadInput, Refused
 from taskflow.hosting import EngineMail, Host, Settings, adopt
 from taskflow.hosting.current import adopted_host, is_kept
-from taskflow.logs import enable_loggers
+from taskflow.hosting.logs import enable_loggers
 
 _APP = "taskflow.app"
 

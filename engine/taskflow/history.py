@@ -9,19 +9,19 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, case, exists, select
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import NotFound, RunFailed
+from taskflow.base.masking import masked
 from taskflow.clock import iso
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID, among, db_now
-from taskflow.errors import NotFound, RunFailed
-from taskflow.keys import Undecryptable, unseal
+from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
-from taskflow.ledger.switches import MAINTENANCE, queue_pause, switched_on
+from taskflow.ledger.pauses import MAINTENANCE, queue_pause, switched_on
+from taskflow.ledger.run_filter import RunFilter as RunFilter
+from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
 from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, attempts, runs, tags
 from taskflow.ledger.threads import Threads
-from taskflow.masking import masked
-from taskflow.run_filter import RunFilter as RunFilter
-from taskflow.run_secrets import secrets_by_run, secrets_in_sealed
 
 PASSES = 20
 UNREADABLE = "(encrypted with a key that this process lacks)"

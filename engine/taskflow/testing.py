@@ -13,30 +13,30 @@ from sqlalchemy import Engine, event, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
+from taskflow.base.errors import Refused, Skip
 from taskflow.beat.planning import Beat
 from taskflow.database import host_sessions, reading
 from taskflow.database.host_work import is_active, open_sessions
 from taskflow.database.joining import before_writing, is_joined, prepare_to_write
-from taskflow.errors import Refused, Skip
-from taskflow.execution.inline import attempt_in_caller, monitored
 from taskflow.history import Run, RunFilter, attempts_of, get_run, list_runs
 from taskflow.hosting import Host, adopt, current_host
+from taskflow.hosting.keys import unseal
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.executor import before_job
-from taskflow.keys import unseal
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
+from taskflow.ledger.pauses import NOT_SWITCHED_OFF
 from taskflow.ledger.requests import Request, before_record
-from taskflow.ledger.switches import NOT_SWITCHED_OFF
 from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
-from taskflow.loading import load
 from taskflow.migrations import for_tests, migrate, pending_migrations
 from taskflow.schedule import schedule
 from taskflow.schedule.entry import EXEC_JOB
+from taskflow.schedule.loading import load
 from taskflow.schedule.tables import entries
+from taskflow.worker.inline import attempt_in_caller, monitored
 
 #: A job that queues itself would otherwise never let a test end.
 MAX_ATTEMPTS = 10_000

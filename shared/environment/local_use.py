@@ -8,9 +8,9 @@ from sqlalchemy.exc import DBAPIError
 
 from shared.environment.guard import guard_lifted, is_taskflows, mark_local
 from shared.settings import settings
+from taskflow.base.errors import Refused
 from taskflow.database.pools import Pool, engine, on_postgresql
 from taskflow.database.schema import db_now
-from taskflow.errors import Refused
 
 
 def refuse_deployed_database() -> None:

@@ -16,12 +16,12 @@ from shared.fields import Word, Zone
 from shared.storage.owners import delete_if_ours
 from shared.tasks.filters import TaskFilter
 from shared.users.tables import User
-from taskflow.control import cancel
+from taskflow.base.errors import NotFound
 from taskflow.database import lock, reading, transaction
-from taskflow.errors import NotFound
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.tables import LIVE, RUNNING, runs
 from taskflow.ledger.transitions import lock_run
+from taskflow.operations.control import cancel
 
 MAX_PENDING = 20
 WITHHELD = "It was made with an admin's view of all tasks, and its owner is no longer an admin."

@@ -9,7 +9,7 @@ from shared.exports.tables import KEPT_DAYS, Export
 from shared.users.tables import User
 from shared.users.tokens import fingerprint, names, sign, verify
 from taskflow import clock
-from taskflow.errors import NotFound
+from taskflow.base.errors import NotFound
 
 DOWNLOAD_LASTS = timedelta(days=2)
 _GONE = "There is no such export any more: it has been deleted. Ask for a new export."

@@ -13,10 +13,10 @@ from shared.exports.access import NewExport
 from shared.exports.tables import IS_PENDING, Export, ExportSchedule
 from shared.fields import Storable, Zone
 from shared.users.tables import User
+from taskflow.base.errors import NotFound, Refused
 from taskflow.database import lock
-from taskflow.errors import NotFound, Refused
 from taskflow.jobs.definition import Job
-from taskflow.ledger.switches import is_on
+from taskflow.ledger.pauses import is_on
 from taskflow.schedule import next_slots, operations, schedule_clock
 from taskflow.schedule.catalogue import entries_named
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause

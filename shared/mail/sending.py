@@ -24,14 +24,14 @@ from shared.settings import settings
 from shared.storage import storage
 from shared.storage.owners import owned_name, owner_name
 from shared.users.tables import User
+from taskflow.base.masking import masked
 from taskflow.clock import iso
 from taskflow.database import OUTAGES, open_transaction, reading
 from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
 from taskflow.database.transactions import autocommit
+from taskflow.hosting.logs import printable
 from taskflow.jobs.attempt import Attempt, running_attempt
-from taskflow.logs import printable
-from taskflow.masking import masked
 
 
 class Retries(TypedDict):

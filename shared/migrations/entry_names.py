@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Connection, column, select, table, update
 
-from taskflow.redaction import redact
+from taskflow.base.redaction import redact
 from taskflow.schedule import schedule
 
 # Only the columns that hold a name.

@@ -6,8 +6,8 @@ from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from shared.environment.guard import is_taskflows
+from taskflow.base.errors import Refused
 from taskflow.database.errors import sqlstate
-from taskflow.errors import Refused
 
 LOCK_SECONDS = 30
 _DEPENDED_ON = "2BP01"

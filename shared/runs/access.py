@@ -17,13 +17,14 @@ from shared.fields import PlainJson, Storable, problems_of
 from shared.runs.keys import start_once
 from shared.runs.starters import record_starter, starter_of
 from shared.users.tokens import RUNS, Bearer
-from taskflow import Job, options
+from taskflow import Job
+from taskflow.base import options
+from taskflow.base.errors import BadInput, NotFound
 from taskflow.clock import parse_instant
-from taskflow.errors import BadInput, NotFound
 from taskflow.history import Run, get_run
 from taskflow.jobs.arguments import BadArguments
-from taskflow.jobs.codec import Codec
 from taskflow.jobs.definition import find_job, public_jobs
+from taskflow.jobs.values.codec import Codec
 from taskflow.ledger.signals import Receipt, deliver_signal
 from taskflow.ledger.tables import runs
 

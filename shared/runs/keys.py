@@ -12,7 +12,7 @@ from shared.pruning import delete_in_batches
 from shared.runs.tables import run_keys
 from shared.users.tables import User
 from taskflow.database import lock, upsert
-from taskflow.keys import subkey, subkeys
+from taskflow.hosting.keys import subkey, subkeys
 from taskflow.ledger.tables import runs
 
 _PURPOSE = "run keys"

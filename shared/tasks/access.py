@@ -12,7 +12,7 @@ from shared.tasks.filters import StatusName, visible_to
 from shared.tasks.tables import Task
 from shared.users.tables import User
 from taskflow import clock
-from taskflow.errors import Forbidden, NotFound
+from taskflow.base.errors import Forbidden, NotFound
 
 Status = Annotated[StatusName, Word]
 

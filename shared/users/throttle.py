@@ -13,7 +13,7 @@ from shared.pruning import delete_in_batches
 from shared.users.tables import throttles
 from taskflow.database import reading, transaction, upsert
 from taskflow.database.schema import db_now
-from taskflow.keys import subkey
+from taskflow.hosting.keys import subkey
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from shared.errors import Unauthenticated
 from shared.users.sessions import end_login, has_ended, start_login
 from shared.users.tables import Token, User
 from taskflow import clock
-from taskflow.errors import Forbidden, NotFound, Refused
-from taskflow.keys import subkey, subkeys
+from taskflow.base.errors import Forbidden, NotFound, Refused
+from taskflow.hosting.keys import subkey, subkeys
 
 API, METRICS, RUNS = SCOPES = ("api", "metrics", "runs")
 LOGIN_LASTS = timedelta(days=1)

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from taskflow import clock
+from taskflow.ledger.messages.publisher import publisher
+from taskflow.ledger.messages.redis_queues import Message, redis_queues
 from taskflow.ledger.tables import runs
-from taskflow.messages.publisher import publisher
-from taskflow.messages.redis_queues import Message, redis_queues
 from tests.support import jobs
 from tests.support.jobs import notes, release
 from tests.support.ledger import all_runs, attempts, count_runs, reaches, run

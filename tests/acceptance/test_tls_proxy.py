@@ -7,7 +7,7 @@ from flask import request
 from api.app import create_app
 from cli.web_server import listening_address
 from shared.settings import settings
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from tests.support.ledger import work_off
 from tests.support.people import PASSWORD, bearer, csrf, person, task
 from tests.support.production import deploy

@@ -9,7 +9,7 @@ from itertools import accumulate
 import pytest
 
 from shared.migrations import migrate
-from taskflow.keys import unseal
+from taskflow.hosting.keys import unseal
 from tests.support import jobs
 from tests.support.jobs import notes, release
 from tests.support.ledger import all_runs, attempts, change, claim, output, reaches, run

@@ -11,7 +11,7 @@ from shared.mail.sending import outbox
 from shared.settings import settings
 from shared.users.tokens import login_token
 from taskflow import clock
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from tests.support.ledger import all_runs, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import PASSWORD, client, person

@@ -12,8 +12,8 @@ from shared.mail.sending import outbox
 from shared.users.tables import logins
 from shared.users.tokens import login_token, reset_token, unsubscribe_token
 from taskflow import clock
-from taskflow.built_in.housekeeping import prune
 from taskflow.database import reading
+from taskflow.schedule.built_in.housekeeping import prune
 from tests.support.ledger import work_off
 from tests.support.mail_server import text_of
 from tests.support.people import PASSWORD, client, csrf, holder, person

@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from taskflow import current_run, job, result_of
 from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
+from taskflow.operations.step_control import rename_step
 from taskflow.schedule import operations
-from taskflow.step_control import rename_step
 from tests.support.jobs import fail, quick
 from tests.support.ledger import all_runs, claim, end, run, work_off
 from tests.support.order_flow import awaiting_approval, step_ids

@@ -8,8 +8,8 @@ import time_machine
 from shared.mail.sending import outbox
 from taskflow import clock
 from taskflow.beat.planning import Beat
-from taskflow.execution.inline import run_in_caller
 from taskflow.ledger.leases import BEAT, Lease
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task

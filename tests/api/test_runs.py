@@ -9,11 +9,11 @@ from shared.migrations import migrate
 from shared.runs.tables import run_keys, run_starters
 from shared.users.tokens import RUNS, create_token
 from taskflow import current_run, job
-from taskflow.built_in.housekeeping import prune
-from taskflow.control import cancel, forget
 from taskflow.database import reading, transaction
 from taskflow.jobs.definition import public_jobs
 from taskflow.ledger.tables import Cause
+from taskflow.operations.control import cancel, forget
+from taskflow.schedule.built_in.housekeeping import prune
 from tests.support.ledger import all_runs, claim, end, work_off
 from tests.support.order_flow import awaiting_approval
 from tests.support.people import client, holder, person

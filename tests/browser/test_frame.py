@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from taskflow.control import forget
 from taskflow.database import transaction
+from taskflow.operations.control import forget
 from tests.support.browser import refresh
 from tests.support.jobs import fail
 from tests.support.ledger import all_runs, work_off

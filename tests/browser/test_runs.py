@@ -6,10 +6,11 @@ import pytest
 from playwright.sync_api import expect
 from pydantic import SecretStr
 
-from taskflow import Permanent, clock, control, current_run, job
+from taskflow import Permanent, clock, current_run, job
 from taskflow.database import transaction
+from taskflow.hosting.logs import log_context
 from taskflow.ledger.claims import Ending
-from taskflow.logs import log_context
+from taskflow.operations import control
 from tests.support.browser import PHONE, fits, refresh
 from tests.support.jobs import fail, quick
 from tests.support.ledger import all_runs, change, claim, end, one_attempt, run, work_off

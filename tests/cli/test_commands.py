@@ -8,7 +8,7 @@ import time_machine
 
 from shared.settings import settings
 from taskflow import clock, job
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from tests.support.jobs import fail
 from tests.support.ledger import all_runs, run, work_off
 from tests.support.people import PASSWORD, client, person

@@ -8,13 +8,14 @@ from pydantic import BaseModel, SecretStr, field_serializer
 from sqlalchemy import event
 
 from shared.users.tokens import reset_token
-from taskflow import Skip, clock, control, current_run, job
+from taskflow import Skip, clock, current_run, job
+from taskflow.base.masking import masked
 from taskflow.cli.main import main
 from taskflow.database import engine, reading, transaction
 from taskflow.history import RunFilter, list_runs
-from taskflow.keys import generate_key
-from taskflow.logs import log_context
-from taskflow.masking import masked
+from taskflow.hosting.keys import generate_key
+from taskflow.hosting.logs import log_context
+from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from tests.support.jobs import fail, quick
 from tests.support.ledger import all_runs, change, one_attempt, run, work_off

@@ -6,7 +6,7 @@ from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 
 from taskflow.flask import TaskFlow
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.migrations import migrate
 
 

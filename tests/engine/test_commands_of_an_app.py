@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 
 SHOP = """
 import os

@@ -13,7 +13,7 @@ from taskflow import current_run, job
 from taskflow.database import after_commit, cause_of, engine, lock, reading, transaction, try_lock
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.database.pools import Pool, shared_pool
-from taskflow.ledger.switches import turn_on
+from taskflow.ledger.pauses import turn_on
 from tests.support.ledger import change, run
 from tests.support.site import configure
 from tests.support.waiting import wait_for
@@ -79,7 +79,7 @@ def test_pooled_connection_that_has_gone_silent_is_replaced(proxy, monkeypatch):
 
 
 def test_dispatch_gives_up_on_a_silent_connection_and_passes_over_a_closed_one(postgres, proxy, monkeypatch):
-    monkeypatch.setattr("taskflow.database.one_trip.DEADLINE_SECONDS", 1)
+    monkeypatch.setattr("taskflow.database.autocommit.DEADLINE_SECONDS", 1)
     monkeypatch.setattr("taskflow.database.postgresql.TRUSTED_SECONDS", 1000)
     configure(DATABASE_URL=proxy.url(settings().database_url), QUEUE_CONNECTION="database")
     work = job("work")(lambda: None)

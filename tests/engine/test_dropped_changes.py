@@ -8,8 +8,8 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow import current_run, job
+from taskflow.base.errors import Refused
 from taskflow.database import engine
-from taskflow.errors import Refused
 from taskflow.testing import Ledger
 from tests.support.ledger import count_runs, run, work_off
 

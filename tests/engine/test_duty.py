@@ -1,8 +1,8 @@
 import logging
 import threading
 
-from taskflow.execution.duty import Duty
-from taskflow.execution.leaked_locks import release_all_locks, release_logging_locks
+from taskflow.database.service_loop import Duty
+from taskflow.worker.leaked_locks import release_all_locks, release_logging_locks
 from tests.support.waiting import wait_for
 
 

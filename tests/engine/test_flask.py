@@ -17,9 +17,9 @@ from sqlalchemy.pool import NullPool
 from werkzeug.local import LocalProxy
 
 from taskflow import current_run, job
-from taskflow.errors import BadInput, Refused
+from taskflow.base.errors import BadInput, Refused
 from taskflow.flask import TaskFlow
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.migrations import migrate
 from tests.support.ledger import all_runs, run, work_off
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import event, func, select
 from sqlalchemy.orm import Session
 
-from taskflow import Permanent, clock, control, current_run, job
+from taskflow import Permanent, clock, current_run, job
 from taskflow.beat.planning import Beat
 from taskflow.database import engine, reading, transaction
 from taskflow.ledger import tallies as rolling
@@ -23,6 +23,7 @@ from taskflow.ledger.tally_tables import kept_endings, tallies
 from taskflow.ledger.transitions import end_attempt
 from taskflow.monitoring.job_figures import figures_by_job, figures_over_time
 from taskflow.monitoring.metrics import BUCKETS, exposition
+from taskflow.operations import control
 from taskflow.schedule import schedule
 from tests.support.endings import add_runs, ending
 from tests.support.ledger import all_runs, claim, count_runs, end, one_attempt, work_off

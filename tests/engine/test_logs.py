@@ -3,8 +3,8 @@ import logging
 import select
 from types import SimpleNamespace
 
-from taskflow import logs
-from taskflow.logs import Formatter, RunFormatter, log_context
+from taskflow.hosting import logs
+from taskflow.hosting.logs import Formatter, RunFormatter, log_context
 
 
 def line(message, *, as_json):

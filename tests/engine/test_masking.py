@@ -11,7 +11,7 @@ import pytest
 from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 from sqlalchemy import make_url
 
-from taskflow.masking import masked, secrets_among
+from taskflow.base.masking import masked, secrets_among
 
 AWKWARD = "p\\a's\"s w+rd/é%41&\N{KEY}\tend"
 URL = "postgresql://ana:hunter2@db/shop"

@@ -9,10 +9,10 @@ from sqlalchemy import create_engine, select, update
 from sqlalchemy.pool import NullPool
 
 from taskflow import clock, current_run, job
-from taskflow.errors import Refused
+from taskflow.base.errors import Refused
 from taskflow.flask import TaskFlow
 from taskflow.hosting import current_host
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.tables import runs
 from taskflow.migrations import for_tests

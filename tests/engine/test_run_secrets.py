@@ -7,12 +7,12 @@ import pytest
 from pydantic import SecretBytes, SecretStr
 from sqlalchemy import insert, select, text
 
-from taskflow import Postpone, Skip, clock, current_run, job, run_secrets, send_signal
+from taskflow import Postpone, Skip, clock, current_run, job, send_signal
+from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
-from taskflow.errors import Refused
 from taskflow.history import secrets_of
-from taskflow.keys import seal, unseal
-from taskflow.ledger import relatives
+from taskflow.hosting.keys import seal, unseal
+from taskflow.ledger import relatives, run_secrets
 from taskflow.ledger.tables import attempts, runs
 from taskflow.ledger.workflow_tables import steps
 from tests.support.ledger import all_runs, change, one_attempt, run

@@ -9,16 +9,17 @@ from pydantic import SecretStr
 from sqlalchemy import insert, select, text, update
 
 from shared.settings import settings
-from taskflow import clock, control, job
+from taskflow import clock, job
+from taskflow.admission.rates import note_starts
+from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
-from taskflow.errors import Refused
-from taskflow.execution.rates import note_starts
-from taskflow.keys import generate_key, seal, subkey
+from taskflow.hosting.keys import generate_key, seal, subkey
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.tables import runs, starts, tags
 from taskflow.ledger.workflow_tables import signals, steps
 from taskflow.monitoring import sealed_data
+from taskflow.operations import control
 from taskflow.worker.gates import Gates
 from taskflow.worker.scope import Scope
 from tests.support.ledger import all_runs, change, claim, end, one_attempt, run

@@ -9,11 +9,11 @@ from sqlalchemy import create_engine
 from sqlalchemy.pool import NullPool
 
 from taskflow import job, send_signal
+from taskflow.base.errors import Refused
 from taskflow.database import engine
-from taskflow.errors import Refused
 from taskflow.flask import TaskFlow
 from taskflow.hosting.current import adopt_named, keep_host
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from tests.support.ledger import count_runs
 
 pytestmark = pytest.mark.usefixtures("as_outside_pytest")

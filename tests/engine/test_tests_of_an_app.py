@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 
 SHOP = """
 import os
@@ -60,7 +60,7 @@ def app():
 MIXED = """
 from shop import *
 from taskflow.database import transaction
-from taskflow.ledger.switches import turn_on
+from taskflow.ledger.pauses import turn_on
 
 def test_rolled_back(app):
     ship.using(db=db.session).dispatch(1)
@@ -117,7 +117,7 @@ def test_with_ledger(app, ledger):
 REAL = """
 from shop import *
 from taskflow.database import transaction
-from taskflow.ledger.switches import turn_on
+from taskflow.ledger.pauses import turn_on
 
 create_app()
 with transaction() as own:

@@ -13,8 +13,9 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 from opentelemetry.trace import SpanKind, StatusCode
 
 from api import tracing as api_tracing
-from taskflow import Postpone, Skip, current_run, job, send_signal, tracing
+from taskflow import Postpone, Skip, current_run, job, send_signal
 from taskflow.database import transaction
+from taskflow.jobs import tracing
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import runs
 from tests.support.ledger import count_runs, dispatch_with, one_attempt, reaches, run, work_off
@@ -164,7 +165,7 @@ def test_run_keeps_the_first_whole_entries_of_a_long_tracestate(spans):
 
 
 def test_without_an_sdk_no_span_is_made_and_nothing_is_stored(monkeypatch):
-    monkeypatch.setattr("taskflow.tracing.span", None)
+    monkeypatch.setattr("taskflow.jobs.tracing.span", None)
     flow = job("flow")(lambda: current_run().step("one", int))
     made = client(person(admin=True)).post("/api/v1/runs", json={"job": flow.name}).json
     work_off()

@@ -13,10 +13,10 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow import Skip, current_run, job, result_of, send_signal
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import engine, reading, transaction
-from taskflow.errors import BadInput, Refused
 from taskflow.flask import TaskFlow
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.workflow_tables import signals
 from taskflow.schedule import operations, schedule
 from tests.support.ledger import all_runs, attempts, count_runs, run, work_off

@@ -12,10 +12,10 @@ from sqlalchemy.exc import DBAPIError
 from shared.migrations import declared_schema, migrate, migrate_fresh
 from shared.tasks.tables import SEARCH_INDEX
 from shared.users.tables import User
+from taskflow.base.errors import Refused
 from taskflow.database import after_commit, reading, transaction
 from taskflow.database.postgresql import connection_name
 from taskflow.database.schema import among
-from taskflow.errors import Refused
 from taskflow.migrations import is_behind
 from taskflow.migrations.tables import metadata as engine_tables
 from tests.support.people import person

@@ -5,7 +5,7 @@ import pytest
 
 from shared.env_file import env_file_problems
 from shared.settings import settings
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from tests.support.site import configure
 
 

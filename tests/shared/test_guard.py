@@ -9,9 +9,9 @@ from sqlalchemy import event, text
 from shared.environment.guard import DeployedDatabase
 from shared.migrations import migrate, migrate_fresh
 from shared.settings import settings
+from taskflow.base.errors import Refused
 from taskflow.database import engine, reading, transaction
 from taskflow.database.pools import Pool
-from taskflow.errors import Refused
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.migrations import pending_migrations
 from tests.support.people import person

@@ -4,8 +4,8 @@ import pytest
 from sqlalchemy import inspect, text
 
 from shared.migrations import declared_schema, migrate, migrate_fresh
+from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
-from taskflow.errors import Refused
 from tests.support.people import person
 from tests.support.release import on_first_release
 

@@ -3,8 +3,8 @@
 import pytest
 
 from shared.settings import settings
+from taskflow.base.errors import BadInput
 from taskflow.database import reading
-from taskflow.errors import BadInput
 from taskflow.monitoring.alerts import alert_recipients
 from taskflow.schedule import operations, schedule
 from tests.support.ledger import work_off

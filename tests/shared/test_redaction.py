@@ -1,6 +1,6 @@
 import pytest
 
-from taskflow.redaction import passwords_in, redact
+from taskflow.base.redaction import passwords_in, redact
 
 #: What stands between « and » is the password.
 LINES = r"""

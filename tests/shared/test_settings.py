@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from shared.settings import settings
+from taskflow.base.errors import BadInput
 from taskflow.clock import parse_instant
-from taskflow.errors import BadInput
 from tests.support.site import configure
 
 KEY = "k" * 43

@@ -14,11 +14,11 @@ from sqlalchemy import create_engine, make_url, text
 
 from shared.settings import settings
 from taskflow import clock
+from taskflow.base.errors import BadInput
 from taskflow.database import reading
-from taskflow.errors import BadInput
 from taskflow.flask import TaskFlow
-from taskflow.keys import generate_key
-from taskflow.messages.redis_queues import Message, redis_queues
+from taskflow.hosting.keys import generate_key
+from taskflow.ledger.messages.redis_queues import Message, redis_queues
 from taskflow.monitoring.server_findings import redis_findings
 from tests.support.servers import Postgres, Redis, need
 from tests.support.site import ROOT, configure

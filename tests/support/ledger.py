@@ -5,12 +5,12 @@ from sqlalchemy import func, select, update
 from taskflow import history
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
-from taskflow.execution.inline import attempt_in_caller, monitored, run_in_caller
 from taskflow.history import RunFilter
 from taskflow.ledger import claiming
 from taskflow.ledger import transitions as ledger
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.tables import leases, runs
+from taskflow.worker.inline import attempt_in_caller, monitored, run_in_caller
 from tests.support.waiting import wait_for
 
 ENDED = ("done", "failed", "skipped", "cancelled")

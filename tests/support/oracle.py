@@ -10,14 +10,14 @@ from itertools import count
 from sqlalchemy import Engine, event, select
 
 from taskflow import result_of, send_signal
+from taskflow.base.errors import Interrupted
 from taskflow.database import engine, reading
-from taskflow.errors import Interrupted
-from taskflow.execution.inline import attempt_in_caller, monitored
 from taskflow.jobs.attempt import running_attempt
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.signals import open_waits
 from taskflow.ledger.tables import HOLDS, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
+from taskflow.worker.inline import attempt_in_caller, monitored
 from tests.support import generated_flows as flows
 from tests.support.jobs import effects
 from tests.support.ledger import run

@@ -2,13 +2,13 @@
 
 from types import SimpleNamespace
 
-from taskflow.execution.monitor import Monitor
 from taskflow.jobs.definition import known_jobs
-from taskflow.keeper.shelf import Shelf
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.worker.ahead import Ahead
 from taskflow.worker.consumer import LedgerConsumer
 from taskflow.worker.feed import QueueFeed
+from taskflow.worker.keeper.shelf import Shelf
+from taskflow.worker.monitor import Monitor
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
 from taskflow.worker.suspects import SuspectFeed

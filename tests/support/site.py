@@ -13,7 +13,7 @@ from shared.mail import sending, smtp
 from taskflow import adopt
 from taskflow.database import reading
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.messages.publisher import flush_publisher
+from taskflow.ledger.messages.publisher import flush_publisher
 from tests.support.forking import BIN, Popen
 from tests.support.waiting import free_port, wait_for
 from workers.host import service

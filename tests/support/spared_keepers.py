@@ -5,10 +5,10 @@ In the tests' own process, only a run by hand gets one. The processes that tests
 
 from types import SimpleNamespace
 
-from taskflow.execution import inline
 from taskflow.hosting import current_host
-from taskflow.keeper.handle import Keeper
-from taskflow.ledger.leases import Lease
+from taskflow.worker import inline, monitor
+from taskflow.worker.keeper.handle import Keeper
+from taskflow.worker.keeper.orders import keepers_orders
 
 
 class _Keeper(Keeper):
@@ -21,11 +21,10 @@ class _Keeper(Keeper):
         self._process = SimpleNamespace(poll=lambda: None, kill=lambda: None, wait=lambda: None)
 
 
-class _Lease(Lease):
-    def keepers_orders(self, *, may_kill):
-        """Those for an app's own engine are still written, since each way of connecting is a case for them."""
-        return super().keepers_orders(may_kill=may_kill) if may_kill or current_host().engine else {}
+def _orders(lease, *, may_kill):
+    """Those for an app's own engine are still written, since each way of connecting is a case for them."""
+    return keepers_orders(lease, may_kill=may_kill) if may_kill or current_host().engine else {}
 
 
 def spare_keepers():
-    inline.Keeper, inline.Lease = _Keeper, _Lease
+    inline.Keeper, monitor.keepers_orders = _Keeper, _orders

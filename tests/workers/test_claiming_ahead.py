@@ -10,18 +10,20 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import text
 
-from taskflow import Permanent, clock, control, current_run, job
+from taskflow import Permanent, clock, current_run, job
 from taskflow.database import engine, transaction
-from taskflow.execution.duty import Duty
-from taskflow.execution.outcomes import store_or_fail
-from taskflow.execution.rescue import rescue
-from taskflow.keeper.connection import Connection
-from taskflow.keeper.shelf import Shelf
+from taskflow.database.service_loop import Duty
 from taskflow.ledger.claiming import unclaim
+from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import IS_STOPPING
 from taskflow.ledger.tallies import roll_up
-from taskflow.messages.publisher import flush_publisher
 from taskflow.monitoring.job_figures import figures_by_job
+from taskflow.operations import control
+from taskflow.worker.keeper.connection import Connection
+from taskflow.worker.keeper.orders import keepers_orders
+from taskflow.worker.keeper.shelf import Shelf
+from taskflow.worker.outcomes import store_or_fail
+from taskflow.worker.rescue import rescue
 from tests.support.jobs import notes, quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, count_runs, expire_leases, run
 from tests.support.waiting import wait_for
@@ -50,7 +52,7 @@ def stand_still(monkeypatch):
     """Call it to have more time pass than a run is held for, as when a job has the GIL."""
     stalls = []
     stalled = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(stalls))
-    for module in ("worker.ahead", "worker.consumer", "keeper.shelf", "jobs.attempt", "jobs.workflow.journal"):
+    for module in ("worker.ahead", "worker.consumer", "worker.keeper.shelf", "jobs.attempt", "jobs.workflow.journal"):
         monkeypatch.setattr(f"taskflow.{module}.time", stalled)
     return lambda *_: stalls.append(2000)
 
@@ -58,10 +60,10 @@ def stand_still(monkeypatch):
 @pytest.fixture
 def keeper(monkeypatch):
     """Hands back what a worker's shelf gives, with the keeper's own statement."""
-    monkeypatch.setattr("taskflow.ledger.leases.FORSAKEN_SECONDS", 0)
+    monkeypatch.setattr("taskflow.worker.keeper.orders.FORSAKEN_SECONDS", 0)
 
     def hand_back(worker):
-        orders = json.loads(json.dumps(worker.lease.keepers_orders(may_kill=True)))
+        orders = json.loads(json.dumps(keepers_orders(worker.lease, may_kill=True)))
         connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["unclaim"]
         for run_id in worker.shelf.forsaken():
             connection.execute(sql, parameters | {"run": run_id})
@@ -260,7 +262,7 @@ def test_rescue_spares_a_run_that_has_since_gone_back_and_started_elsewhere(data
         take(other)
         return store_or_fail(*arguments)
 
-    monkeypatch.setattr("taskflow.execution.rescue.store_or_fail", thaw_first)
+    monkeypatch.setattr("taskflow.worker.rescue.store_or_fail", thaw_first)
     assert [each.run_id for each in rescue()] == ids[:1]
     assert [(each.state, each.worker) for each in map(run, ids[1:])] == [("running", other.lease.id)] * 2
 
@@ -283,7 +285,7 @@ def test_keeper_hands_back_only_what_has_not_started(database, warm, keeper, sta
     worker = warm()
     ids = quick.using().dispatch_many([{}] * 4)
     worker.execute(*take(worker).values())
-    monkeypatch.setattr("taskflow.keeper.shelf.FORSAKEN_SECONDS", 1000)
+    monkeypatch.setattr("taskflow.worker.keeper.shelf.FORSAKEN_SECONDS", 1000)
     assert worker.shelf.forsaken() == []
     stand_still()
     keeper(worker)
@@ -308,7 +310,7 @@ def test_keeper_hands_back_runs_whose_process_loses_the_gil_as_it_gives_them_up(
 
 
 def test_shelf_gives_new_runs_at_once_and_the_same_ones_only_after_a_while(stand_still, monkeypatch):
-    monkeypatch.setattr("taskflow.keeper.shelf.AGAIN_SECONDS", 100_000)
+    monkeypatch.setattr("taskflow.worker.keeper.shelf.AGAIN_SECONDS", 100_000)
     shelf = Shelf()
     for run_id in (7, 8):
         [place] = shelf.put([run_id])

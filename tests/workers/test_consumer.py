@@ -3,9 +3,9 @@ import pytest
 from sqlalchemy import text
 
 from taskflow import Postpone, Skip, job
+from taskflow.base.errors import BadInput
 from taskflow.database import engine
-from taskflow.errors import BadInput
-from taskflow.messages.publisher import publisher
+from taskflow.ledger.messages.publisher import publisher
 from tests.support.jobs import quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, claim, run
 

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from taskflow import control, job
+from taskflow import job
+from taskflow.base.errors import Refused
 from taskflow.database import transaction
-from taskflow.errors import Refused
-from taskflow.execution.leaked_locks import release_all_locks
-from taskflow.execution.rescue import rescue
+from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.overlap import blockers
+from taskflow.worker.leaked_locks import release_all_locks
+from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
 from tests.support.ledger import change, expire_leases, run
 from tests.support.waiting import wait_for

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from taskflow import clock, job
 from taskflow.ledger.claims import Ending
-from taskflow.messages.publisher import flush_publisher
+from taskflow.ledger.messages.publisher import flush_publisher
 from tests.support.jobs import quick
 from tests.support.ledger import change, claim, end, run
 

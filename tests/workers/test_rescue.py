@@ -5,11 +5,12 @@ from sqlalchemy.exc import OperationalError
 from taskflow.database import engine, reading
 from taskflow.database.pools import Pool
 from taskflow.database.schema import db_now
-from taskflow.execution.rescue import rescue
-from taskflow.keeper.connection import Connection
-from taskflow.keeper.verdict import FROZEN, GONE, WEDGED, Signs, judge
 from taskflow.ledger.leases import WORKER, Lease, live_processes
 from taskflow.ledger.tables import leases, runs
+from taskflow.worker.keeper.connection import Connection
+from taskflow.worker.keeper.orders import keepers_orders
+from taskflow.worker.keeper.verdict import FROZEN, GONE, WEDGED, Signs, judge
+from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
 from tests.support.ledger import attempts, change, claim, count_runs, expire_leases, run
 
@@ -22,7 +23,7 @@ def lease(database):
 
 
 def as_its_keeper(lease, order, **parameters):
-    orders = lease.keepers_orders(may_kill=True)
+    orders = keepers_orders(lease, may_kill=True)
     sql, given = orders[order]
     return Connection(**orders["database"], deadline=5).execute(sql, given | parameters)
 

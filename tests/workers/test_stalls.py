@@ -5,8 +5,8 @@ import time_machine
 
 from taskflow import clock
 from taskflow.database import reading, transaction
-from taskflow.execution.stalls import stalls
-from taskflow.ledger.switches import queue_pause, turn_on
+from taskflow.ledger.pauses import queue_pause, turn_on
+from taskflow.monitoring.stalls import stalls
 from tests.support.jobs import limited, quick, slow_export
 from tests.support.ledger import end
 

@@ -17,9 +17,9 @@ from shared.tasks.reminders import Assignee
 from taskflow import Part, Postpone, RunFailed, Skip, current_run, job
 from taskflow.database import reading
 from taskflow.database.schema import among
+from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.tables import FAILED, IS_STOPPING, runs
-from taskflow.ledger.trees import parts_of
 
 CROWD = 500
 BATCH = 25

@@ -15,11 +15,11 @@ from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.switches import MAINTENANCE, is_on, switched_on
+from taskflow.ledger.pauses import MAINTENANCE, is_on, switched_on
+from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
 from taskflow.schedule.catalogue import entries_named, entry_names
 from taskflow.schedule.decisions import entry_pause, present_obstacle
-from taskflow.text_table import text_table
 from workers.jobs.mail_reminders import Tally, mails_to, send_one, tally
 
 #: On a worker. A run's stored output holds not many more.

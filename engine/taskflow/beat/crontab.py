@@ -8,7 +8,7 @@ from taskflow import clock
 from taskflow.beat.planning import Beat
 from taskflow.database import reading
 from taskflow.ledger.leases import BEAT, Lease
-from taskflow.ledger.switches import switched_on
+from taskflow.ledger.pauses import switched_on
 from taskflow.schedule import schedule
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.operations import INTERRUPT

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from taskflow.clock import iso
+from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.leases import Lease
-from taskflow.logs.background import BackgroundLog
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.definitions import forget_removed, store_definitions
 from taskflow.schedule.entry import Entry

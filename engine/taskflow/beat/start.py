@@ -18,12 +18,12 @@ import pendulum
 from dramatiq.brokers.stub import StubBroker
 
 from taskflow.beat.planning import Beat
-from taskflow.execution.duty import Duty
+from taskflow.database.service_loop import Duty
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, Lease
-from taskflow.loading import load_daemon
 from taskflow.monitoring.watcher import Watcher
 from taskflow.schedule import schedule
+from taskflow.schedule.loading import load_daemon
 
 log = logging.getLogger("taskflow.beat")
 #: periodiq may sleep for four seconds as it starts.

@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
+from taskflow.base.errors import Refused
 from taskflow.clock import iso
 from taskflow.database.schema import MAX_ID
-from taskflow.errors import Refused
-from taskflow.loading import load
-from taskflow.logs import configure_logging, printable
-from taskflow.text_table import text_table
+from taskflow.hosting.logs import configure_logging, printable
+from taskflow.operations.text_table import text_table
+from taskflow.schedule.loading import load
 
 ID = click.IntRange(1, MAX_ID)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")

@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
-from taskflow import options
+from taskflow.base import options
+from taskflow.base.errors import BadInput, Refused, RunFailed
+from taskflow.base.masking import masked
 from taskflow.cli.base import command, show_json
 from taskflow.clock import parse_instant
 from taskflow.database import reading
-from taskflow.errors import BadInput, Refused, RunFailed
 from taskflow.history import secrets_of
 from taskflow.jobs.definition import find_job
 from taskflow.jobs.flags import parse_flags
-from taskflow.masking import masked
-from taskflow.results import result_of
-from taskflow.step_history import strict_json
+from taskflow.operations.results import result_of
+from taskflow.operations.step_history import strict_json
 
 WAIT_SECONDS = 300
 

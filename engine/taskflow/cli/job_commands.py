@@ -4,17 +4,17 @@ from typing import Any
 
 import click
 
+from taskflow.base.errors import Refused
 from taskflow.cli.base import progress_bar, show_text
 from taskflow.database import reading
-from taskflow.errors import Refused
-from taskflow.execution.inline import run_by_hand
 from taskflow.history import Run, get_run
 from taskflow.hosting import settings
+from taskflow.hosting.logs import configure_logging
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job
 from taskflow.jobs.flags import arguments_from, parameters_of
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
-from taskflow.logs import configure_logging
+from taskflow.worker.inline import run_by_hand
 
 
 def run_command(job: Job[...]) -> click.Command:

@@ -7,14 +7,14 @@ from typing import NoReturn
 import click
 from sqlalchemy.exc import DBAPIError
 
+from taskflow.base.errors import BadInput, Refused
 from taskflow.cli import enqueue, processes, queue, runs, schedule, setup, workflows
 from taskflow.cli.job_commands import run_command
 from taskflow.database import cause_of
-from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
+from taskflow.hosting.logs import printable
 from taskflow.jobs.definition import find_job, public_jobs
-from taskflow.loading import enter_process, load
-from taskflow.logs import printable
+from taskflow.schedule.loading import enter_process, load
 
 
 class Commands(click.Group):

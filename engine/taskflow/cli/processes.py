@@ -7,15 +7,15 @@ from dataclasses import asdict
 
 import click
 
+from taskflow.base.errors import BadInput, Refused
+from taskflow.base.options import queue_weights
 from taskflow.cli.base import TASKFLOW, json_option, show_json
 from taskflow.database import reading
 from taskflow.database.pools import Pool
-from taskflow.errors import BadInput, Refused
-from taskflow.execution.stalls import stalls
+from taskflow.hosting.logs import configure_logging
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.loading import load
-from taskflow.logs import configure_logging
-from taskflow.options import queue_weights
+from taskflow.monitoring.stalls import stalls
+from taskflow.schedule.loading import load
 from taskflow.worker.until_empty import STOP_WHEN_EMPTY
 
 HEALTH_SECONDS = 5

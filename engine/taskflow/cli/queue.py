@@ -8,22 +8,22 @@ from functools import partial
 import click
 from sqlalchemy.orm import Session
 
-from taskflow import control
+from taskflow.base.errors import Refused
+from taskflow.base.plurals import plural
 from taskflow.cli.base import ID, command, json_option, load_what_loads, progress_bar, show
 from taskflow.cli.runs import looked_up, show_runs, typed_filter
 from taskflow.database import reading, transaction
-from taskflow.errors import Refused
 from taskflow.history import RunFilter, get_run
 from taskflow.jobs.definition import find_job, known_jobs
 from taskflow.jobs.workflow.step import step_name
-from taskflow.ledger.switches import queue_pause, turn_off, turn_on
+from taskflow.ledger.pauses import queue_pause, turn_off, turn_on
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.failures import FailureGroup, failure_groups
 from taskflow.monitoring.queues import QueueStatus, queue_statuses
-from taskflow.names import known_queue, proper_name
-from taskflow.plurals import plural
+from taskflow.operations import control
+from taskflow.operations.names import known_queue, proper_name
+from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
-from taskflow.text_table import text_table
 
 
 @command("queue:status", needs_jobs=False)

@@ -8,20 +8,20 @@ from typing import Any
 import click
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import BadInput, NotFound
+from taskflow.base.masking import masked
+from taskflow.base.plurals import plural
 from taskflow.cli.base import ID, command, json_option, load_what_loads, show, show_json, show_text
 from taskflow.clock import iso, parse_instant
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID
-from taskflow.errors import BadInput, NotFound
 from taskflow.history import PastAttempt, Run, RunFilter, attempts_of, get_run, list_runs, output_of, secrets_of
 from taskflow.ledger.tables import DONE, STATES
 from taskflow.ledger.workflow_tables import Kind
-from taskflow.masking import masked
-from taskflow.names import known_name, known_queue
-from taskflow.plurals import plural
-from taskflow.run_values import masked_arguments, masked_result
-from taskflow.step_history import Result, Step, as_text, signals_of, steps_of
-from taskflow.text_table import cell, text_table
+from taskflow.operations.names import known_name, known_queue
+from taskflow.operations.run_values import masked_arguments, masked_result
+from taskflow.operations.step_history import Result, Step, as_text, signals_of, steps_of
+from taskflow.operations.text_table import cell, text_table
 
 
 @command("runs:list", needs_jobs=False)

@@ -14,18 +14,18 @@ import click
 from sqlalchemy.exc import DBAPIError
 
 from taskflow import clock
+from taskflow.base.errors import BadInput, Refused
+from taskflow.base.plurals import plural
 from taskflow.beat.crontab import Minute
 from taskflow.cli.base import TASKFLOW, command, json_option, load_what_loads, show, show_json
 from taskflow.database import reading
-from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host, settings
-from taskflow.loading import load
 from taskflow.monitoring.watcher import Watcher
-from taskflow.plurals import plural
 from taskflow.schedule import next_slots, operations
 from taskflow.schedule.backfilling import BIG_BACKFILL, after_backfill, after_cancel
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.entry import Entry
+from taskflow.schedule.loading import load
 from taskflow.schedule.local_times import local, local_and_utc, read_time
 from taskflow.schedule.past_slots import past_slots
 from taskflow.schedule.pause_replies import after_pause, after_resume

@@ -4,9 +4,9 @@ import click
 
 from taskflow.cli.base import command, json_option, show
 from taskflow.database import engine
+from taskflow.hosting.keys import generate_key
 from taskflow.jobs.definition import known_jobs, public_jobs
 from taskflow.jobs.flags import parameters_of
-from taskflow.keys import generate_key
 
 
 @click.command("key:generate")

@@ -2,13 +2,14 @@
 
 import click
 
-from taskflow import options, step_control
+from taskflow.base import options
+from taskflow.base.errors import Refused
 from taskflow.cli.base import ID, command
 from taskflow.database import transaction
-from taskflow.errors import Refused
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.signals import deliver_signal
-from taskflow.step_history import NOT_COUNTED, signal_value
+from taskflow.operations import step_control
+from taskflow.operations.step_history import NOT_COUNTED, signal_value
 
 
 # So that a negative number is a value.

@@ -9,14 +9,14 @@ from werkzeug import Response
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.local import LocalProxy
 
-from taskflow.calling import call
+from taskflow.base.calling import call
+from taskflow.base.errors import BadInput, Forbidden, Refused
 from taskflow.dashboard import errors
 from taskflow.dashboard.fields import query_problems
 from taskflow.dashboard.forms import check_form
 from taskflow.database.belonging import APART
-from taskflow.errors import BadInput, Forbidden, Refused
 from taskflow.hosting import current_host
-from taskflow.loading import load
+from taskflow.schedule.loading import load
 
 log = logging.getLogger(__name__)
 _HEADERS = {

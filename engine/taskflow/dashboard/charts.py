@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from taskflow.base.plurals import plural
 from taskflow.dashboard.wording import duration, percent
 from taskflow.ledger.endings import OUTCOMES
 from taskflow.ledger.tables import DONE, FAILED
 from taskflow.monitoring.job_figures import Figures, Lengths
-from taskflow.plurals import plural
 
 #: By the name of its class in the style sheet, a value for each stretch.
 Series = Mapping[str, Sequence[float | None]]

@@ -7,9 +7,9 @@ from typing import Any
 from flask import abort, current_app, make_response, request
 from itsdangerous import BadData, URLSafeSerializer
 
+from taskflow.base.errors import BadInput
 from taskflow.dashboard.forms import own_page
 from taskflow.dashboard.pages import render
-from taskflow.errors import BadInput
 
 
 @dataclass(frozen=True)

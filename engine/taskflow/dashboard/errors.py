@@ -7,12 +7,12 @@ from sqlalchemy.exc import DBAPIError
 from werkzeug import Response
 from werkzeug.exceptions import HTTPException
 
+from taskflow.base.errors import BadInput, Forbidden, NotFound, Refused
 from taskflow.dashboard.fields import BadField, keep_form
 from taskflow.dashboard.forms import back, own_page
 from taskflow.dashboard.pages import render
 from taskflow.database import OUTAGES, cause_of
 from taskflow.database.errors import affects_every_row
-from taskflow.errors import BadInput, Forbidden, NotFound, Refused
 
 log = logging.getLogger(__name__)
 _STATUSES = {NotFound: 404, Forbidden: 403, BadInput: 400, Refused: 409}

@@ -13,7 +13,7 @@ from typing import TypeVar
 from flask import request, session
 
 from taskflow import clock
-from taskflow.errors import BadInput, Forbidden, Refused
+from taskflow.base.errors import BadInput, Forbidden, Refused
 
 T = TypeVar("T")
 _REFUSED = "taskflow.refused"

@@ -6,8 +6,8 @@ import secrets
 from flask import redirect, request, session, url_for
 from werkzeug import Response
 
+from taskflow.base.errors import Forbidden
 from taskflow.database.schema import MAX_ID
-from taskflow.errors import Forbidden
 
 # Apart from the host's own, so that neither shows or spends the other's.
 CSRF, NOTICES = "taskflow.csrf", "taskflow.notices"

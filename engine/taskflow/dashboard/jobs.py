@@ -7,10 +7,10 @@ from datetime import datetime
 from flask import Blueprint, request
 
 from taskflow import clock
+from taskflow.base.errors import BadInput, NotFound
 from taskflow.dashboard.charts import job_charts
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
-from taskflow.errors import BadInput, NotFound
 from taskflow.jobs.definition import known_jobs, public_jobs
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.tables import runs

@@ -10,7 +10,7 @@ from taskflow.dashboard.pages import render
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.ledger.switches import MAINTENANCE, queue_pause, switched_on, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, queue_pause, switched_on, turn_off, turn_on
 from taskflow.monitoring.activity import recent_activity
 from taskflow.monitoring.findings import current_findings
 from taskflow.monitoring.metrics import exposition

@@ -6,14 +6,14 @@ from typing import Any
 from flask import current_app, request, session, url_for
 from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader
 
+from taskflow.base.plurals import plural
 from taskflow.clock import iso
 from taskflow.dashboard import wording
 from taskflow.dashboard.fields import take_kept_form, typed_into
 from taskflow.dashboard.forms import NOTICES, csrf_token, home
 from taskflow.dashboard.timeline import shares
 from taskflow.ledger.endings import counted_as
-from taskflow.plurals import plural
-from taskflow.step_history import as_text
+from taskflow.operations.step_history import as_text
 
 
 class Layout:

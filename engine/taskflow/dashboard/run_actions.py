@@ -10,15 +10,15 @@ from flask import Blueprint, abort, redirect, request, url_for
 from sqlalchemy import func, select
 from werkzeug import Response
 
-from taskflow import control
+from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
 from taskflow.dashboard.fields import optional_time, posted
 from taskflow.dashboard.forms import back
 from taskflow.dashboard.run_search import Search
 from taskflow.database import reading, transaction
+from taskflow.ledger.run_filter import RunFilter
 from taskflow.ledger.tables import CANCELLED, FAILED, LIVE_STATES, runs
-from taskflow.plurals import plural
-from taskflow.run_filter import RunFilter
+from taskflow.operations import control
 
 blueprint = Blueprint("run_actions", __name__, url_prefix="/runs")
 #: A request does as much of a large action as fits in this time, and says so.

@@ -10,11 +10,11 @@ from flask import request
 from sqlalchemy.orm import Session
 
 from taskflow import clock
+from taskflow.base.errors import BadInput
 from taskflow.dashboard.fields import asked, query_problems
-from taskflow.errors import BadInput
+from taskflow.ledger.run_filter import RunFilter
 from taskflow.ledger.tables import STATES
-from taskflow.names import known_name, known_queue
-from taskflow.run_filter import RunFilter
+from taskflow.operations.names import known_name, known_queue
 
 
 class Field(NamedTuple):

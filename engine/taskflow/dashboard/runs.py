@@ -4,7 +4,9 @@ from typing import Any
 from flask import Blueprint, url_for
 from werkzeug import Response
 
-from taskflow import control, options, step_control
+from taskflow.base import options
+from taskflow.base.errors import Refused
+from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
 from taskflow.dashboard.fields import about_field, posted
 from taskflow.dashboard.forms import back, page_cursor
@@ -13,15 +15,14 @@ from taskflow.dashboard.run_search import Search
 from taskflow.dashboard.timeline import timeline
 from taskflow.database import reading, transaction
 from taskflow.database.schema import read_clock
-from taskflow.errors import Refused
 from taskflow.history import Run, attempts_of, get_run, list_runs, runs_caused_by
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.signals import deliver_signal, open_waits
 from taskflow.ledger.tables import QUEUED, STATES
-from taskflow.plurals import plural
-from taskflow.run_values import brief_arguments, masked_arguments, masked_result
+from taskflow.operations import control, step_control
+from taskflow.operations.run_values import brief_arguments, masked_arguments, masked_result
+from taskflow.operations.step_history import NOT_COUNTED, gather_of, signal_value, signals_of, steps_of
 from taskflow.schedule.catalogue import zone_of
-from taskflow.step_history import NOT_COUNTED, gather_of, signal_value, signals_of, steps_of
 
 blueprint = Blueprint("runs", __name__)
 PAGE = 50

@@ -7,14 +7,14 @@ from flask import Blueprint, request, url_for
 from werkzeug import Response
 
 from taskflow import clock
+from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
 from taskflow.dashboard.fields import BadField, about_field, asked, optional_time, posted
 from taskflow.dashboard.forms import back
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
 from taskflow.database.schema import read_clock
-from taskflow.ledger.switches import switched_on
-from taskflow.plurals import plural
+from taskflow.ledger.pauses import switched_on
 from taskflow.schedule import backfilling, operations
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from taskflow.history import Run
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, SUSPENDED
-from taskflow.step_history import Step
+from taskflow.operations.step_history import Step
 
 #: Widths and places are in per cent of the axis.
 LEAST_WIDTH = 0.8

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database.commit_actions import OwnSession, log_if_dropped
 from taskflow.database.errors import LOCK_TIMEOUT, sqlstate
 from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
@@ -15,7 +16,6 @@ from taskflow.database.joining import AnySession, can_join, is_joined, joined, u
 from taskflow.database.pools import on_postgresql
 from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, is_a_write, took_write_lock
-from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
 
 #: While this key is true in the host's scope, nothing joins the host's sessions unasked.

@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import event, select
 from sqlalchemy.orm import Session
 
-from taskflow.database.one_trip import DEADLINE_SECONDS
+from taskflow.base.deadlines import Deadline
+from taskflow.database.autocommit import DEADLINE_SECONDS
 from taskflow.database.pools import on_postgresql
 from taskflow.database.transactions import ended_if_idle_for, open_transaction, reading, transaction
-from taskflow.deadlines import Deadline
 
 
 @contextmanager

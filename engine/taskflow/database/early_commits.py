@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from sqlalchemy import event
 from sqlalchemy.orm import Session
 
-from taskflow.errors import Permanent
+from taskflow.base.errors import Permanent
 
 #: Each is told of a refusal before it is raised, and may raise something else. A job's attempt is stopped from here.
 on_early_commit: list[Callable[[Permanent], None]] = []

@@ -16,11 +16,11 @@ from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, Engine, event
 
+from taskflow.base.errors import BadInput
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
 from taskflow.database.poolers import have_host_suit_a_pooler
 from taskflow.database.sqlite import give_a_clock
-from taskflow.errors import BadInput
 from taskflow.hosting.urls import check_sqlite_version
 
 _DRIVERS = ("psycopg", "psycopg2", "pysqlite")

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary, WeakSet
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction
 
+from taskflow.base.errors import Refused
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
 from taskflow.database.host_work import expire_unchanged
-from taskflow.errors import Refused
 from taskflow.hosting import current_host
 
 _threads: WeakKeyDictionary[Session, int] = WeakKeyDictionary()

@@ -10,6 +10,7 @@ from weakref import WeakSet, ref
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
+from taskflow.base.errors import Skip
 from taskflow.database.writes import (
     connections_of,
     has_changed_rows,
@@ -18,7 +19,6 @@ from taskflow.database.writes import (
     rolled_back_by_close,
     watch_writes,
 )
-from taskflow.errors import Skip
 from taskflow.hosting import current_host
 
 _BEGUN = "taskflow.begun"

@@ -9,13 +9,13 @@ from weakref import WeakSet
 from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.orm import Session, scoped_session
 
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
 from taskflow.database.host_work import is_active, open_sessions, uncommitted
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
-from taskflow.errors import BadInput, Refused
 from taskflow.hosting import current_host
 from taskflow.hosting.current import on_new_host
 

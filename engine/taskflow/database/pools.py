@@ -10,11 +10,11 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine, event, make_url
 
+from taskflow.base.deadlines import awake_seconds
 from taskflow.database.host_engine import allow_asking, connect_like, has_creator, url_of
 from taskflow.database.postgresql import postgresql_engine
 from taskflow.database.sqlite import sqlite_engine
 from taskflow.database.sqlite_files import guard_files
-from taskflow.deadlines import awake_seconds
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import on_new_host
 

@@ -11,9 +11,9 @@ from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_en
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import InvalidatePoolError, OperationalError
 
+from taskflow.base.deadlines import Deadline
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.poolers import BACKEND_PID, POOLED, suit_a_pooler
-from taskflow.deadlines import Deadline
 
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25

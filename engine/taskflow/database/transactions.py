@@ -11,13 +11,13 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from taskflow.calling import holds_up
+from taskflow.base.calling import holds_up
+from taskflow.base.errors import Refused
+from taskflow.base.forks import ForkEndsHere
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.pools import current_pool, on_postgresql
 from taskflow.database.writes import connections_of
-from taskflow.errors import Refused
-from taskflow.forks import ForkEndsHere
 from taskflow.hosting import current_host
 
 _open: ContextVar[Session | None] = ContextVar("transaction", default=None)

@@ -9,10 +9,10 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from taskflow.errors import BadInput, Refused
+from taskflow.base.errors import BadInput, Refused
+from taskflow.base.redaction import redact
 from taskflow.hosting.host import Host
 from taskflow.hosting.variables import Settings
-from taskflow.redaction import redact
 
 APP_VARIABLE = "TASKFLOW_APP"
 #: An installed package can name its host under this entry point, in place of TASKFLOW_APP.

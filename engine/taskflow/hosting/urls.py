@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 from urllib.parse import parse_qs, quote, urlsplit
 
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from taskflow.hosting.url_options import check_postgresql_options, check_redis_options
 
 _ENCODE = "write / ? # in a password as %2F %3F %23"

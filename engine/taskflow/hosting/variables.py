@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from taskflow.base.errors import BadInput
 from taskflow.clock import parse_zone
-from taskflow.errors import BadInput
 from taskflow.hosting import urls
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"'

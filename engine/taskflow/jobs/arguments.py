@@ -9,12 +9,12 @@ from typing import Any, get_type_hints
 
 from pydantic import ValidationError
 
-from taskflow.calling import call, innermost, must_be_awaited
-from taskflow.errors import BadInput, Permanent
-from taskflow.jobs.codec import Codec, Unstorable, first_problem
-from taskflow.jobs.ordered_sets import in_stored_order
-from taskflow.jobs.values import ValueType, returned_by
-from taskflow.stored_values import as_json
+from taskflow.base.calling import call, innermost, must_be_awaited
+from taskflow.base.errors import BadInput, Permanent
+from taskflow.base.stored_values import as_json
+from taskflow.jobs.values.codec import Codec, Unstorable, first_problem
+from taskflow.jobs.values.ordered_sets import in_stored_order
+from taskflow.jobs.values.returned import ValueType, returned_by
 
 _SUPPLIED = "If a decorator supplies one, give its wrapper a `__signature__` without it."
 

@@ -13,7 +13,10 @@ from datetime import datetime
 from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
 
-from taskflow.calling import running_loop, while_waiting
+from taskflow.base.calling import running_loop, while_waiting
+from taskflow.base.errors import Interrupted, Permanent
+from taskflow.base.forks import ForkEndsHere
+from taskflow.base.options import MAX_SECONDS
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
 from taskflow.database.early_commits import on_early_commit, refusing_commits
@@ -21,14 +24,11 @@ from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.schema import MAX_ID
 from taskflow.database.transactions import NOT_THE_CHILDS
-from taskflow.errors import Interrupted, Permanent
-from taskflow.forks import ForkEndsHere
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow import Workflow
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import end_attempt
-from taskflow.options import MAX_SECONDS
 
 #: How long an interrupted job may take to clean up before its process exits without it.
 UNWIND_SECONDS = 3

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import dramatiq
 
-from taskflow.errors import BadInput
-from taskflow.keys import seal
+from taskflow.base.errors import BadInput
+from taskflow.hosting.keys import seal
 
 #: The one queue that Dramatiq sees. Its consumer serves all of TaskFlow's queues, which is what lets
 #: a worker count its free threads across them.

@@ -6,19 +6,19 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, select, update
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Refused
+from taskflow.base.masking import masked
 from taskflow.database import OUTAGES
 from taskflow.database.schema import among, db_now
-from taskflow.errors import Refused
 from taskflow.history import get_run, secrets_of
+from taskflow.hosting.keys import seal, unseal
 from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import host_context
-from taskflow.keys import seal, unseal
+from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.tables import CANCELLED, LIVE, LIVE_STATES, RUNNING, Cause, runs
 from taskflow.ledger.transitions import end_attempt, end_unstarted
-from taskflow.ledger.trees import parts_of
 from taskflow.ledger.undos import queue_undos
-from taskflow.masking import masked
 
 
 def cancel_tree(db: Session, run_id: int, reason: str) -> None:

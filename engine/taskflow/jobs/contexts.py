@@ -10,8 +10,8 @@ from sqlalchemy import Connection, event
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Permanent, Skip
 from taskflow.database.host_work import counting_the_closed, uncommitted
-from taskflow.errors import Permanent, Skip
 from taskflow.hosting import current_host
 
 

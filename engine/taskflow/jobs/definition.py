@@ -9,11 +9,13 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import dramatiq
 
-from taskflow import options
-from taskflow.calling import call, is_generator
+from taskflow.base import options
+from taskflow.base.calling import call, is_generator
+from taskflow.base.errors import BadInput
+from taskflow.base.options import Duration
 from taskflow.database.joining import AnySession
-from taskflow.errors import BadInput
 from taskflow.history import failure_of
+from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import Attempt, current_run
 from taskflow.jobs.broker import LedgerMessage, broker
@@ -23,10 +25,8 @@ from taskflow.jobs.labels import Labels
 from taskflow.jobs.limit_keys import limit_key
 from taskflow.jobs.using import Using, labels_in, request_fields
 from taskflow.jobs.workflow import Part
-from taskflow.keys import seal
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
-from taskflow.options import Duration
 
 P = ParamSpec("P")
 Callback = TypeVar("Callback", bound=Callable[..., Any])

@@ -6,15 +6,15 @@ from typing import Any, Generic, ParamSpec, Self
 
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import BadInput
 from taskflow.database.belonging import callers_transaction
 from taskflow.database.joining import AnySession, joined
-from taskflow.errors import BadInput
+from taskflow.hosting.logs import current_request_id
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
+from taskflow.jobs.tracing import trace_dispatch
 from taskflow.jobs.workflow import Part
 from taskflow.ledger.requests import Request, record, record_alone
-from taskflow.logs import current_request_id
-from taskflow.tracing import trace_dispatch
 
 P = ParamSpec("P")
 

@@ -7,22 +7,22 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from taskflow.errors import Interrupted, Permanent, Postpone, Skip, Suspended
+from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
+from taskflow.base.masking import masked
+from taskflow.hosting.keys import Undecryptable, unseal
+from taskflow.hosting.logs import log_context
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
-from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
-from taskflow.keys import Undecryptable, unseal
+from taskflow.jobs.tracing import trace_attempt
+from taskflow.jobs.values.codec import Unstorable
 from taskflow.ledger.claims import Ending, Outcome, Report
 from taskflow.ledger.tables import Cause
-from taskflow.logs import log_context
-from taskflow.masking import masked
-from taskflow.tracing import trace_attempt
 
 MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
-_AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}calling.py")
+_AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py")
 _DONE = Outcome(Ending.DONE, report=Report())
 
 #: Called as part of each attempt, before its job. The schedule's conditions live here, and raise `Skip`.

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_type
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from taskflow.base.errors import BadInput
 from taskflow.clock import parse_instant
-from taskflow.errors import BadInput
 from taskflow.jobs.definition import Job, find_job
 
 

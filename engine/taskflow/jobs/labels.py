@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from taskflow import options
-from taskflow.concealing import concealed, digest_keys, holds_a_secret, stored_tag
+from taskflow.base import options
+from taskflow.base.masking import secrets_among
+from taskflow.base.stored_values import secrets_in
+from taskflow.hosting.concealing import concealed, digest_keys, holds_a_secret, stored_tag
+from taskflow.hosting.logs import printable
 from taskflow.jobs.attempt import running_attempt
-from taskflow.jobs.key_text import key_text
-from taskflow.logs import printable
-from taskflow.masking import secrets_among
-from taskflow.stored_values import secrets_in
+from taskflow.jobs.values.key_text import key_text
 
 
 class RunKey:

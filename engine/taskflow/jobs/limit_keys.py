@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from sqlalchemy import ColumnElement, func
 
 from taskflow.hosting import settings
-from taskflow.jobs.key_text import IN_CLEAR, key_text
-from taskflow.keys import subkeys
+from taskflow.hosting.keys import subkeys
+from taskflow.jobs.values.key_text import IN_CLEAR, key_text
 from taskflow.ledger.requests import TURN_GATE
 
 PREFIX = "key:"

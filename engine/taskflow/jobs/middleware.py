@@ -9,9 +9,9 @@ from typing import Any
 import dramatiq
 from dramatiq.middleware import SkipMessage
 
+from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.broker import LEDGER, broker, sealed_options
-from taskflow.keys import Undecryptable, unseal
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Recorded, Request, before_record
 

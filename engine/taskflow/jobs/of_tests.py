@@ -1,6 +1,6 @@
 """Runs that a test has dispatched. Its database may be a real one that nothing had used yet."""
 
-from taskflow.errors import Skip
+from taskflow.base.errors import Skip
 from taskflow.hosting import current_host
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.executor import before_job

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar
 
-from taskflow.redaction import without
+from taskflow.base.redaction import without
 
 HEAD = 16_000
 TAIL = 48_000

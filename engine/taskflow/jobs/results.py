@@ -4,12 +4,12 @@ from typing import Any
 
 from sqlalchemy import Row, exists, select
 
+from taskflow.base.errors import RunFailed
 from taskflow.database.schema import db_now
-from taskflow.errors import RunFailed
+from taskflow.hosting.keys import unseal
 from taskflow.jobs.broker import broker
-from taskflow.jobs.codec import Unstorable
-from taskflow.jobs.values import untyped
-from taskflow.keys import unseal
+from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.values.returned import untyped
 from taskflow.ledger.leases import ALIVE
 from taskflow.ledger.tables import DONE, LIVE, Cause, leases, runs
 

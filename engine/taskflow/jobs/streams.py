@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from taskflow.hosting.logs import RunFormatter
 from taskflow.jobs.output import Output
-from taskflow.logs import RunFormatter
 
 _current: ContextVar[Output | None] = ContextVar("output")
 #: In a job's forked child, every thread is that job's.

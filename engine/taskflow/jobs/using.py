@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, TypedDict
 
-from taskflow import options
-from taskflow.errors import BadInput
+from taskflow.base import options
+from taskflow.base.errors import BadInput
+from taskflow.base.options import Duration
 from taskflow.jobs.labels import Labels, RunKey
-from taskflow.options import Duration
 
 
 class Using(TypedDict, total=False):

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import after_commit
 from taskflow.hosting import settings
-from taskflow.messages.publisher import publisher
-from taskflow.messages.redis_queues import Message
+from taskflow.ledger.messages.publisher import publisher
+from taskflow.ledger.messages.redis_queues import Message
 
 #: Each row has the run's id, queue, run_at, priority, created_at and awaits_limit.
 Queued = Sequence[Row[*tuple[Any, ...]]]

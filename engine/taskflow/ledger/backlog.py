@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, ScalarSelect, Select, exists, false, func,
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
-from taskflow.ledger.switches import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_SWITCHED_OFF
 from taskflow.ledger.tables import DEBOUNCED, IS_STOPPING, MAY_EXPIRE, QUEUED, runs, state_guard, stopping
 
 DUE = runs.c.run_at <= db_now()

@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from taskflow.keys import seal
+from taskflow.hosting.keys import seal
 from taskflow.ledger.requests import Hook
 from taskflow.ledger.tables import Cause, runs
 

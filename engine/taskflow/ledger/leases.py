@@ -9,22 +9,18 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ClauseElement, Update, bindparam, delete, exists, select, update
+from sqlalchemy import Update, bindparam, delete, exists, select, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow import clock
-from taskflow.database import cause_of, engine, on_postgresql, transaction, upsert
-from taskflow.database.host_engine import connect_arguments
+from taskflow.database import cause_of, transaction, upsert
 from taskflow.database.postgresql import connection_name
 from taskflow.database.schema import db_now
 from taskflow.database.transactions import autocommit
 from taskflow.hosting import settings
-from taskflow.keeper.shelf import FORSAKEN_SECONDS
-from taskflow.keeper.verdict import LEFT
-from taskflow.ledger.claiming import unclaiming_one
+from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.tables import RUNNING, leases, runs, state_is, stopping
-from taskflow.logs.background import BackgroundLog
 
 log = BackgroundLog(__name__)
 WORKER, BEAT, INLINE = "worker", "beat", "inline"
@@ -83,42 +79,27 @@ class Lease:
         try:
             with transaction() as db:
                 db.execute(delete(leases).where(leases.c.id == self.id, ~HAS_RUNS))
-                db.execute(self._ending(), {f"given_{name}": value for name, value in LEFT._asdict().items()})
+                db.execute(
+                    self.ending(), {"given_cause": "shut down before the job had finished", "given_blameless": True}
+                )
         except DBAPIError as error:
             log.warning("The lease could not be released, and will expire: %s", cause_of(error))
 
-    def keepers_orders(self, *, may_kill: bool) -> dict[str, Any]:
-        """All that a keeper needs, with the statements spelled out, since it loads no SQLAlchemy."""
-        dialect = engine().dialect
-        arguments, options = connect_arguments(engine())
-        plain = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
-        named = {"application_name": f"{connection_name()} keeper"} if on_postgresql() else {}
-        by_name = dialect if on_postgresql() else type(dialect)(paramstyle="named")  # type: ignore[call-arg]
-
-        def spelled(statement: ClauseElement) -> tuple[str, Any]:
-            compiled = statement.compile(dialect=by_name)
-            return str(compiled), compiled.params
-
+    def renewing(self) -> Update:
+        """For its keeper. It returns whether a cancelled job has gone on for a whole lease."""
         long_ago = exists().where(stopping.c.worker == self.id, stopping.c.since < db_now(-self.seconds))
-        return {
-            "pid": os.getpid(),
-            "may_kill": may_kill,
-            "seconds": self.seconds,
-            "database": {"driver": dialect.loaded_dbapi.__name__, "arguments": arguments, "options": plain | named},
-            "renew": spelled(self._unended().values(self._renewal()).returning(long_ago)),
-            "unclaim": spelled(unclaiming_one(self.id, older_than=FORSAKEN_SECONDS)),
-            "end": spelled(self._ending()),
-        }
+        return self._unended().values(self._renewal()).returning(long_ago)
+
+    def ending(self) -> Update:
+        """It takes a verdict, as `given_cause` and `given_blameless`."""
+        ended = self._unended().values(expires_at=db_now(), verdict=bindparam("given_cause", None))
+        return ended.values(blameless=bindparam("given_blameless", None)).returning(leases.c.id)
 
     def _renewal(self) -> dict[str, Any]:
         return {"renewed_at": db_now(), "expires_at": db_now(self.seconds)}
 
     def _unended(self) -> Update:
         return update(leases).where(leases.c.id == self.id, leases.c.verdict.is_(None))
-
-    def _ending(self) -> Update:
-        ended = self._unended().values(expires_at=db_now(), verdict=bindparam("given_cause", None))
-        return ended.values(blameless=bindparam("given_blameless", None)).returning(leases.c.id)
 
 
 def clock_ahead(before: datetime, theirs: datetime, after: datetime) -> int:

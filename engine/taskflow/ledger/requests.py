@@ -26,10 +26,10 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session
 
 from taskflow.database import after_commit, on_postgresql, transaction, upsert
-from taskflow.database.one_trip import execute_alone
+from taskflow.database.autocommit import execute_alone
 from taskflow.database.schema import Instant, db_now, earlier, later
 from taskflow.ledger.announcing import announce, announce_now
-from taskflow.ledger.respelling import lock_key, other_holder, respell_debounced
+from taskflow.ledger.key_rotation import lock_key, other_holder, respell_debounced
 from taskflow.ledger.tables import HOLDS_KEY, TAKES_NEWER_ARGUMENTS, runs, tags
 
 #: A run to insert when another one ends, as it is stored in that one's row.

@@ -8,10 +8,11 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import transaction, upsert
 from taskflow.database.schema import among, db_now
+from taskflow.ledger.ancestry import IS_GATHERED
 from taskflow.ledger.endings import OUTCOMES, keep_endings
+from taskflow.ledger.incident_tables import incidents
 from taskflow.ledger.tables import FAILED, forgotten, horizons, runs, starts, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
-from taskflow.ledger.trees import IS_GATHERED
 from taskflow.ledger.undos import IS_BEING_UNDONE
 
 BATCH = 2000
@@ -55,3 +56,8 @@ def delete_runs(db: Session, ids: Sequence[int]) -> None:
         later = case((row.excluded.slot > horizons.c.slot, row.excluded.slot), else_=horizons.c.slot)
         statement = row.on_conflict_do_update(index_elements=[horizons.c.schedule], set_={"slot": later})
         db.connection().execute(statement, [{"schedule": name, "slot": latest[name]} for name in sorted(latest)])
+
+
+def prune_incidents(*, days: int) -> None:
+    with transaction() as db:
+        db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-days * 86400)))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
-from taskflow import options
+from taskflow.base import options
+from taskflow.base.errors import BadInput, NotFound
 from taskflow.database.belonging import transaction_for
 from taskflow.database.joining import AnySession
 from taskflow.database.schema import MAX_ID, db_now
-from taskflow.errors import BadInput, NotFound
-from taskflow.keys import seal
+from taskflow.hosting.keys import seal
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.tables import LIVE_STATES, runs
 from taskflow.ledger.waking import wake_locked

@@ -8,12 +8,12 @@ from typing import Any
 from sqlalchemy import ColumnElement, Float, Row, Select, bindparam, func, null, select, update
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Interrupted
 from taskflow.database import on_postgresql, upsert
+from taskflow.database.autocommit import Statement, execute_alone
 from taskflow.database.for_each import Query, for_all, for_one
-from taskflow.database.one_trip import Statement, execute_alone
+from taskflow.database.group_commit import Together
 from taskflow.database.schema import among, db_now
-from taskflow.database.together import Together
-from taskflow.errors import Interrupted
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import RUNNING, runs, state_guard
 from taskflow.ledger.transitions import fence

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from sqlalchemy import Insert, delete, func, select, text, update
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Refused
 from taskflow.database import on_postgresql, reading, transaction, try_lock, upsert
 from taskflow.database.schema import earlier, later, read_clock
-from taskflow.errors import Refused
 from taskflow.ledger.claims import MAX_BACKDATING
 from taskflow.ledger.endings import EPOCH, Tally, count_endings, end_of_batch
 from taskflow.ledger.tables import runs

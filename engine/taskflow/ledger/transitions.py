@@ -11,7 +11,8 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import upsert
 from taskflow.database.schema import Instant, among, db_now, later, look_up
-from taskflow.keys import seal
+from taskflow.hosting.keys import seal
+from taskflow.hosting.logs import printable
 from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, Report, Timing
 from taskflow.ledger.requests import HOOK_FIELDS, Request, record
@@ -33,7 +34,6 @@ from taskflow.ledger.tables import (
 )
 from taskflow.ledger.undos import queue_undos
 from taskflow.ledger.workflow_tables import OPEN, signals, steps
-from taskflow.logs import printable
 
 MAX_REASON = 1000
 #: A backoff is longer by up to this share, so that runs which failed together do not all come back together.

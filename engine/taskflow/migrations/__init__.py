@@ -8,10 +8,10 @@ from pathlib import Path
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from taskflow.base.errors import Refused
 from taskflow.database import engine, lock, on_postgresql, reading, transaction
 from taskflow.database.errors import is_contention
 from taskflow.database.schema import PREFIX
-from taskflow.errors import Refused
 from taskflow.hosting import current_host
 from taskflow.migrations.scripts import Scripts
 

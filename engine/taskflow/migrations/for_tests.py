@@ -13,11 +13,11 @@ from sqlalchemy import ColumnElement, Connection, Engine, Table, delete, event, 
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Refused
 from taskflow.database import engine, on_postgresql, reading, transaction
 from taskflow.database.host_engine import has_creator
 from taskflow.database.joining import identity, refuse_another_database
 from taskflow.database.schema import PREFIX
-from taskflow.errors import Refused
 from taskflow.hosting import current_host
 from taskflow.jobs.of_tests import OF_A_TEST
 from taskflow.ledger.requests import Request

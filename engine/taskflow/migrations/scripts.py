@@ -10,9 +10,9 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import Script, ScriptDirectory
 from sqlalchemy import Connection
 
+from taskflow.base.errors import Refused
 from taskflow.database import engine
 from taskflow.database.schema import Instant
-from taskflow.errors import Refused
 
 
 @dataclass(frozen=True)

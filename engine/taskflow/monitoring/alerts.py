@@ -8,19 +8,19 @@ from email.utils import parseaddr
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.calling import call
+from taskflow.base.calling import call
+from taskflow.base.errors import Permanent
+from taskflow.base.redaction import redact
 from taskflow.database import cause_of, reading, transaction
 from taskflow.database.schema import db_now
-from taskflow.errors import Permanent
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import dashboard_link
 from taskflow.hosting.finding import Finding
+from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.hosting.mail import Alert
+from taskflow.hosting.webhooks import request
 from taskflow.ledger.incident_tables import incidents, notices
-from taskflow.logs.background import BackgroundLog
 from taskflow.monitoring.webhook_bodies import body_for
-from taskflow.monitoring.webhooks import request
-from taskflow.redaction import redact
 
 log = BackgroundLog(__name__)
 #: The recipient that stands for the webhook's URL, which is a secret and so is not stored.

@@ -8,16 +8,18 @@ from sqlalchemy import select
 from sqlalchemy.exc import DBAPIError
 
 from taskflow import clock
+from taskflow.base.errors import Refused
+from taskflow.base.plurals import plural
+from taskflow.base.redaction import redact
 from taskflow.database import cause_of, reading
 from taskflow.database.pools import Pool
 from taskflow.database.schema import read_clock
-from taskflow.errors import Refused
 from taskflow.hosting import Check, current_host, settings
 from taskflow.hosting.finding import Finding
 from taskflow.hosting.host import Problems
+from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.definition import known_jobs
-from taskflow.keys import Undecryptable, unseal
 from taskflow.ledger.leases import BEAT, WORKER, clock_ahead, live_processes
 from taskflow.ledger.tables import FAILED, QUEUED, SUSPENDED, ended_as, runs, state_is
 from taskflow.migrations import pending_migrations
@@ -27,8 +29,6 @@ from taskflow.monitoring.recorded_steps import unreadable_steps
 from taskflow.monitoring.sealed_data import unreadable_data
 from taskflow.monitoring.server_findings import database_finding, database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
-from taskflow.plurals import plural
-from taskflow.redaction import redact
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.definitions import unknown_to_the_beats
 from taskflow.schedule.registry import schedule

@@ -9,8 +9,8 @@ from sqlalchemy.orm import Session
 from taskflow.database.schema import among
 from taskflow.history import read_runs
 from taskflow.ledger.endings import COUNTED_AS
+from taskflow.ledger.run_filter import FAILURE_CAUSE
 from taskflow.ledger.tables import FAILED, ended_as, runs
-from taskflow.run_filter import FAILURE_CAUSE
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from datetime import timedelta
 from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
+from taskflow.base.plurals import plural
 from taskflow.database import reading
 from taskflow.database.schema import db_now
 from taskflow.hosting import current_host
@@ -16,7 +17,6 @@ from taskflow.monitoring.alerts import webhook_findings
 from taskflow.monitoring.server_findings import database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.monitoring.workflow_findings import workflow_findings
-from taskflow.plurals import plural
 from taskflow.schedule import schedule, schedule_clock
 from taskflow.schedule.tables import entries
 

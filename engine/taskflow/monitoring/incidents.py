@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Row, delete, exists, insert, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.database import lock, transaction, upsert
+from taskflow.database import lock, upsert
 from taskflow.database.schema import db_now, read_clock
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.incident_tables import incidents, notices
@@ -51,11 +51,6 @@ def _is_news(row: Incident, finding: Finding, now: datetime, grace: float) -> bo
 def _is_flapping(db: Session, row: Incident) -> bool:
     just_before = (incidents.c.key == row.key) & (incidents.c.ended_at > row.since - SETTLE)
     return bool(row.finding["flaps"] and db.scalar(select(exists().where(just_before))))
-
-
-def prune_incidents(*, days: int) -> None:
-    with transaction() as db:
-        db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-days * 86400)))
 
 
 def _notify(db: Session, incident_id: int, recipients: Sequence[str], *, recovered: bool) -> None:

@@ -14,7 +14,7 @@ from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.endings import OUTCOMES, SHARED_JOBS, counted_as
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.ledger.switches import MAINTENANCE, is_on
+from taskflow.ledger.pauses import MAINTENANCE, is_on
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
 from taskflow.ledger.tallies import TalliesBehind
 from taskflow.monitoring.activity import ended_within

@@ -7,7 +7,7 @@ import redis
 from taskflow import clock
 from taskflow.hosting import settings
 from taskflow.hosting.finding import Finding
-from taskflow.messages.redis_queues import redis_queues
+from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.monitoring.alerts import failure_to_send
 
 _REPORTER = "reports-the-outage"

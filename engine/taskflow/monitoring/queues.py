@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.leases import WORKER, live_processes
-from taskflow.ledger.switches import paused_queues
+from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.tables import FAILED, QUEUED, RUNNING, SUSPENDED, ended_as, runs, state_is
 
 

@@ -11,17 +11,17 @@ from sqlalchemy import Row, select
 
 from taskflow.database import reading
 from taskflow.hosting.host import Problems
+from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.arguments import BadArguments
-from taskflow.jobs.codec import Unstorable
 from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.results import replayed_result
-from taskflow.jobs.values import returned_by, value_type
+from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.values.returned import returned_by, value_type
 from taskflow.jobs.workflow.exceptions import load_exception
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.records import REPEAT
 from taskflow.jobs.workflow.source import named_steps
 from taskflow.jobs.workflow.step import CALLS
-from taskflow.keys import Undecryptable, unseal
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE_STATES, runs
 from taskflow.ledger.workflow_tables import Kind, steps
 

@@ -10,8 +10,8 @@ from typing import Any
 from sqlalchemy import JSON, Column, Row, String, Table, Text, case, cast, literal, select, tuple_
 
 from taskflow.database import reading
+from taskflow.hosting.keys import SEALED, SEALED_START, can_unseal
 from taskflow.jobs.limit_keys import PREFIX, decrypted, is_encrypted
-from taskflow.keys import SEALED, SEALED_START, can_unseal
 from taskflow.ledger.tables import runs
 from taskflow.migrations.tables import metadata
 

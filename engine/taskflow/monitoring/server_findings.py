@@ -12,8 +12,8 @@ from taskflow.database.errors import sqlstate
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.hosting.finding import Finding
+from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.tables import DONE, runs
-from taskflow.messages.redis_queues import redis_queues
 
 DATABASE = "database"
 

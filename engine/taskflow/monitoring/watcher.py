@@ -6,7 +6,7 @@ from sqlalchemy.exc import DBAPIError
 
 from taskflow.database import OUTAGES, reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.execution.duty import Duty
+from taskflow.database.service_loop import Duty
 from taskflow.hosting import current_host, settings
 from taskflow.ledger.leases import BEAT, WORKER, Lease, live_processes
 from taskflow.ledger.tallies import roll_up

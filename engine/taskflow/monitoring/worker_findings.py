@@ -6,13 +6,13 @@ from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now
-from taskflow.execution.stalls import stall_seconds, stalls
 from taskflow.hosting.finding import Finding
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
-from taskflow.ledger.switches import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_SWITCHED_OFF
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
+from taskflow.monitoring.stalls import stall_seconds, stalls
 
 #: The keys of these findings that mean that some runs have no worker.
 UNSERVED = ("workers", "unknown-jobs")

@@ -7,11 +7,11 @@ from typing import Any
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import BadInput
+from taskflow.base.redaction import redact
 from taskflow.database.belonging import transaction_for
-from taskflow.errors import BadInput
+from taskflow.hosting.keys import seal
 from taskflow.jobs.definition import Job
-from taskflow.keys import seal
-from taskflow.redaction import redact
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import IS_ADDED, added_entry, added_name_like, sealed_call
 from taskflow.schedule.definitions import change_times, insert_missing, plan_owed

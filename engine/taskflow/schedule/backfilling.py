@@ -9,18 +9,19 @@ from itertools import islice
 from sqlalchemy import ColumnElement, Text, cast, delete, func, select, update
 from sqlalchemy.orm import Session
 
-from taskflow import clock, control
+from taskflow import clock
+from taskflow.base.errors import BadInput, NotFound, Refused
+from taskflow.base.plurals import plural
 from taskflow.database import reading, transaction
 from taskflow.database.belonging import transaction_for
 from taskflow.database.schema import among, db_now
-from taskflow.errors import BadInput, NotFound, Refused
+from taskflow.jobs.cancelling import cancel_tree
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, horizons, runs, tags
 from taskflow.ledger.transitions import record_hooks
-from taskflow.plurals import plural
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import runnable
@@ -108,7 +109,7 @@ def cancel_backfill(name: str, tag: str | None = None) -> int:
             if claim.run_id in plain:
                 record_hooks(db, claim, CANCELLED)
             else:
-                control.cancel(db, claim.run_id, _CANCELLED)
+                cancel_tree(db, claim.run_id, _CANCELLED)
     return len(claims)
 
 

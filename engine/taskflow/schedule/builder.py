@@ -6,9 +6,9 @@ from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Any, Self
 
-from taskflow import options
-from taskflow.calling import is_generator
-from taskflow.errors import BadInput
+from taskflow.base import options
+from taskflow.base.calling import is_generator
+from taskflow.base.errors import BadInput
 from taskflow.jobs.definition import Job, find_job
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
 from taskflow.schedule.entry import Function, Target

@@ -9,12 +9,12 @@ from typing import Any
 from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
-from taskflow.errors import BadInput, NotFound, Refused
+from taskflow.base.errors import BadInput, NotFound, Refused
+from taskflow.base.redaction import passwords_in, redact
 from taskflow.hosting import settings
+from taskflow.hosting.keys import Undecryptable, seal, unseal
 from taskflow.jobs.definition import Job, find_job, known_jobs
 from taskflow.jobs.flags import parse_command
-from taskflow.keys import Undecryptable, seal, unseal
-from taskflow.redaction import passwords_in, redact
 from taskflow.schedule.entry import Entry, Target
 from taskflow.schedule.registry import schedule
 from taskflow.schedule.tables import entries

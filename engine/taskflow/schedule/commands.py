@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from taskflow.hosting import current_host
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.flags import parse_command, parse_flags

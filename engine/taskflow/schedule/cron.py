@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from taskflow import clock
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 
 FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
 MACROS = {

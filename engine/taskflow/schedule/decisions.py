@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from taskflow.errors import Refused
+from taskflow.base.errors import Refused
 from taskflow.hosting import settings
-from taskflow.ledger.switches import MAINTENANCE
+from taskflow.ledger.pauses import MAINTENANCE
 from taskflow.ledger.tables import Cause
 from taskflow.schedule.entry import Entry
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 from taskflow import clock
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 
 
 class UnclearTime(BadInput):

@@ -5,14 +5,14 @@ from datetime import datetime
 
 from sqlalchemy import delete, select
 
+from taskflow.base.errors import Refused
+from taskflow.base.redaction import redact
 from taskflow.database import lock, reading, transaction
 from taskflow.database.belonging import transaction_for
-from taskflow.errors import Refused
+from taskflow.hosting.logs import current_request_id
+from taskflow.ledger.pauses import MAINTENANCE, switched_on, turn_off, turn_on
 from taskflow.ledger.requests import record
-from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
 from taskflow.ledger.tables import runs
-from taskflow.logs import current_request_id
-from taskflow.redaction import redact
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.adding import add
 from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_backfill

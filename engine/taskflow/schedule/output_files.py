@@ -14,10 +14,10 @@ from typing import IO
 from sqlalchemy import ColumnElement, exists, insert, select, update
 
 from taskflow import clock
+from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip
 from taskflow.database import OUTAGES, reading, transaction, upsert
 from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
-from taskflow.errors import Interrupted, Permanent, Postpone, Skip
 from taskflow.history import Run
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.output import Copy, is_exact

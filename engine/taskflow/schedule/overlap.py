@@ -8,9 +8,9 @@ from sqlalchemy import ColumnElement, Update, bindparam, case, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among, unindexed
+from taskflow.ledger.entry_order import leaders
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import IS_STOPPING, LIVE, runs, stopping
-from taskflow.ledger.turns import leaders
 from taskflow.schedule.decisions import HICCUP, LiveRun
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.tables import entries

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from taskflow.base.errors import Refused
 from taskflow.database import reading
-from taskflow.errors import Refused
-from taskflow.ledger.switches import MAINTENANCE, switched_on
+from taskflow.ledger.pauses import MAINTENANCE, switched_on
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, present_obstacle
 from taskflow.schedule.pausing import loaded_entries, name_meant, paused_entries

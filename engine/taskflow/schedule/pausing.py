@@ -7,11 +7,11 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading
 from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
-from taskflow.errors import BadInput, Refused
-from taskflow.ledger.switches import MAINTENANCE, switched_on, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, switched_on, turn_off, turn_on
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle

@@ -13,8 +13,8 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
+from taskflow.ledger.pauses import switched_on
 from taskflow.ledger.requests import Request, record
-from taskflow.ledger.switches import switched_on
 from taskflow.ledger.tables import TAKES_SLOT, runs
 from taskflow.schedule.catalogue import added_entry
 from taskflow.schedule.decisions import Pass, Start, decide

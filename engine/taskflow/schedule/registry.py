@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Self
 
 from taskflow import clock
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
+from taskflow.base.redaction import MASK, passwords_in, redact
 from taskflow.hosting import current_host, settings
 from taskflow.jobs.definition import Job
-from taskflow.redaction import MASK, passwords_in, redact
 from taskflow.schedule.builder import Builder, checked_function, job_target, name_of
 from taskflow.schedule.commands import command_line, read_command
 from taskflow.schedule.entry import Entry, Target

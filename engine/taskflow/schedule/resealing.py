@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, select, update
 
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
-from taskflow.keys import Undecryptable, has_current_key, seal, unseal
+from taskflow.hosting.keys import Undecryptable, has_current_key, seal, unseal
 from taskflow.schedule.catalogue import IS_ADDED
 from taskflow.schedule.planner import MAX_ENTRIES
 from taskflow.schedule.tables import entries

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, date, datetime, time, timedelta, timezone
 
 from taskflow import clock
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 
 DAY_NAMES = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 _UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}

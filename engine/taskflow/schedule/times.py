@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from taskflow.base.errors import BadInput
 from taskflow.clock import parse_zone
-from taskflow.errors import BadInput
-from taskflow.jobs.carrying import zone_name
+from taskflow.jobs.values.lossless import zone_name
 from taskflow.schedule import cron, intervals
 from taskflow.schedule.spelling import parse_day, parse_duration, parse_since, parse_time
 from taskflow.schedule.timing import Timing, Window, parse_expression

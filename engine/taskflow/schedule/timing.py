@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 
 from taskflow import clock
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from taskflow.schedule import cron, intervals
 from taskflow.schedule.cron import Occurrence
 from taskflow.schedule.spelling import DAY_NAMES, parse_duration, parse_since

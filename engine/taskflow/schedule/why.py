@@ -11,7 +11,7 @@ from taskflow import clock
 from taskflow.database import reading
 from taskflow.history import Run, read_runs
 from taskflow.ledger.leases import BEAT, live_processes
-from taskflow.ledger.switches import switched_on
+from taskflow.ledger.pauses import switched_on
 from taskflow.ledger.tables import DONE, LIVE_STATES, SKIPPED, TAKES_SLOT, Cause, forgotten, horizons, runs, state_is
 from taskflow.schedule import cron
 from taskflow.schedule.backfilling import TAG

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from taskflow.execution.rates import jobs_with_a_rate
+from taskflow.admission.rates import jobs_with_a_rate
 from taskflow.jobs.attempt import Attempt
-from taskflow.keeper.shelf import Shelf
 from taskflow.ledger.claims import Claim
+from taskflow.worker.keeper.shelf import Shelf
 
 MAX_RUNS = 256
 #: Another queue's run waits for up to two rounds. So for a while after it has served two queues, a process holds fewer.

@@ -3,12 +3,12 @@
 from sqlalchemy import Select
 from sqlalchemy.orm import Session
 
-from taskflow.database.one_trip import execute_alone
+from taskflow.database.autocommit import execute_alone
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.claiming import claiming, claiming_locked
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
+from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import runs
-from taskflow.messages.redis_queues import Message
 
 #: A job may take the GIL while the runs to claim ahead are locked. After this long, the database frees them.
 IDLE_SECONDS = 1

@@ -9,13 +9,10 @@ from contextlib import suppress
 import dramatiq
 from sqlalchemy import select
 
+from taskflow.admission.rates import note_starts
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.execution.duty import Duty
-from taskflow.execution.leaked_locks import release_all_locks
-from taskflow.execution.monitor import Monitor
-from taskflow.execution.outcomes import store
-from taskflow.execution.rates import note_starts
+from taskflow.database.service_loop import Duty
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, message_for
 from taskflow.ledger.claiming import unclaim
@@ -24,6 +21,9 @@ from taskflow.ledger.tables import RUNNING, runs, state_is, stopping
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.worker.ahead import AHEAD_SECONDS, ROUND_SECONDS, Ahead
 from taskflow.worker.feed import Claimer, Feed
+from taskflow.worker.leaked_locks import release_all_locks
+from taskflow.worker.monitor import Monitor
+from taskflow.worker.outcomes import store
 from taskflow.worker.unstored import Unstored
 
 REST_SECONDS = 0.25

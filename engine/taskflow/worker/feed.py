@@ -8,18 +8,18 @@ from typing import Protocol
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
+from taskflow.admission.rates import jobs_with_a_rate
 from taskflow.database import after_commit
 from taskflow.database.schema import among
-from taskflow.execution.rates import jobs_with_a_rate
 from taskflow.ledger.backlog import of_jobs
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
-from taskflow.messages.redis_queues import Message
 from taskflow.worker.ahead import Ahead
 from taskflow.worker.candidates import Candidates
+from taskflow.worker.queue_shares import Turns
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
-from taskflow.worker.turns import Turns
 
 #: The runs for free threads, and those that were claimed ahead.
 Claimed = tuple[list[Claim], list[Claim]]

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from taskflow.admission.bare_keys import convert_counted, convert_waiting
+from taskflow.admission.limits import BATCH, BareKeys, admit, jobs_at_gates, open_gates, rate_is_used_up
+from taskflow.admission.reconcile import gate_older_runs, hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.execution.bare_keys import convert_counted, convert_waiting
-from taskflow.execution.limits import BATCH, BareKeys, admit, jobs_at_gates, open_gates, rate_is_used_up
-from taskflow.execution.regating import gate_older_runs, hold_stranded
 from taskflow.hosting import settings
 from taskflow.jobs.definition import known_jobs
-from taskflow.messages.redis_queues import Message
+from taskflow.ledger.messages.redis_queues import Message
 from taskflow.worker.scope import Scope
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.

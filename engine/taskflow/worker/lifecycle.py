@@ -12,11 +12,11 @@ from typing import Any
 import dramatiq
 
 from taskflow import broker
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
+from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import UNWIND_SECONDS
 from taskflow.jobs.broker import LEDGER
 from taskflow.jobs.contexts import isolate_messages
-from taskflow.logs.background import BackgroundLog
 from taskflow.worker.scope import Scope
 from taskflow.worker.signals import handle_signals
 from taskflow.worker.supervisor import News, Role

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from taskflow.hosting import settings
-from taskflow.logs.background import BackgroundLog
-from taskflow.messages.redis_queues import Message, redis_queues
+from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.ledger.messages.redis_queues import Message, redis_queues
 
 log = BackgroundLog(__name__)
 REST_SECONDS = 3

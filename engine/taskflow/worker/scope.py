@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from sqlalchemy import true
 
-from taskflow.execution.regating import awaits_its_gate
+from taskflow.admission.reconcile import awaits_its_gate
+from taskflow.base.options import count, queue_name, queue_weights
 from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import may_start
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, runs, state_guard
-from taskflow.options import count, queue_name, queue_weights
 
 
 class Scope:

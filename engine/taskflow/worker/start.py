@@ -7,7 +7,7 @@ import signal
 import dramatiq
 
 from taskflow.jobs.broker import broker
-from taskflow.loading import load_daemon
+from taskflow.schedule.loading import load_daemon
 from taskflow.worker.lifecycle import Lifecycle
 from taskflow.worker.supervisor import supervise
 

@@ -20,8 +20,8 @@ from typing import Any
 
 import psutil
 
-from taskflow.keeper.handle import Keeper
-from taskflow.keeper.verdict import LEFT, Verdict, of_exit
+from taskflow.worker.keeper.handle import Keeper
+from taskflow.worker.keeper.verdict import LEFT, Verdict, of_exit
 
 TICK_SECONDS = 0.2
 RESTART_SECONDS = 0.5

@@ -11,16 +11,16 @@ from sqlalchemy import SmallInteger, Text, bindparam, exists, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading
+from taskflow.database.autocommit import execute_alone
 from taskflow.database.for_each import ForEach
-from taskflow.database.one_trip import execute_alone
-from taskflow.execution.duty import Duty
+from taskflow.database.service_loop import Duty
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.backlog import DUE_LANES, Lane, any_run
-from taskflow.ledger.switches import paused_queues
+from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import BATCH
-from taskflow.messages.redis_queues import Message
 from taskflow.worker.gates import Gates
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope

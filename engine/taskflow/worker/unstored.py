@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from taskflow.database.errors import affects_every_row
-from taskflow.execution.outcomes import log_ending, store_alone
-from taskflow.failure_log import FailureLog
+from taskflow.database.failure_log import FailureLog
 from taskflow.jobs.attempt import Attempt
+from taskflow.worker.outcomes import log_ending, store_alone
 
 RETRY_SECONDS = 1
 #: However many rows are locked, a round spends about this long on them.

@@ -8,11 +8,11 @@ from sqlalchemy import exists, or_, select
 
 from taskflow.database import reading
 from taskflow.database.schema import db_now
-from taskflow.execution.duty import Duty
+from taskflow.database.service_loop import Duty
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
-from taskflow.ledger.switches import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_SWITCHED_OFF
 from taskflow.ledger.tables import QUEUED, RUNNING, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER
 from taskflow.worker.upkeep import Upkeep

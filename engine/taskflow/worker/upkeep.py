@@ -9,25 +9,25 @@ import psutil
 from sqlalchemy import exists, select
 
 from taskflow.database import transaction
+from taskflow.database.service_loop import Duty
 from taskflow.database.transactions import autocommit
-from taskflow.execution.duty import Duty
-from taskflow.execution.monitor import Monitor
-from taskflow.execution.rescue import ANYTHING_TO_RESCUE, rescue
+from taskflow.hosting.logs.background import flush_log, log_blocked_for
 from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
 from taskflow.jobs.definition import known_jobs
-from taskflow.keeper.descendants import descendants, kill_all
+from taskflow.jobs.tracing import flush_spans
 from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.leases import WORKER, Lease
+from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.ledger.messages.redis_queues import AT_A_GATE
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
-from taskflow.logs.background import flush_log, log_blocked_for
-from taskflow.messages.publisher import flush_publisher
-from taskflow.messages.redis_queues import AT_A_GATE
 from taskflow.monitoring.watcher import Watcher
-from taskflow.tracing import flush_spans
 from taskflow.worker.ahead import Ahead
 from taskflow.worker.consumer import SHUTDOWN, LedgerConsumer
 from taskflow.worker.feed import QueueFeed
+from taskflow.worker.keeper.descendants import descendants, kill_all
+from taskflow.worker.monitor import Monitor
 from taskflow.worker.redis_link import RedisLink
+from taskflow.worker.rescue import ANYTHING_TO_RESCUE, rescue
 from taskflow.worker.scope import Scope
 from taskflow.worker.supervisor import News, Role
 from taskflow.worker.suspects import SuspectFeed

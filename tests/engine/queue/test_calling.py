@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from taskflow import control, job
+from taskflow import job
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import transaction
-from taskflow.errors import BadInput, Refused
-from taskflow.execution.inline import run_in_caller
+from taskflow.operations import control
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import output, run
 from tests.support.site import configure
 

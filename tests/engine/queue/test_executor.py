@@ -8,11 +8,12 @@ import pytest
 from sqlalchemy import select, text
 
 from shared.settings import settings
-from taskflow import Permanent, Postpone, Skip, control, current_run, job
+from taskflow import Permanent, Postpone, Skip, current_run, job
 from taskflow.database import reading, transaction
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.tables import attempts as attempts_table
 from taskflow.ledger.tables import runs
+from taskflow.operations import control
 from tests.support.jobs import create_effects, effects, spin
 from tests.support.ledger import all_runs, attempts, change, output, run, work_off
 from tests.support.site import configure

@@ -7,10 +7,10 @@ import pytest
 from sqlalchemy import select
 
 from taskflow import job
+from taskflow.base.errors import BadInput
 from taskflow.database import reading, transaction
-from taskflow.errors import BadInput
+from taskflow.hosting.keys import unseal
 from taskflow.jobs.flags import parse_command
-from taskflow.keys import unseal
 from taskflow.ledger.tables import runs
 from tests.support.ledger import all_runs, claim, end, run
 

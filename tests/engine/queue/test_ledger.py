@@ -6,17 +6,18 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import select
 
-from taskflow import clock, control, job, result_of
+from taskflow import clock, job, result_of
+from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
-from taskflow.errors import Refused
-from taskflow.execution.rescue import rescue
 from taskflow.history import RunFilter
 from taskflow.ledger.claims import Ending, Timing
 from taskflow.ledger.leases import WORKER, Lease
+from taskflow.ledger.pauses import MAINTENANCE, queue_pause, turn_off, turn_on
 from taskflow.ledger.retention import prune_history
-from taskflow.ledger.switches import MAINTENANCE, queue_pause, turn_off, turn_on
 from taskflow.ledger.tables import attempts as attempts_table
 from taskflow.ledger.transitions import finish_all
+from taskflow.operations import control
+from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, attempts, change, claim, end, expire_leases, run
 
 pytestmark = pytest.mark.usefixtures("database")

@@ -5,14 +5,14 @@ import pytest
 from sqlalchemy import update
 
 from taskflow import clock, job
+from taskflow.admission.limits import admit, open_gates
+from taskflow.admission.rates import note_starts
+from taskflow.base.options import Rate
 from taskflow.database import reading, transaction
 from taskflow.database.pools import Pool
-from taskflow.execution.limits import admit, open_gates
-from taskflow.execution.rates import note_starts
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.tables import runs, starts
-from taskflow.options import Rate
 from tests.support.ledger import claim, end, run
 
 

@@ -7,13 +7,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import select
 
-from taskflow import clock, control, job
+from taskflow import clock, job
+from taskflow.base.errors import BadInput
 from taskflow.database import transaction
-from taskflow.errors import BadInput
-from taskflow.execution.inline import run_in_caller
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.tables import tags
 from taskflow.ledger.transitions import expire
+from taskflow.operations import control
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, attempts, change, claim, end, output, run
 
 PAST = datetime(2020, 1, 1, tzinfo=UTC)

@@ -3,7 +3,7 @@ from datetime import timedelta
 import fakeredis
 
 from taskflow import clock
-from taskflow.messages.redis_queues import Message, RedisQueues
+from taskflow.ledger.messages.redis_queues import Message, RedisQueues
 
 
 def test_queue_holds_each_id_once_oldest_first_and_expires():
@@ -18,7 +18,7 @@ def test_queue_holds_each_id_once_oldest_first_and_expires():
 
 
 def test_queue_that_nobody_reads_is_bounded(monkeypatch):
-    monkeypatch.setattr("taskflow.messages.redis_queues.MAX_MESSAGES", 3)
+    monkeypatch.setattr("taskflow.ledger.messages.redis_queues.MAX_MESSAGES", 3)
     queues = RedisQueues(fakeredis.FakeRedis(), "ours")
     queues.publish(Message(run_id, "mail", clock.now()) for run_id in range(1, 10))
     assert queues.take({"mail": 10}, 10) == {"mail": [1, 2, 3]}

@@ -23,10 +23,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, Secret, Secre
 from sqlalchemy import select
 
 from taskflow import job
+from taskflow.base.errors import BadInput
 from taskflow.database import reading
-from taskflow.errors import BadInput
-from taskflow.execution.inline import run_in_caller
 from taskflow.ledger.tables import runs
+from taskflow.worker.inline import run_in_caller
 
 BERLIN = ZoneInfo("Europe/Berlin")
 names = (f"echo{number}" for number in count())

@@ -7,10 +7,10 @@ import pytest
 
 from shared.migrations import migrate
 from taskflow import clock, job
+from taskflow.base.errors import BadInput
 from taskflow.database import transaction
-from taskflow.errors import BadInput
 from taskflow.hosting import settings
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.schedule import catalogue, operations, schedule
 from tests.support.ledger import all_runs, output, work_off
 from tests.support.release import on_first_release

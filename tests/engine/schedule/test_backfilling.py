@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from taskflow import clock, control, job
+from taskflow import clock, job
+from taskflow.base.errors import Refused, Skip
 from taskflow.database import reading, transaction
-from taskflow.errors import Refused, Skip
 from taskflow.jobs.definition import known_jobs
 from taskflow.monitoring.job_figures import figures_by_job
+from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.backfilling import live_backfills
 from taskflow.schedule.past_slots import past_slots, place

@@ -2,8 +2,8 @@ from itertools import islice, permutations
 
 import pytest
 
+from taskflow.base.errors import BadInput
 from taskflow.clock import parse_instant
-from taskflow.errors import BadInput
 from taskflow.schedule.registry import Schedule
 from tests.support.site import configure
 from workers.jobs.remind import remind

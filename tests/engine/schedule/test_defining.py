@@ -3,8 +3,8 @@
 import pytest
 
 from taskflow import job
+from taskflow.base.errors import BadInput
 from taskflow.cli.main import built_in_commands
-from taskflow.errors import BadInput
 from taskflow.schedule import schedule
 from taskflow.schedule.registry import Schedule
 from tests.support.site import configure

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from taskflow.base.errors import BadInput
 from taskflow.clock import iso, parse_instant
-from taskflow.errors import BadInput
 from taskflow.schedule import next_slots, operations, schedule
 from taskflow.schedule.registry import Schedule
 from taskflow.schedule.timing import stored_timing

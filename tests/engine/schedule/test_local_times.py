@@ -1,7 +1,7 @@
 import pytest
 
 from taskflow import clock, job
-from taskflow.errors import BadInput
+from taskflow.base.errors import BadInput
 from taskflow.schedule import schedule
 from taskflow.schedule.local_times import local, read_time
 

@@ -15,12 +15,12 @@ from sqlalchemy import insert
 from shared.migrations import migrate
 from shared.storage import StorageError, storage
 from taskflow import current_run, job
-from taskflow.control import cancel
 from taskflow.database import transaction
-from taskflow.execution.inline import run_in_caller
 from taskflow.ledger.claims import Ending, Outcome, Report
+from taskflow.operations.control import cancel
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.tables import output_receipts
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, claim, end, output, run, work_off
 from tests.support.release import on_first_release
 from tests.support.site import configure

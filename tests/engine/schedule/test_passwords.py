@@ -8,9 +8,9 @@ from sqlalchemy import select
 from shared.mail.sending import outbox
 from shared.migrations import declared_schema, migrate
 from taskflow import job
+from taskflow.base.errors import BadInput, Refused
 from taskflow.clock import parse_instant
 from taskflow.database import reading
-from taskflow.errors import BadInput, Refused
 from taskflow.jobs.output import HEAD, TAIL
 from taskflow.monitoring.watcher import Watcher
 from taskflow.schedule import operations, schedule

@@ -1,20 +1,21 @@
 import pytest
 
-from taskflow import clock, control, job
+from taskflow import clock, job
+from taskflow.admission.limits import admit
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading, transaction
-from taskflow.errors import BadInput, Refused
-from taskflow.execution.limits import admit
-from taskflow.execution.rescue import rescue
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.retention import delete_runs
 from taskflow.ledger.transitions import mark_stopped
+from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.decisions import MISSED
 from taskflow.schedule.definitions import forget_removed, store_definitions, unknown_to_the_beats
 from taskflow.schedule.overlap import blockers
 from taskflow.schedule.registry import Schedule
 from taskflow.schedule.why import why
+from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, claim, end, expire_leases, run
 
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from taskflow import clock, job
+from taskflow.admission.limits import admit
+from taskflow.base.errors import Refused
 from taskflow.database import transaction
-from taskflow.errors import Refused
-from taskflow.execution.limits import admit
 from taskflow.schedule import operations, schedule
 from tests.support.ledger import all_runs
 from tests.support.waiting import wait_for

@@ -1,12 +1,13 @@
 import pytest
 from sqlalchemy import update
 
-from taskflow import control, job, step_control
+from taskflow import job
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
+from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import steps
-from taskflow.messages.publisher import flush_publisher
+from taskflow.operations import control, step_control
 from tests.support.ledger import run
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from taskflow import broker, send_signal
 from taskflow.hosting import settings
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.monitoring.findings import other_findings
 from tests.support.ledger import run
 from tests.support.site import configure

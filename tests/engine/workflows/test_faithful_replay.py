@@ -21,14 +21,14 @@ from sqlalchemy.exc import IntegrityError, OperationalError
 
 from taskflow import Permanent, Postpone, current_run, job, result_of
 from taskflow.database import transaction
-from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import settings
-from taskflow.jobs.pickling import signed, verified
-from taskflow.jobs.values import value_type
+from taskflow.hosting.keys import seal
+from taskflow.jobs.values.pickling import signed, verified
+from taskflow.jobs.values.returned import value_type
 from taskflow.jobs.workflow import journal
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception
-from taskflow.keys import seal
 from taskflow.ledger.workflow_tables import steps
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import attempts, change, one_attempt, run
 from tests.support.site import configure
 
@@ -227,7 +227,7 @@ def test_pickle_that_the_engine_did_not_sign_is_never_loaded(worker):
 
 def test_stored_exception_does_not_depend_on_where_the_engine_keeps_its_code():
     stored = verified(dump_exception(Permanent("no")))
-    moved = stored.replace(b"taskflow.jobs.", b"taskflow.gone.").replace(b"taskflow.errors", b"taskflow.former")
+    moved = stored.replace(b"taskflow.jobs.", b"taskflow.gone.").replace(b"taskflow.base.errors", b"taskflow.former")
     assert (moved != stored, repr(load_exception(signed(moved), print))) == (True, "Permanent('no')")
 
 

@@ -1,8 +1,8 @@
 from sqlalchemy import text, update
 
 from taskflow import Postpone, current_run, job
-from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import settings
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import one_attempt, run
 
 

@@ -4,13 +4,13 @@ import pytest
 from sqlalchemy import update
 
 from taskflow import PartsFailed, Skip, current_run, job, result_of
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
-from taskflow.errors import BadInput, Refused
-from taskflow.execution.rescue import rescue
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import expire
+from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, change, claim, run
 
 

@@ -5,10 +5,10 @@ from pydantic import BaseModel
 from sqlalchemy import select
 
 from taskflow import RunFailed, current_run, job, result_of
+from taskflow.base.errors import NotFound
 from taskflow.database import reading, transaction
-from taskflow.errors import NotFound
-from taskflow.execution.inline import run_in_caller
 from taskflow.ledger.tables import Cause, runs
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import claim, end, run
 
 

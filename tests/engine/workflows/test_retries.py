@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 
 from taskflow import PartsFailed, Permanent, Postpone, current_run, job, result_of, send_signal
-from taskflow.errors import Refused
-from taskflow.execution.inline import run_in_caller
+from taskflow.base.errors import Refused
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, run
 
 

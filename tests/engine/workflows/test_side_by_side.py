@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from taskflow import Postpone, current_run, job, result_of, send_signal
-from taskflow.execution.inline import run_in_caller
+from taskflow.worker.inline import run_in_caller
 from tests.support.jobs import create_effects, effects, write_effect
 from tests.support.ledger import all_runs, one_attempt, run
 

@@ -11,13 +11,13 @@ from sqlalchemy.orm import Session
 from shared.storage import storage
 from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
-from taskflow.execution.inline import run_in_caller
 from taskflow.hosting import current_host
 from taskflow.jobs.workflow import journal
 from taskflow.ledger.tables import runs, tags
+from taskflow.operations.step_history import steps_of
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
-from taskflow.step_history import steps_of
+from taskflow.worker.inline import run_in_caller
 from tests.support.jobs import create_effects, effects, write_effect
 from tests.support.ledger import change, run
 from tests.support.site import configure

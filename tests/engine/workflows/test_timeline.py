@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from taskflow.dashboard.timeline import shares, timeline
-from taskflow.step_history import Step
+from taskflow.operations.step_history import Step
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
 LIVE = SimpleNamespace(state="suspended", finished_at=None)

@@ -5,14 +5,14 @@ import pytest
 from sqlalchemy import update
 
 from taskflow import PartsFailed, Permanent, broker, current_run, job, result_of
+from taskflow.base.errors import Refused
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
-from taskflow.errors import Refused
-from taskflow.execution.rescue import rescue
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import expire, mark_stopped
 from taskflow.monitoring.findings import other_findings
+from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, change, claim
 from tests.support.site import configure
 

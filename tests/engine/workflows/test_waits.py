@@ -5,9 +5,9 @@ from decimal import Decimal
 import pytest
 
 from taskflow import clock, current_run, job, result_of, send_signal
+from taskflow.base.errors import BadInput, NotFound
 from taskflow.database import transaction
-from taskflow.errors import BadInput, NotFound
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from tests.support.ledger import run
 from tests.support.site import configure
 

@@ -17,10 +17,10 @@ from shared.storage import StorageError, storage
 from shared.storage.owners import this_owner
 from taskflow import clock
 from taskflow.database import reading, transaction
-from taskflow.execution.inline import run_in_caller
-from taskflow.execution.rescue import rescue
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.retention import delete_runs
+from taskflow.worker.inline import run_in_caller
+from taskflow.worker.rescue import rescue
 from tests.support.ledger import change, claim, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task

@@ -17,13 +17,13 @@ from shared.users.tables import User
 from taskflow import clock
 from taskflow.beat.planning import Beat
 from taskflow.database import reading, transaction
-from taskflow.execution.inline import attempt_in_caller, monitored
-from taskflow.keys import seal
+from taskflow.hosting.keys import seal
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.tables import runs
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.tables import entries
+from taskflow.worker.inline import attempt_in_caller, monitored
 from tests.support.ledger import all_runs, change, one_attempt, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task

@@ -6,11 +6,12 @@ from sqlalchemy import select
 
 from shared.mail.sending import outbox
 from shared.users.tables import User
-from taskflow import clock, control, result_of
+from taskflow import clock, result_of
 from taskflow.database import reading, transaction
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
+from taskflow.operations import control
 from tests.support.ledger import all_runs, change, claim, one_attempt, output, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import task

@@ -11,10 +11,10 @@ from shared.tasks.tables import Task
 from shared.users.accounts import UserChanges, update_user
 from taskflow import clock, result_of
 from taskflow.database import reading, transaction
-from taskflow.execution.inline import run_in_caller
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.schedule.operations import trigger
 from taskflow.schedule.overlap import blockers
+from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, change, one_attempt, output, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task

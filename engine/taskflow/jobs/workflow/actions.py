@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Permanent
 from taskflow.database.host_work import all_sessions, expire_unchanged
-from taskflow.errors import Permanent
-from taskflow.jobs.codec import Unstorable
+from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.replay import Replay, inside_a_step
 from taskflow.jobs.workflow.step import WAITS, Pending, Step
 from taskflow.ledger.workflow_tables import Kind

@@ -9,8 +9,9 @@ from typing import Any, Concatenate, ParamSpec
 
 from sqlalchemy.orm import Session
 
-from taskflow import options
-from taskflow.errors import BadInput, Permanent
+from taskflow.base import options
+from taskflow.base.errors import BadInput, Permanent
+from taskflow.base.options import Duration
 from taskflow.jobs.workflow.arguments import Arguments
 from taskflow.jobs.workflow.calls import Call, Policy
 from taskflow.jobs.workflow.commits import Commit
@@ -24,7 +25,6 @@ from taskflow.jobs.workflow.step import step_name
 from taskflow.jobs.workflow.undos import Undo
 from taskflow.jobs.workflow.waits import AnySignalWait, SignalWait, Sleep, end_of, length_of, signal_names
 from taskflow.ledger.workflow_tables import Kind
-from taskflow.options import Duration
 
 P = ParamSpec("P")
 _MONTH = timedelta(days=30)

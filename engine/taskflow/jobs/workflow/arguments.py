@@ -11,7 +11,7 @@ from itertools import islice
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from taskflow.jobs.values import callee_of
+from taskflow.jobs.values.returned import callee_of
 from taskflow.jobs.workflow.fingerprints import fingerprint, is_a_value, is_an_object, is_data
 
 #: How many of a variable's attributes or items are searched for a method's object.

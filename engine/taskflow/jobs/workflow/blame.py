@@ -4,8 +4,8 @@ import dis
 import traceback
 from collections.abc import Iterator
 
+from taskflow.base.errors import Postpone, Skip
 from taskflow.database.bounded import bounded_transaction
-from taskflow.errors import Postpone, Skip
 from taskflow.jobs.workflow.exceptions import MAX_NESTING, leading_to
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Step

@@ -11,17 +11,20 @@ from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from taskflow import clock
-from taskflow.calling import call
+from taskflow.base.calling import call
+from taskflow.base.errors import Permanent, Postpone, Skip
+from taskflow.base.event_loop import scope
+from taskflow.base.masking import secrets_among
 from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.joining import host_has_changes
 from taskflow.database.schema import db_now
-from taskflow.errors import Permanent, Postpone, Skip
-from taskflow.event_loop import scope
 from taskflow.hosting import settings
-from taskflow.jobs.codec import Unstorable
-from taskflow.jobs.values import returned_by
+from taskflow.hosting.keys import seal, unseal
+from taskflow.jobs.tracing import trace_step
+from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.values.returned import returned_by
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.arguments import Arguments
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception, with_tracebacks_of
@@ -30,16 +33,13 @@ from taskflow.jobs.workflow.journal import identity
 from taskflow.jobs.workflow.objects import changes_in, make_again
 from taskflow.jobs.workflow.replay import Replay, running_step
 from taskflow.jobs.workflow.step import Pending, Step
-from taskflow.keys import seal, unseal
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import backoff_after
-from taskflow.masking import secrets_among
-from taskflow.tracing import trace_step
 
 #: An async step that blocks its loop cannot be cancelled. This much later, its attempt is ended from outside.
 GRACE_SECONDS = 1
-_OWN_STATEMENTS = {"taskflow.jobs.dispatch", "taskflow.ledger.signals", "taskflow.results"}
+_OWN_STATEMENTS = {"taskflow.jobs.dispatch", "taskflow.ledger.signals", "taskflow.operations.results"}
 
 
 class Policy(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
-from taskflow.calling import call
+from taskflow.base.calling import call
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
 from taskflow.database.early_commits import refusing_commits
-from taskflow.jobs.codec import Unstorable
+from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.calls import Call, storing
 from taskflow.jobs.workflow.step import Pending
 from taskflow.ledger.claims import Ending, Outcome

@@ -5,12 +5,12 @@ from typing import Any
 from taskflow.database import after_commit
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import db_now
-from taskflow.jobs.codec import Unstorable
-from taskflow.jobs.values import value_type
+from taskflow.hosting.keys import seal, unseal
+from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.values.returned import value_type
 from taskflow.jobs.workflow.calls import storing
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Step
-from taskflow.keys import seal, unseal
 from taskflow.ledger.steps import lock_as_owner
 
 

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
-from taskflow import errors
-from taskflow.jobs.codec import Unstorable
-from taskflow.jobs.ordered_sets import in_stored_order
-from taskflow.jobs.pickling import named_in_pickles, pickled, signed, unpickled, verified
+from taskflow.base import errors
+from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.values.ordered_sets import in_stored_order
+from taskflow.jobs.values.pickling import named_in_pickles, pickled, signed, unpickled, verified
 
 MAX_TEXT = 10_000
 MAX_NESTING = 10

@@ -13,8 +13,8 @@ from taskflow.database import OUTAGES, after_commit, open_transaction
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
+from taskflow.hosting.keys import seal
 from taskflow.jobs.workflow.step import Step
-from taskflow.keys import seal
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.steps import (
     Recorded,

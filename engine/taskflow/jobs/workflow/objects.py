@@ -7,8 +7,8 @@ what a step assigns to its attributes is recorded, and a later pass assigns that
 from collections.abc import Mapping
 from typing import Any
 
-from taskflow.jobs.ordered_sets import in_stored_order
-from taskflow.jobs.pickling import pickled, signed, unpickled, verified
+from taskflow.jobs.values.ordered_sets import in_stored_order
+from taskflow.jobs.values.pickling import pickled, signed, unpickled, verified
 from taskflow.jobs.workflow.fingerprints import attributes_of, fingerprint, fingerprints
 
 #: By `argument.attribute`: its fingerprint before the step, and its pickled value after it, or None if it was deleted.

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from taskflow.hosting.keys import unseal
 from taskflow.jobs.workflow.objects import Changes
-from taskflow.keys import unseal
 
 
 class Origin(NamedTuple):

@@ -13,28 +13,28 @@ from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
+from taskflow.base.errors import PartsFailed, Permanent, RunFailed
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.schema import among, db_now
-from taskflow.errors import PartsFailed, Permanent, RunFailed
 from taskflow.hosting import settings
+from taskflow.hosting.keys import seal, unseal
 from taskflow.jobs.cancelling import cancel_parts
 from taskflow.jobs.results import ENDINGS, failure_in, replayed_result
+from taskflow.jobs.tracing import trace_dispatch
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import MANY_ROWS_SECONDS
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Pending, Step
-from taskflow.keys import seal, unseal
+from taskflow.ledger.ancestry import ancestors
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Request, record
 from taskflow.ledger.tables import DONE, LIVE, LIVE_STATES, SKIPPED, runs
-from taskflow.ledger.trees import ancestors
 from taskflow.ledger.undos import unfinished_undos
 from taskflow.ledger.waking import last_live_part
 from taskflow.ledger.workflow_tables import steps
-from taskflow.tracing import trace_dispatch
 
 MAX_PARTS = 1_000_000
 MAX_DEPTH = 50

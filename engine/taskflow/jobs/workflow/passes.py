@@ -8,16 +8,16 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from taskflow.calling import running_loop
-from taskflow.errors import Interrupted, Permanent, Suspended
+from taskflow.base.calling import running_loop
+from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.blame import blame
 from taskflow.jobs.workflow.replay import Raised, Replay, away
 from taskflow.jobs.workflow.sequencer import Sequencer
 from taskflow.jobs.workflow.step import CALLS, Step
 from taskflow.ledger.claims import Claim, Outcome
+from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.workflow_tables import Kind
-from taskflow.run_secrets import secrets_in_sealed
 
 
 class Passes:

@@ -11,14 +11,14 @@ from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
+from taskflow.base.errors import BadInput, Interrupted, Permanent, Suspended
 from taskflow.database import OUTAGES, cause_of, open_transaction
 from taskflow.database.bounded import bounded_transaction
-from taskflow.errors import BadInput, Interrupted, Permanent, Suspended
+from taskflow.hosting.keys import Undecryptable
 from taskflow.jobs.workflow.journal import Journal, Owner
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.records import Records
 from taskflow.jobs.workflow.step import CALLS, WAITS, Pending, Step
-from taskflow.keys import Undecryptable
 from taskflow.ledger.claims import Ending, Outcome, Wait
 from taskflow.ledger.steps import change_steps, lock_as_owner
 from taskflow.ledger.tables import Cause

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from taskflow.errors import Interrupted, Permanent, Suspended
-from taskflow.event_loop import scope, unseen
+from taskflow.base.errors import Interrupted, Permanent, Suspended
+from taskflow.base.event_loop import scope, unseen
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.flights import TICK_SECONDS, Flight, State
 from taskflow.jobs.workflow.replay import INTERRUPTED, Replay

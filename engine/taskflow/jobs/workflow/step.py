@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.orm import Session
 
-from taskflow import options
-from taskflow.errors import BadInput
+from taskflow.base import options
+from taskflow.base.errors import BadInput
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.ledger.steps import Recorded
 from taskflow.ledger.workflow_tables import SIGNAL_WAITS, Kind

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-from taskflow.event_loop import Timer, awaits_the_world, has_work, pending_timers, scope
+from taskflow.base.event_loop import Timer, awaits_the_world, has_work, pending_timers, scope
 
 #: A task that spins on `sleep(0)` never waits.
 MAX_SPINS = 1000

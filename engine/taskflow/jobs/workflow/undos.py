@@ -1,8 +1,8 @@
 """Recording an undo."""
 
+from taskflow.base.errors import BadInput
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import db_now
-from taskflow.errors import BadInput
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.parts import Part
 from taskflow.jobs.workflow.replay import Replay

@@ -8,18 +8,18 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, literal, select
 
-from taskflow import options
+from taskflow.base import options
+from taskflow.base.errors import BadInput
+from taskflow.base.options import Duration
 from taskflow.clock import iso
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import Instant, db_now
-from taskflow.errors import BadInput
 from taskflow.hosting import settings
+from taskflow.hosting.keys import seal, unseal
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Pending, Step
-from taskflow.keys import seal, unseal
 from taskflow.ledger.workflow_tables import signals
-from taskflow.options import Duration
 
 MAX_SIGNALS = 100
 

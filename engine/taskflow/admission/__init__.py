@@ -1,0 +1,1 @@
+"""Admission: whether a run that has a limit may start now."""

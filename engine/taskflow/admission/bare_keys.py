@@ -1,0 +1,77 @@
+"""Bringing the limits' keys that versions up to 0.2.0 stored into today's form, so that old and new runs share limits.
+
+Each is worked out anew from its run's arguments: a secret in it had been digested with the installation's key.
+"""
+
+from typing import Any
+
+from sqlalchemy import Row, bindparam, func, select, update
+from sqlalchemy.orm import Session
+
+from taskflow.admission.reconcile import BATCH, limit_keys_of
+from taskflow.database import reading, transaction
+from taskflow.database.schema import among, db_now
+from taskflow.jobs.definition import Job
+from taskflow.jobs.limit_keys import current_spelling, holds_a_bare_key
+from taskflow.ledger.tables import GATED, runs, starts
+
+#: The run that a counted start belongs to is looked for among so many of its job's latest.
+RECENT_RUNS = 50_000
+_RUNS = select(runs.c.id, runs.c.arguments, runs.c.gate, runs.c.rate_key)
+_BARE = holds_a_bare_key(runs.c.gate) | holds_a_bare_key(runs.c.rate_key)
+
+
+def convert_counted(job: Job[...]) -> bool:
+    """Convert a batch of what counts against the job's limits. Returns whether that was all."""
+    with reading() as db:
+        inside = db.execute(_RUNS.where(GATED, runs.c.job == job.name, ~runs.c.awaits_limit, _BARE).limit(BATCH)).all()
+        started = _started_lately(db, job) if job.has_rate_key else []
+    converted, starts_changed = _convert(job, [*inside, *started])
+    return len(inside) < BATCH and converted >= {run.id for run in inside} and not starts_changed
+
+
+def convert_waiting(job: Job[...]) -> None:
+    with reading() as db:
+        waiting = db.execute(_RUNS.where(GATED, runs.c.job == job.name, runs.c.awaits_limit, _BARE).limit(BATCH)).all()
+    _convert(job, list(waiting))
+
+
+def _started_lately(db: Session, job: Job[...]) -> list[Row[*tuple[Any, ...]]]:
+    """A run for each bare key among the starts that still count."""
+    counted = select(starts.c.rate_key).where(starts.c.job == job.name, starts.c.counts_until > db_now())
+    if not (keys := db.scalars(counted.where(holds_a_bare_key(starts.c.rate_key)).distinct().limit(BATCH)).all()):
+        return []
+    of_job = select(runs.c.id, runs.c.rate_key).where(runs.c.job == job.name)
+    recent = of_job.order_by(runs.c.id.desc()).limit(RECENT_RUNS).subquery()
+    ids = db.scalars(
+        select(func.max(recent.c.id)).where(among(recent.c.rate_key, "keys", keys)).group_by(recent.c.rate_key)
+    )
+    return list(db.execute(_RUNS.where(among(runs.c.id, "ids", ids.all()))))
+
+
+def _convert(job: Job[...], rows: list[Row[*tuple[Any, ...]]]) -> tuple[set[int], bool]:
+    """Returns the runs that no one had locked, and whether any rate key was more than encrypted."""
+    if not rows:
+        return set(), False
+    keys = {run.id: _keys_of(job, run) for run in rows}
+    # The others are left to expire, since a rate counts a bare key with its encrypted form.
+    changed = {
+        run.rate_key: new
+        for run in rows
+        if run.rate_key and (new := keys[run.id]["rate_key"]) and new != current_spelling(run.rate_key)
+    }
+    with transaction() as db:
+        these = select(runs.c.id).where(among(runs.c.id, "ids", list(keys)))
+        if unlocked := db.scalars(these.with_for_update(skip_locked=True)).all():
+            changes = [{"run": run_id, **keys[run_id]} for run_id in unlocked]
+            db.connection().execute(update(runs).where(runs.c.id == bindparam("run")), changes)
+        for old, new in sorted(changed.items()):
+            db.execute(update(starts).where(starts.c.job == job.name, starts.c.rate_key == old).values(rate_key=new))
+    return set(unlocked), bool(changed)
+
+
+def _keys_of(job: Job[...], run: Row[*tuple[Any, ...]]) -> dict[str, str | None]:
+    """If the job has lost a key, or the arguments no longer fit it, the run keeps the company that it had."""
+    anew = limit_keys_of(job, run.arguments) or {}
+    stored = {"gate": run.gate, "rate_key": run.rate_key}
+    return {name: anew.get(name) or (key and current_spelling(key)) for name, key in stored.items()}

@@ -1,0 +1,68 @@
+"""Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import ColumnElement, bindparam, select, update
+from sqlalchemy.orm import Session
+
+from taskflow.database import reading, transaction
+from taskflow.hosting import current_host
+from taskflow.hosting.keys import unseal
+from taskflow.jobs.definition import Job, known_jobs
+from taskflow.ledger.backlog import DUE, of_jobs
+from taskflow.ledger.leases import WORKER, live_processes
+from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.requests import TURN_GATE
+from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
+
+BATCH = 1000
+#: Its attempt will say what is wrong with such a run.
+_UNREADABLE = {"gate": "unreadable", "rate_key": None}
+
+
+def hold_stranded() -> None:
+    """Take back the places of admitted runs whose queue has since been paused or lost its workers."""
+    admitted = GATED & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE
+    with reading() as db:
+        rows = db.execute(select(runs.c.id, runs.c.queue, NOT_SWITCHED_OFF).where(admitted).limit(2 * BATCH)).all()
+        workers = live_processes(db, WORKER) if rows else []
+    if stranded := [run_id for run_id, queue, on in rows if not (on and any(each.serves(queue) for each in workers))]:
+        with transaction() as db:
+            db.execute(update(runs).where(runs.c.id.in_(_unlocked(db, stranded)), GATED).values(awaits_limit=True))
+
+
+def awaits_its_gate() -> ColumnElement[bool]:
+    """True of a run that was dispatched before its job had a limit."""
+    limited = {name for name, job in known_jobs().items() if job.concurrency or job.rate}
+    return of_jobs(limited) & (runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE))
+
+
+def gate_older_runs() -> bool:
+    """Put a batch of such runs behind their gates. Returns whether there were any."""
+    with reading() as db:
+        older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
+        rows = db.execute(older.limit(BATCH)).all()
+    gates = {run_id: limit_keys_of(known_jobs()[name], sealed) or _UNREADABLE for run_id, name, sealed in rows}
+    if not gates:
+        return False
+    with transaction() as db:
+        if changes := [{"run": run_id, **gates[run_id]} for run_id in _unlocked(db, list(gates))]:
+            db.connection().execute(
+                update(runs).where(runs.c.id == bindparam("run")).values(awaits_limit=True), changes
+            )
+    return bool(changes)
+
+
+def _unlocked(db: Session, ids: Sequence[int]) -> Sequence[int]:
+    """Lock those of the runs that are still queued, and that no one else has locked."""
+    queued = select(runs.c.id).where(runs.c.id.in_(ids), state_guard(QUEUED))
+    return db.scalars(queued.with_for_update(skip_locked=True)).all()
+
+
+def limit_keys_of(job: Job[...], sealed: str) -> dict[str, str | None] | None:
+    """None if the arguments cannot be read, or a key's function raises."""
+    try:
+        with current_host().context():
+            return job.limit_keys(job.signature.load(unseal(sealed)))
+    except Exception:
+        return None

@@ -1,0 +1,103 @@
+"""A statement that is a transaction by itself, where that is felt: a dispatch, a step, an idle worker's claim.
+
+On PostgreSQL it goes straight to the driver, which takes one trip for three and a third of the processor time.
+"""
+
+from collections import namedtuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import Dialect, Engine, Row, Select, Update
+from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.sql.dml import ReturningInsert
+from sqlalchemy.types import TypeDecorator, TypeEngine
+
+from taskflow.base.deadlines import Deadline
+from taskflow.database.errors import READ_ONLY, sqlstate
+from taskflow.database.joining import prepare_to_write
+from taskflow.database.pools import engine
+from taskflow.database.postgresql import OWN_LIMITS, connection_in_a_hurry, silence
+from taskflow.database.transactions import reading, transaction
+
+DEADLINE_SECONDS = 10
+_CURSOR = "taskflow.cursor"
+Statement = ReturningInsert[*tuple[Any, ...]] | Update | Select[*tuple[Any, ...]]
+
+
+def execute_alone(statement: Statement, parameters: Mapping[str, Any]) -> Sequence[Row[*tuple[Any, ...]]]:
+    """Execute and commit a statement that is built once, and that returns rows."""
+    ours = engine()
+    # A test's clock and a host's instruments listen for statements.
+    if ours.dialect.name != "postgresql" or ours.dispatch.before_cursor_execute:
+        with reading() if statement.is_select else transaction() as db:
+            return db.connection().execute(statement, parameters).all()
+    if not statement.is_select:
+        prepare_to_write()
+    compiled = _compile(statement, ours.dialect)
+    return [compiled.row(values) for values in _execute(ours, compiled.sql, compiled.parameters(parameters))]
+
+
+def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequence[Any]]:
+    driver, held, deadline = ours.dialect.loaded_dbapi, None, None
+    try:
+        held = connection_in_a_hurry(ours)
+        connection: Any = held.dbapi_connection
+        limits = held.info.get(OWN_LIMITS)
+        connection.autocommit = not limits
+        # A cursor keeps what it has looked up for its last statement.
+        cursor = held.info[_CURSOR] = held.info.get(_CURSOR) or connection.cursor()
+        with (deadline := Deadline(connection.fileno, DEADLINE_SECONDS)):
+            if limits:
+                cursor.execute(limits)
+            cursor.execute(sql, parameters)
+            rows: list[Sequence[Any]] = cursor.fetchall()
+            if limits:
+                connection.commit()
+        connection.autocommit = False
+        return rows
+    except BaseException as error:
+        if held:
+            held.invalidate(error)  # an interruption may have left it anywhere
+        if deadline and deadline.expired:
+            raise silence(DEADLINE_SECONDS) from error
+        if sqlstate(error) == READ_ONLY:
+            raise OperationalError(None, None, error, connection_invalidated=True) from error
+        if isinstance(error, driver.Error):
+            raise DBAPIError.instance(None, None, error, driver.Error, dialect=ours.dialect) from error
+        raise
+    finally:
+        if held:
+            held.close()
+
+
+class _Compiled:
+    """The drivers convert all of PostgreSQL's types, which leaves only the engine's own."""
+
+    def __init__(self, statement: Statement, dialect: Dialect) -> None:
+        compiled: Any = statement.compile(dialect=dialect)
+        columns = statement.exported_columns
+        self.sql = str(compiled)
+        self._dialect, self._defaults = dialect, compiled.params
+        self._row: Any = namedtuple("row", map(str, columns.keys()), rename=True)  # type: ignore[misc]
+        self._written = _of_our_types((name, compiled.binds[name].type) for name in compiled.params)
+        self._read = _of_our_types(enumerate(each.type for each in columns))
+
+    def parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        values: dict[str, Any] = self._defaults | given
+        for name, kind in self._written:
+            values[name] = kind.process_bind_param(values[name], self._dialect)
+        return values
+
+    def row(self, fetched: Sequence[Any]) -> Any:
+        values = list(fetched)
+        for place, kind in self._read:
+            values[place] = kind.process_result_value(values[place], self._dialect)
+        return self._row._make(values)
+
+
+def _of_our_types(typed: Iterable[tuple[Any, TypeEngine[Any]]]) -> list[tuple[Any, TypeDecorator[Any]]]:
+    return [(key, kind) for key, kind in typed if isinstance(kind, TypeDecorator)]
+
+
+_compile = lru_cache(_Compiled)

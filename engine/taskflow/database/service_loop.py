@@ -1,0 +1,77 @@
+"""A duty: one part of a process's upkeep, with a loop, a connection and a deadline of its own."""
+
+import threading
+from collections.abc import Callable
+
+from taskflow.base.deadlines import awake_seconds
+from taskflow.database.failure_log import FailureLog
+from taskflow.database.pools import Pool
+
+DEADLINE_SECONDS = 10
+RETRY_SECONDS = 0.25
+#: A round, which returns how many seconds may pass before the next.
+Round = Callable[[], float]
+
+
+class Duty:
+    def __init__(self, doing: str, *, deadline: float = DEADLINE_SECONDS, plan_once: bool = False) -> None:
+        """`doing` completes the sentence "It cannot ...". No statement may take longer than `deadline`."""
+        self.failures = FailureLog(doing)
+        self.pool = Pool(deadline, plan_once=plan_once)
+        #: Set by the first round that succeeds, and so has got the connection that the duty keeps.
+        self.ready = threading.Event()
+        self._deadline = deadline
+        self._came_round_at = awake_seconds()
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread: threading.Thread | None = None
+
+    def start(self, one_round: Round) -> None:
+        self._thread = threading.Thread(target=self._repeat, args=(one_round,), name=self.failures.doing, daemon=True)
+        self._thread.start()
+
+    def perform(self, one_round: Round) -> float:
+        """One round, in the calling thread. A failure is logged, and asks for another round soon."""
+        self._woken.clear()
+        try:
+            with self.pool.in_use():
+                rest = one_round()
+        except Exception as error:
+            self.failures.failed(error)
+            self._woken.clear()  # or whatever keeps waking it would make it spin
+            return RETRY_SECONDS
+        else:
+            self.failures.succeeded()
+            self.ready.set()
+            return rest
+        finally:
+            self._came_round_at = awake_seconds()
+
+    def rest(self, seconds: float) -> None:
+        self._woken.wait(seconds)
+
+    def wake(self) -> None:
+        if not self._woken.is_set():
+            self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.wake()
+        if self._thread:
+            self._thread.join(self._deadline)
+        self.pool.close()
+
+    def is_stuck(self, patience: float) -> bool:
+        """Whether something other than the database has kept it waiting, which no deadline ends."""
+        return awake_seconds() - max(self._came_round_at, self.pool.used_at) > self._deadline + patience
+
+    def trouble(self, patience: float) -> str | None:
+        if self.is_stuck(patience):
+            return f"cannot {self.failures.doing}: that thread is stuck"
+        return self.failures.lasting(patience)
+
+    def _repeat(self, one_round: Round) -> None:
+        while not self._stopped:
+            rest = self.perform(one_round)
+            if not self._stopped:
+                self.rest(rest)

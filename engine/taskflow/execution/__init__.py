@@ -1,1 +1,0 @@
-"""What any process that executes runs needs: limits, the monitor, storing outcomes, and rescue."""

@@ -1,0 +1,167 @@
+"""Logs: text for a person, JSON when deployed, each line with the ids of its request and run."""
+
+import json
+import logging
+import math
+import select
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import accumulate, takewhile
+from types import MappingProxyType
+from typing import TextIO
+
+from taskflow.base.redaction import MASK, redact
+from taskflow.hosting import settings
+
+_context: ContextVar[Mapping[str, object]] = ContextVar("log_context", default=MappingProxyType({}))
+_OF_EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+@contextmanager
+def log_context(**fields: object) -> Iterator[None]:
+    """Add fields to every line logged inside the block. Runs dispatched there keep its `request_id`."""
+    token = _context.set({**_context.get(), **{name: each for name, each in fields.items() if each}})
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def current_request_id() -> str | None:
+    request_id = _context.get().get("request_id")
+    return None if request_id is None else str(request_id)
+
+
+class Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self.as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+        message = redact(record.getMessage())
+        trace = redact(self.formatException(record.exc_info)) if record.exc_info else ""
+        fields = {name: _field(each) for name, each in {**_extras(record), **_context.get()}.items()}
+        if self.as_json:
+            line = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
+            own = {f"extra_{name}" if name in line else name: each for name, each in fields.items()}
+            return json.dumps(line | own | ({"traceback": trace} if trace else {}))
+        tags = "".join(f" {name}={value}" for name, value in fields.items())
+        # Escaped, so that text from a user can neither forge a line nor drive the terminal.
+        text = f"{at} {record.levelname:<7} {printable(message + tags)}"
+        return f"{text}\n{trace}" if trace else text
+
+
+class RunFormatter(logging.Formatter):
+    """For a run's own output, which is encrypted and needs no ids."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        extras = "".join(f" {name}={value}" for name, value in _extras(record).items())
+        text = f"{record.levelname} {record.getMessage()}{extras}"
+        return f"{text}\n{self.formatException(record.exc_info)}" if record.exc_info else text
+
+
+def _extras(record: logging.LogRecord) -> dict[str, object]:
+    """What was given as `extra`."""
+    return {name: _masked(name, value) for name, value in vars(record).items() if name not in _OF_EVERY_RECORD}
+
+
+def _masked(name: object, value: object) -> object:
+    """Without whatever stands under a password's name, at any depth."""
+    if value is not None and not isinstance(value, bool) and _is_for_a_password(str(name)):
+        return MASK
+    if type(value) in (int, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _masked(key, each) for key, each in value.items()}
+    if type(value) in (list, tuple) and isinstance(value, list | tuple):
+        return type(value)(_masked("", each) for each in value)
+    return value
+
+
+@lru_cache(maxsize=1000)
+def _is_for_a_password(name: str) -> bool:
+    return redact(f"{name}=x") != f"{name}=x"
+
+
+def _field(value: object) -> object:
+    if type(value) is int:
+        return value
+    if isinstance(value, list | tuple):
+        return [_field(each) for each in value]
+    if isinstance(value, dict):
+        return {str(name): _field(each) for name, each in value.items()}
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))  # JSON has no NaN
+    return value if value is None or is_number else redact(str(value))
+
+
+def printable(text: str) -> str:
+    """The text on one line, with its control characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    """TaskFlow's own, as against those of the host."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (gathered := _gathered.get()) is None:
+            super().emit(record)
+        else:
+            gathered.setdefault(self, []).append(self.format(record) + self.terminator)
+
+    def write_lines(self, lines: list[str]) -> None:
+        """A pipe keeps a write whole only up to a size, and other processes write to it too."""
+        while lines:
+            sizes = accumulate(len(line.encode(errors="backslashreplace")) for line in lines)
+            count = max(sum(1 for _ in takewhile(lambda size: size <= select.PIPE_BUF, sizes)), 1)
+            self.stream.write("".join(lines[:count]))
+            self.flush()
+            del lines[:count]
+
+
+_gathered: ContextVar[dict[_Handler, list[str]] | None] = ContextVar("gathered_lines", default=None)
+
+
+@contextmanager
+def written_together() -> Iterator[None]:
+    """Write what the block logs at its end. Each write lets go of the GIL, which busy jobs are slow to give back."""
+    gathered: dict[_Handler, list[str]] = {}
+    token = _gathered.set(gathered)
+    try:
+        yield
+    finally:
+        _gathered.reset(token)
+    for handler, lines in gathered.items():
+        handler.acquire()
+        try:
+            handler.write_lines(lines)
+        finally:
+            handler.release()
+
+
+def configure_logging() -> None:
+    """Send this process's logs to standard error, unless the host does that itself."""
+    chosen, root = settings().log_format, logging.getLogger()
+    root.handlers[:] = [each for each in root.handlers if not isinstance(each, _Handler)]
+    enable_loggers()
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    if any(getattr(each, "stream", None) in (sys.stdout, sys.stderr) for each in root.handlers):
+        return
+    handler = _Handler(getattr(sys.stderr, "real_stream", sys.stderr))  # and not the stand-in that jobs print to
+    as_json = chosen == "json" or (chosen == "auto" and settings().deployed and not sys.stderr.isatty())
+    handler.setFormatter(Formatter(as_json=as_json))
+    root.addHandler(handler)
+    root.setLevel(settings().log_level.upper())
+
+
+def enable_loggers() -> None:
+    """`dictConfig` and `fileConfig` disable every logger that exists already. Levels still silence these."""
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if isinstance(logger, logging.Logger) and name.partition(".")[0] in ("taskflow", "dramatiq", "periodiq"):
+            logger.disabled = False

@@ -1,0 +1,161 @@
+"""Values of annotated types as JSON, so that they arrive exactly as they were given."""
+
+import json
+import sys
+import typing
+from collections.abc import Mapping, Sequence, Set
+from functools import cache, cached_property
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from taskflow.base.stored_values import NOTES, split_notes
+from taskflow.jobs.values.lossless import Notes, put_back, set_apart
+from taskflow.jobs.values.lossless import Unstorable as Unstorable
+from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, mended
+
+MAX_BYTES = 1_000_000
+_CONFIG = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+
+class Codec:
+    """For some named values. A value that does not fit its type raises pydantic's `ValidationError`."""
+
+    def __init__(self, types: Mapping[str, Any]) -> None:
+        self._classes = classes_in(types.values())
+        for each in self._classes.values():
+            _suit_pydantic(each)
+        try:
+            shape = TypedDict("Values", types, total=False)  # type: ignore[misc]
+            # Only the outermost configuration says how infinity is written, and a TypedDict takes none from outside.
+            outermost: Any = with_config(_CONFIG)(shape) | None
+            self.adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(outermost, config=_CONFIG)
+        except PydanticUserError as error:
+            raise Unstorable(f"has a type that JSON cannot carry: {str(error).partition('. ')[0]}") from None
+
+    def dump(self, values: Mapping[str, Any]) -> str:
+        checked = self.adapter.validate_python(dict(values), strict=True)
+        stored, found = self.mend(checked, self.write(checked))
+        if changed := next((each for each in found if not each.harmless), None):
+            raise Unstorable(f"would not survive as JSON: {changed}")
+        return stored
+
+    def mend(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
+        """What `write` gave, with notes on what the annotations can put right, and the differences that remain."""
+        found = self._differences(checked, stored)
+        if mends := [[each.path, *how] for each in found if (how := self._how_to_mend(each))]:
+            found = self._differences(checked, stored := _within_limit(with_notes(stored, mends=mends)))
+        return stored, found
+
+    def write(self, checked: dict[str, Any]) -> str:
+        """Without asking whether it would come back the same."""
+        try:
+            writable, notes = set_apart(checked)
+            written = self.adapter.dump_json(writable, warnings="error", by_alias=False, round_trip=True).decode()
+        except Unstorable:
+            raise
+        except Exception as error:
+            raise Unstorable(f"cannot be stored as JSON ({type(error).__name__})") from None
+        return _within_limit(with_notes(written, **notes))
+
+    def load(self, stored: str) -> dict[str, Any]:
+        noted, values = split_notes(stored)
+        loaded = self.adapter.validate_json(values, by_alias=self._by_alias, by_name=True)
+        if not noted:
+            return loaded
+        notes = json.loads(noted)["$notes"]
+        loaded, mends = put_back(loaded, notes), notes.get("mends", ())
+        return {
+            name: mended(value, [each for each in mends if each[0][0] == name], self._mend, depth=1)
+            for name, value in loaded.items()
+        }
+
+    def _differences(self, given: dict[str, Any], stored: str) -> list[Difference]:
+        try:
+            arrived = self.load(stored)
+        except ValidationError as error:
+            raise Unstorable(f"could not be read back from its JSON ({_unreadable(error)})") from None
+        except Exception as error:
+            raise Unstorable(f"has a validator that raises {type(error).__name__} when it is given its JSON") from None
+        return [each for name, value in given.items() for each in differences(value, arrived[name], (name,))]
+
+    def _how_to_mend(self, difference: Difference) -> tuple[str, Any] | None:
+        """JSON does not say which fields were set, nor which member of a union a value is."""
+        _, given, arrived, kind = difference
+        if kind != "class":
+            return ("$set", sorted(given.model_fields_set)) if kind == "fields set" else None
+        if type(given) is tuple and type(arrived) is list:
+            return ("$tuple", None) if {tuple, Sequence} & {*self._classes.values()} else None
+        for each in type(given).__mro__:
+            if self._classes.get(class_name(each)) is each and (each is type(given) or not isinstance(arrived, each)):
+                return class_name(each), _codec_of(each).dump({"value": given})
+        return None
+
+    def _mend(self, part: Any, how: str, detail: Any) -> Any:
+        """The annotations may have changed since. Then the part stays as they have made it."""
+        if how == "$set" and isinstance(part, BaseModel):
+            object.__setattr__(part, "__pydantic_fields_set__", set(detail))
+        elif how == "$tuple" and type(part) is list:
+            return tuple(part)
+        elif how in self._classes:
+            return _codec_of(self._classes[how]).load(detail)["value"]
+        return part
+
+    @cached_property
+    def holds_sets(self) -> bool:
+        return any(issubclass(each, Set) for each in self._classes.values())
+
+    @cached_property
+    def _by_alias(self) -> bool:
+        """Fields are stored by name, so an alias that is another field's name would take that one's value."""
+        models = [each.model_fields for each in self._classes.values() if issubclass(each, BaseModel)]
+        return not any(
+            field.validation_alias in [*fields.keys() - {name}] for fields in models for name, field in fields.items()
+        )
+
+
+@cache
+def _codec_of(kind: type) -> Codec:
+    return Codec({"value": kind})
+
+
+def notes_in(stored: str) -> Notes:
+    noted, _ = split_notes(stored)
+    return dict(json.loads(noted)["$notes"]) if noted else {}
+
+
+def with_notes(stored: str, **more: Any) -> str:
+    if not more:
+        return stored
+    return f"{NOTES}{json.dumps(notes_in(stored) | more, separators=(',', ':'))}}}\n{split_notes(stored)[1]}"
+
+
+def _within_limit(stored: str) -> str:
+    if len(stored) > MAX_BYTES // 4 and len(stored.encode()) > MAX_BYTES:
+        raise Unstorable(f"exceeds {MAX_BYTES:,} bytes. Pass an id instead")
+    return stored
+
+
+def _suit_pydantic(kind: Any) -> None:
+    """Before Python 3.12 it takes only the TypedDict of typing_extensions, so one of typing's gets such a twin."""
+    if sys.version_info < (3, 12) and typing.is_typeddict(kind):
+        twin = TypedDict(kind.__name__, typing.get_type_hints(kind, include_extras=True))  # type: ignore[misc]
+        twin.__required_keys__ -= kind.__optional_keys__
+        kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
+
+
+def _unreadable(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    if "[key]" in problem["loc"]:
+        return f"{problem['loc'][0]} has keys that cannot be read from text. Pass a list of pairs"
+    if problem["type"] == "literal_error":
+        return f"{problem['loc'][0]} is a Literal of something that JSON lacks. Annotate its class"
+    if problem["type"] == "missing":
+        return f"{'.'.join(map(str, problem['loc']))} is required, but left out of it"
+    return first_problem(error)
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg'].rstrip('.')}"

@@ -1,0 +1,137 @@
+"""What a job or a step returns. It is stored as JSON, and pickled too wherever that alone would change it."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import FunctionType, SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
+
+import dramatiq
+from pydantic import ValidationError
+
+from taskflow.base.calling import innermost
+from taskflow.base.stored_values import as_json
+from taskflow.hosting.keys import Undecryptable
+from taskflow.jobs.values.codec import Codec, Unstorable, first_problem, notes_in, with_notes
+from taskflow.jobs.values.ordered_sets import in_stored_order
+from taskflow.jobs.values.pickling import pickled, signed, unpickled, verified
+
+_SHORT = 10_000
+
+
+class ValueType:
+    """None is stored as nothing. Whatever goes wrong is an `Unstorable`, or else a missing key."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+        self._codec = Codec({"value": annotation})
+
+    def dump(self, value: Any, *, exactly: bool = True) -> str | None:
+        """It is converted to the annotation's type, if that differs from its own, and otherwise kept as it is.
+
+        Unless `exactly`, one that cannot be is kept in JSON's form, which only `replay` refuses.
+        """
+        if value is None:
+            return None
+        if self.is_simple(value):
+            return f'{{"value":{json.dumps(value)}}}'
+        try:
+            given = {"value": list(value) if isinstance(value, Iterator) else value}
+            checked = self._codec.adapter.validate_python(given)
+            stored = self._codec.write(checked)
+            _refuse_endless_numbers(stored)
+            return self._as_json_alone(checked, stored) or _with_a_pickle(checked, stored, exactly=exactly)
+        except Unstorable:
+            raise
+        except Exception as error:  # a validator or a serializer of the user's may raise anything
+            raise _misfit(error) from None
+
+    def load(self, stored: str | None) -> Any:
+        try:
+            if stored and (exact := notes_in(stored).get("exact")):
+                return unpickled(verified(exact))["value"]
+            return None if stored is None else self._codec.load(stored)["value"]
+        except (Unstorable, Undecryptable):
+            raise
+        except Exception as error:
+            raise _misfit(error) from None
+
+    def replay(self, stored: str | None) -> Any:
+        """For a workflow, which must find it the same in every process."""
+        if stored and (inexact := notes_in(stored).get("inexact")):
+            raise Unstorable(inexact)
+        value = self.load(stored)
+        return in_stored_order(value, untyped(stored)) if stored and "[" in stored else value
+
+    def is_simple(self, value: Any) -> bool:
+        """Whether its stored form is known to be the value itself."""
+        kind = type(value)
+        small = kind is bool or (kind is int and value.bit_length() < 64)
+        plain = small or (kind is str and len(value) < _SHORT and value.isascii())
+        return plain and self._annotation in (Any, kind)
+
+    def _as_json_alone(self, checked: dict[str, Any], stored: str) -> str | None:
+        with suppress(Exception):
+            mended, differences = self._codec.mend(checked, stored)
+            return None if differences else mended
+        return None
+
+
+def _refuse_endless_numbers(stored: str) -> None:
+    try:
+        as_json(stored)
+    except ValueError:
+        raise Unstorable("has a number with too many digits to be read back") from None
+
+
+def _with_a_pickle(checked: dict[str, Any], stored: str, *, exactly: bool) -> str:
+    try:
+        return with_notes(stored, exact=signed(pickled(checked)))
+    except Unstorable as error:
+        if exactly:
+            raise
+        return with_notes(stored, inexact=str(error))
+
+
+@lru_cache(maxsize=1000)
+def value_type(annotation: Any) -> ValueType:
+    return ValueType(annotation)
+
+
+def returned_by(function: Callable[..., Any]) -> ValueType:
+    try:
+        return value_type(return_annotation(function))
+    except (NameError, TypeError) as error:
+        raise Unstorable(f"has an annotation that cannot be used ({error})") from None
+
+
+def return_annotation(function: Callable[..., Any]) -> Any:
+    """Only that one is resolved, since the parameters' may exist for the type checker alone."""
+    inner = callee_of(function)
+    declared = Any if isinstance(inner, type) else getattr(inner, "__annotations__", {}).get("return", Any)
+    if type(declared) is type or declared is Any:
+        return declared
+    holder = SimpleNamespace(__annotations__={"return": declared})
+    annotation = get_type_hints(holder, getattr(inner, "__globals__", {}), include_extras=True)["return"]
+    return get_args(annotation)[-1] if get_origin(annotation) in (Awaitable, Coroutine) else annotation
+
+
+def callee_of(function: Any) -> Any:
+    """The function or the class that calling this comes down to."""
+    if type(function) is FunctionType and not function.__dict__:
+        return function
+    function = inspect.unwrap(function)
+    if isinstance(function, partial | dramatiq.Actor):
+        return callee_of(function.func if isinstance(function, partial) else function.fn)
+    return function if inspect.isclass(function) else innermost(function)
+
+
+def untyped(stored: str | None) -> Any:
+    return None if stored is None else as_json(stored)["value"]
+
+
+def _misfit(error: Exception) -> Unstorable:
+    problem = first_problem(error) if isinstance(error, ValidationError) else type(error).__name__
+    return Unstorable(f"does not fit its annotation ({problem})")

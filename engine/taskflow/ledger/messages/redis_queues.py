@@ -1,0 +1,127 @@
+"""The queues in Redis: for each, a sorted set of the ids of runs that may start, in their order.
+
+The ledger is the truth, so a message needs no acknowledgement. A set holds an id once, so publishing
+it again is harmless, which is all that recovering from a loss takes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cache
+from typing import NamedTuple
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from taskflow.hosting import settings
+from taskflow.hosting.current import on_new_host
+from taskflow.hosting.keys import subkey
+
+#: Notified in place of a queue's name when runs wait at a gate.
+AT_A_GATE = "!gate"
+# Longer than any wait, and small enough for a score to keep its milliseconds.
+_PRIORITY_SECONDS = 1e10
+_PROBE = "!probe"
+TIMEOUT_SECONDS = 1
+# These bound a queue that no worker reads. What they drop is published again when its turn comes.
+MAX_MESSAGES = 1_000_000
+IDLE_SECONDS = 86400
+
+# Its arguments are the most ids to take in all, and then the most from each key.
+_TAKE = """
+local left, taken = tonumber(ARGV[1]), {}
+for i, key in ipairs(KEYS) do
+    local popped, ids = redis.call("ZPOPMIN", key, math.min(ARGV[i + 1], left)), {}
+    for j = 1, #popped, 2 do ids[#ids + 1] = popped[j] end
+    taken[i], left = table.concat(ids, " "), left - #ids
+    if left == 0 then break end
+end
+return taken
+"""
+
+
+class Message(NamedTuple):
+    run_id: int
+    queue: str
+    run_at: datetime
+    priority: int = 0
+
+    @property
+    def score(self) -> float:
+        return self.run_at.timestamp() - self.priority * _PRIORITY_SECONDS
+
+
+class RedisQueues:
+    def __init__(self, client: redis.Redis, namespace: str) -> None:
+        """`namespace` keeps apart the installations that share a server."""
+        self.prefix = f"taskflow:{namespace}:"
+        self.client = client
+        self._take = client.register_script(_TAKE)
+        # Channels are shared by all the databases of a server.
+        self._channel = f"{self.prefix}{client.get_connection_kwargs().get('db', 0)}"
+
+    def publish(
+        self, messages: Iterable[Message], *, notify: Iterable[str] = (), first_in_line: bool = False
+    ) -> dict[str, int]:
+        """Add the messages and wake the workers of the queues in `notify`. Returns how many were new in each queue.
+
+        If they are `first_in_line` in the ledger, any message before them is of a run that has gone, and is dropped.
+        """
+        by_queue: dict[str, dict[str, float]] = defaultdict(dict)
+        for message in messages:
+            # Padded, because Redis orders equal scores as text.
+            by_queue[message.queue][f"{message.run_id:015}"] = message.score
+        pipeline = self.client.pipeline(transaction=False)
+        for queue, members in by_queue.items():
+            pipeline.zadd(self._key(queue), members)
+        for name in notify:
+            pipeline.publish(self._channel, name)
+        for queue, members in by_queue.items():
+            key = self._key(queue)
+            if first_in_line:
+                pipeline.zremrangebyscore(key, "-inf", f"({min(members.values())}")
+            pipeline.zremrangebyrank(key, MAX_MESSAGES, -1)
+            pipeline.expire(key, IDLE_SECONDS)
+        return dict(zip(by_queue, pipeline.execute(), strict=False))
+
+    def take(self, wanted: Mapping[str, int], most: int) -> dict[str, list[int]]:
+        """Remove up to the wanted number of ids from each of these queues in turn, until there are `most`."""
+        taken = self._take(keys=list(map(self._key, wanted)), args=[most, *wanted.values()])
+        return {queue: list(map(int, ids.split())) for queue, ids in zip(wanted, taken, strict=False)}
+
+    def listen(self) -> Iterator[str]:
+        """Yield each name that is notified, until the connection fails."""
+        with self.client.pubsub(ignore_subscribe_messages=True) as subscription:
+            subscription.subscribe(self._channel)
+            while True:
+                message = subscription.get_message(timeout=10)
+                if message is None:
+                    subscription.ping()  # the only way to notice a server that vanished without a word
+                elif message["type"] == "message" and message["data"] != _PROBE.encode():
+                    yield message["data"].decode()
+
+    def probe(self) -> None:
+        """Raise unless Redis does all that workers ask of it. One that is full or a replica still answers pings."""
+        self.publish([Message(0, _PROBE, datetime.now(UTC))], notify=[_PROBE])
+        self.take({_PROBE: 1}, 1)
+
+    def size(self, queue: str) -> int:
+        return self.client.zcard(self._key(queue))
+
+    def _key(self, queue: str) -> str:
+        return f"{self.prefix}queue:{queue}"
+
+
+@cache
+def redis_queues() -> RedisQueues:
+    client = redis.Redis.from_url(
+        str(settings().redis_url),
+        socket_timeout=TIMEOUT_SECONDS,
+        socket_connect_timeout=TIMEOUT_SECONDS,
+        retry=Retry(NoBackoff(), 0),
+    )
+    return RedisQueues(client, subkey("redis").hex()[:8])
+
+
+on_new_host.append(redis_queues.cache_clear)

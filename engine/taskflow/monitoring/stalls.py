@@ -1,0 +1,63 @@
+"""The net under every other finding: a worker that could start a run, and does nothing, whatever the cause."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from taskflow.admission.limits import admissible
+from taskflow.database.schema import db_now
+from taskflow.hosting import settings
+from taskflow.ledger.backlog import any_run, may_start, waiting_queues
+from taskflow.ledger.leases import WORKER, Process, live_processes
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
+from taskflow.ledger.threads import Threads
+
+
+@dataclass(frozen=True)
+class Stall:
+    worker: Process
+    #: One of the runs that it should have started.
+    run_id: int
+
+
+def stall_seconds() -> float:
+    return 2 * settings().lease_seconds
+
+
+def stalls(db: Session) -> list[Stall]:
+    """Read from the ledger alone, since a stalled worker's word on its own state is worth little."""
+    queues = waiting_queues(db)
+    if not queues:
+        return []
+    threads, settled = Threads(db), db.execute(select(db_now(-stall_seconds()))).scalar_one()
+    found = []
+    for worker in live_processes(db, WORKER):
+        open_to = [queue for queue in queues if worker.serves(queue) and threads.has_room(worker, queue)]
+        if not open_to or worker.started_at > settled or _has_moved(db, runs.c.worker == worker.id):
+            continue
+        run_id = _neglected(db, worker, runs.c.queue.in_(open_to) & (runs.c.run_at < settled))
+        # Asked last, because it reads the whole backlog: an attempt that failed has put its run back there.
+        if run_id and not any_run(db, state_is(QUEUED), runs.c.worker == worker.id, runs.c.started_at > settled):
+            found.append(Stall(worker, run_id))
+    return found
+
+
+def _has_moved(db: Session, which: ColumnElement[bool], allowance: float = 0) -> bool:
+    since = db_now(-stall_seconds() - allowance)
+    ended = [state_is(state) & (runs.c.finished_at > since) for state in (DONE, FAILED, SKIPPED, CANCELLED)]
+    started = state_is(RUNNING) & (runs.c.started_at > since)
+    return any(any_run(db, which, each) for each in (started, *ended))
+
+
+def _neglected(db: Session, worker: Process, overdue: ColumnElement[bool]) -> int | None:
+    jobs = worker.details["jobs"]
+    # Runs that have lost a worker may have to wait for each other, which is a finding of its own.
+    wanted = overdue & ~runs.c.suspect if any_run(db, state_is(RUNNING), runs.c.suspect) else overdue
+    if startable := db.scalar(select(runs.c.id).where(state_is(QUEUED), may_start(jobs), wanted).limit(1)):
+        return int(startable)
+    # A gate stands open for a moment after each run, and another worker may be the one that takes them all.
+    for job, run_id in admissible(db, wanted & runs.c.job.in_(jobs)):
+        if not _has_moved(db, runs.c.job == job.name, job.rate.seconds if job.rate else 0):
+            return run_id
+    return None

@@ -1,0 +1,282 @@
+"""What an operator does to a run: start, retry, cancel or forget it."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from itertools import pairwise, repeat
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, Text, cast, exists, select, update
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from taskflow.base.errors import Refused
+from taskflow.database import reading, transaction, upsert
+from taskflow.database.schema import among, db_now
+from taskflow.history import RunFilter, get_run
+from taskflow.hosting import settings
+from taskflow.hosting.concealing import DIGEST_START
+from taskflow.hosting.keys import key_of
+from taskflow.jobs.cancelling import call_back, cancel_tree, locked_run
+from taskflow.jobs.definition import known_jobs
+from taskflow.ledger.ancestry import ancestors, parts_of
+from taskflow.ledger.announcing import announce
+from taskflow.ledger.backlog import DUE, any_run
+from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.steps import Recorded
+from taskflow.ledger.tables import (
+    CANCELLED,
+    DONE,
+    FAILED,
+    HOLDS,
+    IS_STOPPING,
+    LIVE,
+    QUEUED,
+    SKIPPED,
+    SUSPENDED,
+    Cause,
+    forgotten,
+    runs,
+)
+from taskflow.ledger.transitions import lock_run
+from taskflow.ledger.undos import undos_of
+from taskflow.ledger.waking import queue_again, wake_locked
+from taskflow.ledger.workflow_tables import OPEN, steps
+from taskflow.operations.step_control import (
+    IS_ACTED_ON,
+    delete_trees,
+    forget_steps_from,
+    refuse_a_part_that_was_acted_on,
+    reopen_steps,
+    steps_from,
+)
+
+BATCH = 500
+Action = Callable[[Session, int], None]
+#: For each run, why it was refused, or None.
+Results = Iterator[Refused | None]
+#: A gather whose failures the workflow has not survived.
+_FAILS_ITS_RUN = (OPEN & ~steps.c.allows_failures) | steps.c.to_blame
+_IS_A_PART = runs.c.step_id.is_not(None) & runs.c.parent_id.is_not(None)
+_FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EXPIRED)
+
+
+def start_now(db: Session, run_id: int) -> None:
+    """End a queued run's delay, or its wait for the next try. Limits and pauses still hold for it."""
+    locked_run(db, run_id, "started", QUEUED)
+    if not (queued := queue_again(db, (runs.c.id == run_id) & ~DUE)):
+        raise Refused(f"Run {run_id} is due already. {get_run(db, run_id).reason}")
+    announce(db, queued)
+
+
+def retry(db: Session, run_id: int, *, ended_by: datetime | None = None) -> None:
+    """Queue a failed or cancelled run again, with all its tries.
+
+    A workflow keeps its steps, and the parts that it failed for are retried with it. Retrying a part resumes the
+    workflows that failed for it. With `ended_by`, a later end is refused, so that a request sent twice acts once.
+    """
+    resumed = _failed_for(db, run_id)
+    if ended_by and any_run(db, runs.c.id == run_id, runs.c.finished_at > ended_by):
+        raise Refused(f"Run {run_id} has been retried already, and has ended again. It was not retried once more.")
+    for run in (locked_run(db, each, "retried", FAILED, CANCELLED) for each in (*resumed, run_id)):
+        if run.hook_of and db.scalar(select(runs.c.started_at).where(runs.c.id == run.hook_of, LIVE)):
+            raise Refused(f"Run {run.id} is a hook of run {run.hook_of}, which has been retried.")
+        if run.debounce_key:
+            _refuse_stale_arguments(db, run)
+        before = run.hook_of and run.step_id and get_run(db, run.id).blocked_by
+        if before and any_run(db, runs.c.id == before, runs.c.state.not_in([DONE, SKIPPED])):
+            raise Refused(f"Run {run.id} is an undo that follows run {before}, which is not done.")
+    refuse_a_part_that_was_acted_on(db, [*resumed, run_id])
+    try:
+        with db.begin_nested():
+            _queue_afresh(db, runs.c.id.in_([*resumed, run_id]))
+    except IntegrityError:
+        which = f"run {resumed[0]}, which it is a part of" if resumed else "it"
+        raise Refused(f"Run {run_id} cannot be retried: another run holds the unique key or slot of {which}.") from None
+    try:
+        _retry_parts(db, [run_id])
+    except Refused as refusal:
+        raise Refused(
+            f"A part of run {run_id} cannot be retried, unless that run is retried --from a step. {refusal}"
+        ) from None
+
+
+def preview_retry_from(db: Session, run_id: int, name: str) -> list[Recorded]:
+    """The steps that `retry_from` would forget. It changes nothing."""
+    _failed_or_held(db, run_id)
+    return steps_from(db, run_id, name)
+
+
+def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] | None = None) -> None:
+    """Forget this step and all after it, and queue the run. With `previewed`, those must be the steps' ids."""
+    _failed_for(db, run_id)  # for its locks, which come first
+    is_held = _failed_or_held(db, run_id)
+    forgotten_ids = [each.id for each in forget_steps_from(db, run_id, name)]
+    if previewed is not None and forgotten_ids != list(previewed):
+        raise Refused(f"The steps of run {run_id} have changed since they were shown, so it was not retried.")
+    if is_held:
+        announce(db, wake_locked(db, [run_id]))
+    else:
+        retry(db, run_id)
+
+
+def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> None:
+    """End a live run and its live parts. If one is running, its worker interrupts the job within a second."""
+    cancel_tree(db, run_id, reason)
+
+
+def forget(db: Session, run_id: int) -> None:
+    """Delete a failed or cancelled run, with its attempts, its steps and its parts that have ended."""
+    run = locked_run(db, run_id, "forgotten", FAILED, CANCELLED)
+    if any_run(db, runs.c.hook_of == run_id, LIVE):
+        raise Refused(f"Run {run_id} cannot be forgotten until its hook has run.")
+    if any_run(db, runs.c.id == run_id, IS_STOPPING):
+        raise Refused(f"Run {run_id} cannot be forgotten until its thread has stopped.")
+    if ancestors(db, run_id) and get_run(db, run.parent_id).state not in (DONE, SKIPPED):
+        raise Refused(f"Run {run_id} is a part of run {run.parent_id}, which still needs it.")
+    if run.hook_of and run.step_id:  # the undos behind it keep their order
+        behind = undos_of([run.hook_of]) & (runs.c.blocked_by == run_id)
+        db.execute(update(runs).where(behind).values(blocked_by=get_run(db, run_id).blocked_by))
+    delete_trees(db, [run_id])
+    if run.slot:
+        slot = {"schedule": run.schedule, "slot": run.slot, "unstarted": run.attempt == 0}
+        db.execute(upsert(forgotten).values(slot).on_conflict_do_nothing())
+
+
+def apply_to_each(action: Action, ids: Iterable[int]) -> Results:
+    """Each in a transaction of its own, so that one refusal stops no other."""
+    for run_id in ids:
+        try:
+            with transaction() as db:
+                action(db, run_id)
+        except Refused as refusal:
+            yield refusal
+        else:
+            yield None
+
+
+def apply_to_all(
+    action: Action, only: RunFilter, counted: Sequence[int] | None = None, *, stop_at: float = math.inf
+) -> Results:
+    """Act on the runs that match now, oldest first, or on those of the `counted` ones that still do.
+
+    No transaction begins after `stop_at`, on the monotonic clock.
+    """
+    with reading() as db:
+        conditions = only.conditions(db)
+        if counted is None:
+            counted = db.scalars(select(runs.c.id).where(*conditions).order_by(runs.c.id)).all()
+    one_by_one = partial(retry, ended_by=only.ended_by) if action is retry else action
+    for batch in (counted[start : start + BATCH] for start in range(0, len(counted), BATCH)):
+        if time.monotonic() > stop_at:
+            return
+        retried = _retry_together(batch, conditions) if action is retry else set()
+        yield from repeat(None, len(retried))
+        for run_id in _matching([each for each in batch if each not in retried], conditions):
+            if time.monotonic() > stop_at:
+                return
+            # Acting on an earlier run can change this one: a retry cancels the run's hooks.
+            yield from apply_to_each(one_by_one, _matching([run_id], conditions))
+
+
+def _refuse_stale_arguments(db: Session, run: Row[*tuple[Any, ...]]) -> None:
+    newer = (runs.c.job == run.job) & (runs.c.id > run.id) & (LIVE | (runs.c.state == DONE))
+    if any_run(db, newer, runs.c.debounce_key == run.debounce_key):
+        raise Refused(f"Run {run.id} has stale arguments: a newer run with its debounce key is live or done.")
+    if DIGEST_START in run.debounce_key and run.arguments:
+        # Digests that two keys have made cannot be compared. A run's arguments show which key made its digest.
+        digested = select(runs.c.arguments).where(newer, runs.c.debounce_key.contains(DIGEST_START))
+        latest = db.scalar(digested.order_by(runs.c.id.desc()).limit(1))
+        if latest and key_of(latest) != key_of(run.arguments):
+            raise Refused(
+                f"Run {run.id} may have stale arguments: its debounce key holds a secret, and cannot be compared with "
+                f"those of the runs since {settings().variable('app_key')} was rotated. Dispatch it anew."
+            )
+
+
+def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> set[int]:
+    """With the same few statements for any number. It leaves out the runs that `retry` would have to look into."""
+    these = (among(runs.c.id, "ids", ids), *conditions, runs.c.state.in_([FAILED, CANCELLED]))
+    holder = runs.alias("holder")
+    key_is_held = exists().where(
+        holder.c.job == runs.c.job, holder.c.unique_key == runs.c.unique_key, holder.c.finished_at.is_(None)
+    )
+    try:
+        with transaction() as db:
+            # A workflow is locked before its parts, so that a cancel of it cannot miss them.
+            theirs = db.scalars(select(runs.c.parent_id).where(*these, _IS_A_PART).distinct()).all()
+            going_on = select(runs.c.id).where(among(runs.c.id, "ids", theirs), LIVE | (runs.c.state == DONE))
+            workflows = db.scalars(going_on.with_for_update(skip_locked=True)).all()
+            plain = select(runs.c.id, runs.c.job, runs.c.unique_key).where(
+                *these,
+                runs.c.step_id.is_(None) | among(runs.c.parent_id, "workflows", workflows),
+                ~IS_ACTED_ON,
+                runs.c.hook_of.is_(None) & runs.c.debounce_key.is_(None),
+                runs.c.unique_key.is_(None) | ~key_is_held,
+            )
+            rows = db.execute(plain.with_for_update(skip_locked=True, of=runs)).all()
+            oldest_of_key = {(job, key or run_id): run_id for run_id, job, key in sorted(rows, reverse=True)}
+            retried = _queue_afresh(db, among(runs.c.id, "ids", list(oldest_of_key.values())))
+            _retry_parts(db, retried)
+    except (Refused, IntegrityError):  # one by one, it shows which run that was for
+        return set()
+    return set(retried)
+
+
+def _retry_parts(db: Session, level: list[int]) -> None:
+    while level:
+        with_its_parent = parts_of(db, level, OPEN) & (runs.c.cause == Cause.PARENT)
+        level = _queue_afresh(db, with_its_parent) + _queue_afresh(
+            db, parts_of(db, level, _FAILS_ITS_RUN) & _FAILED_PART
+        )
+
+
+def _failed_or_held(db: Session, run_id: int) -> bool:
+    """Locks the run, and returns whether it is held."""
+    run = locked_run(db, run_id, "retried from a step", FAILED, CANCELLED, SUSPENDED)
+    if run.state == SUSPENDED and run.cause not in HOLDS:
+        raise Refused(f"Run {run_id} is suspended, and has not failed. To retry it from a step, cancel it first.")
+    return bool(run.state == SUSPENDED)
+
+
+def _failed_for(db: Session, run_id: int) -> list[int]:
+    """The workflows that have failed for want of this part, from the root down."""
+    line = [run_id, *ancestors(db, run_id)]
+    for each in line[::-1]:  # the order in which a cancel locks them
+        lock_run(db, each)
+    resumed: list[int] = []
+    for part, parent in pairwise(line):
+        if (state := get_run(db, parent).state) == CANCELLED:
+            raise Refused(f"Run {run_id} is a part of run {parent}, which was cancelled. Retry that one.")
+        if state != FAILED or not any_run(db, runs.c.id == part, parts_of(db, [parent], _FAILS_ITS_RUN)):
+            break
+        resumed.insert(0, parent)
+    return resumed
+
+
+def _queue_afresh(db: Session, which: ColumnElement[bool]) -> list[int]:
+    which = keep_endings(db, which)
+    reopen_steps(db, db.scalars(select(runs.c.id).where(which)).all())
+    queued = queue_again(db, which, failures=0, suspect=False, finished_at=None, expires_at=None, cause=None)
+    if not (ids := [run.id for run in queued]):
+        return []
+    # A hook that has not run yet would report a failure that no longer stands.
+    hooks = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", ids) & runs.c.step_id.is_(None)
+    stale = keep_endings(db, hooks & runs.c.state.in_([QUEUED, FAILED]))
+    reason = "Run " + cast(runs.c.hook_of, Text) + " was retried, so this hook no longer applies."
+    db.execute(
+        update(runs).where(stale).values(state=CANCELLED, reason=reason, cause=None, error=None, finished_at=db_now())
+    )
+    jobs = known_jobs()
+    for run in queued:
+        if (job := jobs.get(run.job)) and job.retry_callback:
+            call_back(db, job, job.retry_callback, locked_run(db, run.id, "retried", QUEUED))
+    announce(db, queued)
+    return ids
+
+
+def _matching(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> Sequence[int]:
+    with reading() as db:
+        return db.scalars(select(runs.c.id).where(among(runs.c.id, "ids", ids), *conditions).order_by(runs.c.id)).all()

@@ -1,0 +1,170 @@
+"""Reading a workflow: its steps, their parts, and its result."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from taskflow.base.errors import BadInput, RunFailed
+from taskflow.base.masking import masked
+from taskflow.base.quotations import Quotations
+from taskflow.database.schema import among
+from taskflow.history import UNREADABLE, Run, secrets_of
+from taskflow.hosting.keys import Undecryptable
+from taskflow.jobs.results import ENDINGS, result_in
+from taskflow.ledger.signals import TOO_MANY_DIGITS
+from taskflow.ledger.tables import Cause, runs
+from taskflow.ledger.undos import undos_of
+from taskflow.ledger.workflow_tables import SIGNAL_WAITS, Kind, signals, steps
+
+NOT_COUNTED = "The signal does not count: the run has had one of that name, or that wait or the run is over."
+
+
+@dataclass(frozen=True)
+class Undo:
+    job: str
+    run_id: int | None = None
+    state: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    id: int
+    name: str
+    kind: str
+    started_at: datetime
+    #: The end of a sleep, or of the wait for a signal.
+    until: datetime | None
+    finished_at: datetime | None
+    #: Whether a wait for a signal ended without one.
+    timed_out: bool
+    #: Whether the workflow's own code cancelled it.
+    cancelled: bool = False
+    #: How often its function has raised, and whether that was its last word.
+    failures: int = 0
+    failed: bool = False
+    #: For a wait, the names of its signals.
+    signals: list[str] = field(default_factory=list)
+    #: For an undo, its job, and its run once it has one.
+    undo: Undo | None = None
+    #: For a gather, how many of its parts are in each state.
+    parts: dict[str, int] = field(default_factory=dict)
+
+
+class Gather(NamedTuple):
+    run_id: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Result:
+    #: In JSON's form.
+    value: Any = None
+    #: Why there is none. Only if this is None is `value` what the job returned.
+    missing: str | None = None
+    cause: str | None = None
+    #: Whether one may still come. That can be so of a run that is done.
+    pending: bool = False
+
+    def as_fields(self) -> dict[str, Any]:
+        """`result` is left out while there is none, so that no program takes that for null."""
+        return ({"result": self.value} if self.missing is None else {}) | {"no_result": self.missing}
+
+
+def steps_of(db: Session, run_id: int, *, limit: int, before: int | None = None) -> list[Step]:
+    """The latest ones, or those before this step's id, oldest first. Their values stay unread."""
+    older = [] if before is None else [steps.c.id < before]
+    columns = steps.c[
+        "id", "name", "kind", "started_at", "until", "finished_at", "cancelled", "failures", "signals", "undo"
+    ]
+    unread = (
+        steps.c.value.is_(None).label("is_empty"),
+        (steps.c.raised.is_not(None) | steps.c.error.is_not(None)).label("failed"),
+    )
+    its_steps = select(*columns, *unread).where(steps.c.run_id == run_id, *older)
+    rows = db.execute(its_steps.order_by(steps.c.id.desc()).limit(limit)).all()[::-1]
+    of_undos = select(runs.c.step_id, runs.c.id, runs.c.state).where(undos_of([run_id]))
+    undo_runs = {step_id: run for step_id, *run in db.execute(of_undos)} if any(row.undo for row in rows) else {}
+    shown = _name_shown(db, run_id) if rows else str
+    found = [
+        Step(
+            row.id,
+            shown(row.name),
+            *row[2:6],
+            timed_out=bool(row.kind in SIGNAL_WAITS and row.finished_at and row.is_empty and not row.cancelled),
+            cancelled=row.cancelled,
+            failures=row.failures,
+            failed=bool(row.failed and not row.cancelled),
+            signals=list(map(shown, row.signals or [row.name])) if row.kind in SIGNAL_WAITS else [],
+            undo=row.undo and Undo(row.undo["job"], *undo_runs.get(row.id, ())),
+        )
+        for row in rows
+    ]
+    if gathers := {each.id: each for each in found if each.kind == Kind.GATHER}:
+        theirs = runs.c.step_id.is_not(None) & among(runs.c.step_id, "ids", list(gathers))
+        by_state = (runs.c.step_id, runs.c.state)
+        for step_id, state, count in db.execute(select(*by_state, func.count()).where(theirs).group_by(*by_state)):
+            gathers[step_id].parts[state] = count
+    return found
+
+
+def signals_of(db: Session, run_id: int, *, limit: int) -> dict[str, datetime]:
+    """When each of the latest was sent."""
+    sent = select(signals.c.name, signals.c.sent_at).filter_by(run_id=run_id)
+    rows = db.execute(sent.order_by(signals.c.sent_at.desc()).limit(limit)).all()
+    shown = _name_shown(db, run_id) if rows else str
+    return {shown(name): sent_at for name, sent_at in rows}
+
+
+def _name_shown(db: Session, run_id: int) -> Callable[[str], str]:
+    """A signal's name is stored in lower case."""
+    secrets = secrets_of(db, run_id)
+    quotations = Quotations([*secrets, *map(str.lower, secrets)])
+    return lambda name: masked(name, [*secrets, *map(str.lower, secrets)]) if quotations.spans(name) else name
+
+
+def gather_of(db: Session, step_id: int | None) -> Gather | None:
+    """The step that a part or an undo belongs to. None if there is no such step, or no longer."""
+    row = db.execute(select(steps.c.run_id, steps.c.name).where(steps.c.id == step_id)).first() if step_id else None
+    return Gather(*row) if row else None
+
+
+def shown_result(db: Session, run: Run) -> Result:
+    """Without waiting for it."""
+    row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
+    if row is None or row.pending:
+        returning = run.cause == Cause.RETURNING
+        why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
+        return Result(missing=why, cause=run.cause, pending=True)
+    try:
+        found = result_in(row, typed=False)
+    except Undecryptable:
+        return Result(missing=f"It cannot be read {UNREADABLE}.", cause=row.cause or Cause.NO_RESULT)
+    if isinstance(found, RunFailed):
+        return Result(missing=masked(str(found), secrets_of(db, run.id)), cause=found.cause)
+    return Result(strict_json(found))
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or Infinity, and most parsers refuse them, so they become text."""
+    return json.loads(json.dumps(value), parse_constant=str)
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def signal_value(typed: str) -> Any:
+    """What an operator has typed for one. Nothing is True."""
+    try:
+        value = json.loads(typed) if typed.strip() else True
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        if "digits" in str(error):
+            raise BadInput(TOO_MANY_DIGITS) from None
+        raise BadInput('A signal\'s value must be JSON, such as true, 3, "text" in quotes or {"by": 3}.') from None
+    return value

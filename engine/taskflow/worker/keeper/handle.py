@@ -1,0 +1,89 @@
+"""Starting a keeper, and talking to it."""
+
+import json
+import mmap
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from taskflow.worker.keeper.shelf import Shelf
+
+# An empty stand-in for the package lets it import its own few modules without all that `import taskflow` does.
+_START = """
+import sys, types
+sys.modules["taskflow"] = package = types.ModuleType("taskflow")
+package.__path__ = sys.argv[1:]
+from taskflow.worker.keeper.process import main
+main()
+"""
+_COMMAND = [sys.executable, "-P", "-c", "; ".join(_START.strip().splitlines()), str(Path(__file__).parents[2])]
+_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+RESTART_SECONDS = 1
+#: The news that a later keeper must know too, each with room for its line.
+_LASTING = {"orders": 1 << 16, "overdue_at": 64}
+
+
+class Keeper:
+    """A forked child can talk to its parent's keeper too."""
+
+    def __init__(self) -> None:
+        self._its_input, self._messages = os.pipe()
+        self._answers, self._its_output = os.pipe()
+        os.set_blocking(self._messages, False)
+        # Shared with that child, which cannot repeat itself while a job holds its GIL.
+        self._last_told = {name: mmap.mmap(-1, size) for name, size in _LASTING.items()}
+        self.shelf = Shelf()
+        self._start()
+
+    def tell(self, **news: Any) -> None:
+        """Never waits. A pipe keeps a short line whole, whoever else writes to it."""
+        line = json.dumps(news).encode() + b"\n"
+        for name in news.keys() & self._last_told.keys():
+            self._last_told[name][: len(line)] = line
+        self._send(line)
+
+    def is_connected(self, wait: float = 0) -> bool:
+        watched = select.poll()
+        watched.register(self._answers, select.POLLIN)
+        return bool(watched.poll(wait * 1000))
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def tend(self) -> None:
+        """Start it again if something has killed it, and tell it of runs that its process holds in vain."""
+        if self._process.poll() and time.monotonic() - self._started_at > RESTART_SECONDS:
+            self._start()
+            for told in self._last_told.values():
+                self._send(b"\n" + told[: told.find(b"\n", 0) + 1])
+        if unstarted := self.shelf.forsaken():
+            self.tell(unstarted=unstarted)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.forget()
+
+    def forget(self) -> None:
+        """Close this process's ends of the pipes."""
+        for descriptor in (self._its_input, self._messages, self._answers, self._its_output):
+            os.close(descriptor)
+
+    def _send(self, line: bytes) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._messages, line)
+
+    def _start(self) -> None:
+        # It inherits the mask, so that a signal to the whole group leaves it to see the others out.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        try:
+            self._process = subprocess.Popen(_COMMAND, stdin=self._its_input, stdout=self._its_output)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._started_at = time.monotonic()

@@ -1,0 +1,120 @@
+"""The monitor: what every process that runs jobs does for its attempts while they last."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from sqlalchemy import bindparam, select
+
+from taskflow.database import reading, transaction
+from taskflow.database.service_loop import Duty
+from taskflow.jobs.attempt import Attempt
+from taskflow.ledger.claiming import record_start
+from taskflow.ledger.claims import Ending, Outcome, Report
+from taskflow.ledger.leases import Lease
+from taskflow.ledger.tables import RUNNING, Cause, runs, state_is
+from taskflow.ledger.transitions import save_report
+from taskflow.worker.keeper.handle import Keeper
+from taskflow.worker.keeper.orders import keepers_orders
+
+TICK_SECONDS = 0.1
+CHECK_SECONDS = 0.5
+MIN_DEADLINE_SECONDS = 2
+_OWNED = select(runs.c.id, runs.c.attempt, runs.c.cause).where(state_is(RUNNING), runs.c.worker == bindparam("worker"))
+
+
+class Monitor:
+    """One thread enforces timeouts and gives the keeper signs of life, and touches neither database nor log.
+
+    Its duty renews the lease, brings cancels to the jobs, and saves their output and progress.
+    """
+
+    def __init__(self, lease: Lease, keeper: Keeper, *, may_kill: bool) -> None:
+        self.lease = lease
+        self.keeper = keeper
+        self.duty = Duty("renew the lease or check on runs", deadline=max(lease.seconds / 5, MIN_DEADLINE_SECONDS))
+        self._orders = keepers_orders(lease, may_kill=may_kill)
+        self._attempts: set[Attempt] = set()
+        self._saved: dict[Attempt, Report] = {}
+        self._told: float | None = None
+        self._told_at = -math.inf
+        self._telling = threading.Lock()
+        self._stopped = threading.Event()
+
+    @property
+    def attempts(self) -> set[Attempt]:
+        """Those that occupy a thread, even if they are over."""
+        return self._attempts.copy()
+
+    def add(self, *attempts: Attempt) -> None:
+        """Before their jobs are called, which may be the last time for long that this process has its GIL."""
+        self._attempts.update(attempts)
+        self._tell_keeper(only_news=True)
+
+    def remove(self, attempt: Attempt) -> None:
+        self._attempts.discard(attempt)
+
+    def start(self, on_tick: Callable[[], None] = lambda: None) -> None:
+        self.keeper.tell(orders=self._orders)
+        self.duty.start(self.check)
+        self._ticker = threading.Thread(target=self._tick_on, args=(on_tick,), name="monitor", daemon=True)
+        self._ticker.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._ticker.join(MIN_DEADLINE_SECONDS)
+        self.duty.stop()
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        for attempt in self.attempts:
+            if now > attempt.overdue_at and not attempt.outcome:
+                reason = f"The attempt timed out after {attempt.claim.timeout:g} s."
+                attempt.end(attempt.excused_by_an_outage() or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
+            elif not attempt.outcome and (overdue := attempt.overdue_step()):
+                attempt.end(overdue)
+        self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
+
+    def check(self) -> float:
+        if self.lease.due:
+            self.lease.renew()
+        started = time.monotonic() - TICK_SECONDS
+        if running := [each for each in self.attempts if not each.outcome and each.began < started]:
+            self._compare_with_the_ledger(running)
+        self._save_reports(running)
+        return min(CHECK_SECONDS, self.lease.seconds / 10)
+
+    def _tick_on(self, on_tick: Callable[[], None]) -> None:
+        while not self._stopped.wait(TICK_SECONDS):
+            self.tick()
+            on_tick()
+
+    def _tell_keeper(self, *, only_news: bool) -> None:
+        with self._telling:
+            first = min([each.overdue_at for each in self.attempts if not each.outcome], default=None)
+            is_news = abs(first - self._told) >= 1 if first and self._told else first != self._told
+            if is_news or not only_news:
+                self._told, self._told_at = first, time.monotonic()
+                self.keeper.tell(overdue_at=first)
+
+    def _compare_with_the_ledger(self, running: list[Attempt]) -> None:
+        """This is how a cancel reaches a job, and how a worker learns that it was given up for dead."""
+        with reading() as db:
+            rows = db.connection().execute(_OWNED, {"worker": self.lease.id})
+            owned = {(run_id, attempt): cause for run_id, attempt, cause in rows}
+        for attempt in running:
+            if (attempt.id, attempt.attempt) not in owned and not attempt.committing:
+                attempt.end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
+        if ahead := [each for each in running if owned.get((each.id, each.attempt)) == Cause.AHEAD]:
+            with transaction() as db:
+                for attempt in ahead:
+                    record_start(db, attempt.claim, attempt.age)
+
+    def _save_reports(self, running: list[Attempt]) -> None:
+        reports = {attempt: attempt.report() for attempt in running}
+        saved, self._saved = self._saved, reports  # first, so that one which cannot be saved is not tried again
+        for attempt, report in reports.items():
+            if report != saved.get(attempt, Report()):
+                with transaction() as db:
+                    save_report(db, attempt.claim, report, interim=True)

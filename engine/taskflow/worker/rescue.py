@@ -1,0 +1,98 @@
+"""Rescuing the runs of processes that are gone, or whose lease has run out."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, column, delete, exists, func, select, table, true
+from sqlalchemy.orm import Session
+
+from taskflow.database import on_postgresql, transaction
+from taskflow.database.errors import affects_every_row
+from taskflow.database.postgresql import connection_name
+from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
+from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
+from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
+from taskflow.worker.outcomes import store_or_fail
+
+log = BackgroundLog(__name__)
+BATCH = 1000
+SILENT = "was lost: it died, froze or could not reach the database"
+
+#: Cheap to ask, which spares `rescue` its transactions.
+ANYTHING_TO_RESCUE = exists().where(~ALIVE) | exists().where(ABANDONED)
+_ABANDONED = (
+    select(*CLAIM_COLUMNS, runs.c.worker, runs.c.started_at, (runs.c.cause == Cause.AHEAD).label("ahead"))
+    .add_columns(leases.c.verdict, leases.c.blameless, leases.c.expires_at.label("gone_at"))
+    .outerjoin_from(runs, leases, leases.c.id == runs.c.worker)
+    .where(state_is(RUNNING), leases.c.id.is_(None) | ~ALIVE)
+    .limit(BATCH)
+)
+
+
+def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
+    """End the attempts that no process will end, and return them. Each has a transaction to itself.
+
+    Unless `may_judge`, silence proves nothing, and only a process that is known to be gone loses its runs.
+    """
+    with transaction() as db:
+        db.connection()  # first, because getting it may mean waiting out an outage
+        judged = true() if may_judge() else leases.c.verdict.is_not(None)
+        _end_transactions(db, judged)
+        # A lease that someone keeps locked could not be renewed, so its silence proves nothing either.
+        unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
+        abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
+    wedged = {row.worker for row in abandoned if _timed_out(row)}
+    rescued, failure = [], None
+    for row in abandoned:
+        claim = Claim._make(row[: len(CLAIM_COLUMNS)])
+        outcome = _outcome(row, wedged)
+        try:
+            if store_or_fail(claim, outcome, row.worker, row.started_at):
+                rescued.append(claim)
+                fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
+                log.warning("Ended an attempt: %s", outcome.reason, extra=fields)
+        except Exception as error:
+            if affects_every_row(error):
+                raise
+            failure = error
+    with transaction() as db:
+        emptied = select(leases.c.id).where(~ALIVE, ~HAS_RUNS, judged).with_for_update(skip_locked=True)
+        db.execute(delete(leases).where(leases.c.id.in_(emptied)))
+    if failure:
+        raise failure
+    return rescued
+
+
+def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:
+    return bool(row.blameless and row.timeout and row.gone_at - row.started_at > timedelta(seconds=row.timeout))
+
+
+def _outcome(row: Row[*tuple[Any, ...]], wedged: set[str]) -> Outcome:
+    if _timed_out(row) and not row.ahead:
+        reason = f"The attempt timed out after {row.timeout:g} s, and its worker had to be ended."
+        return Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
+    reason = f"The worker {row.worker} {row.verdict or SILENT}."
+    if row.blameless:
+        # It may be what held the GIL. Among ordinary runs, the next short timeout would end it again.
+        return Outcome(Ending.HANDED_BACK, reason, suspect=row.worker in wedged)
+    if row.ahead:
+        return Outcome(Ending.HANDED_BACK, f"{reason} This run may not have started.", suspect=True)
+    return Outcome(Ending.LOST, reason, cause=Cause.LOST)
+
+
+def _end_transactions(db: Session, judged: ColumnElement[bool]) -> None:
+    """A frozen process keeps the locks of its open transactions, which would block its successor."""
+    if on_postgresql():
+        sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "usename", "xact_start")))
+        name, names = sessions.c.application_name, select(leases.c.connection_name)
+        db.execute(
+            select(func.pg_terminate_backend(sessions.c.pid)).where(
+                name.in_(names.where(~ALIVE, judged)),
+                name.not_in(names.where(ALIVE)),
+                name != connection_name(),
+                sessions.c.usename == func.current_user(),
+                sessions.c.xact_start.is_not(None),
+            )
+        )
