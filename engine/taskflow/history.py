@@ -17,7 +17,7 @@ from taskflow.database.schema import MAX_ID, among, db_now
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
-from taskflow.ledger.pauses import MAINTENANCE, queue_pause, switched_on
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
 from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, attempts, runs, tags
@@ -192,7 +192,7 @@ class _Waits:
     """Works out what a queued run waits for. It is not stored, so it cannot go stale."""
 
     def __init__(self, db: Session) -> None:
-        self._switches = switched_on(db)
+        self._switches = all_pauses(db)
         self._workers = live_processes(db, WORKER)
         self._threads = Threads(db)
 

@@ -27,7 +27,7 @@ from taskflow.jobs.executor import before_job
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import Request, before_record
 from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
@@ -216,7 +216,7 @@ def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, param
 
 def _next_due() -> int | None:
     wake(WAIT_IS_OVER)
-    due = select(runs.c.id).where(state_is(QUEUED), (READY & NOT_SWITCHED_OFF) | EXPIRED, of_jobs(known_jobs()))
+    due = select(runs.c.id).where(state_is(QUEUED), (READY & NOT_PAUSED) | EXPIRED, of_jobs(known_jobs()))
     with reading() as db:
         return next(iter(db.scalars(due.order_by(runs.c.priority.desc(), runs.c.run_at, runs.c.id).limit(1))), None)
 

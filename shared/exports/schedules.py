@@ -16,7 +16,7 @@ from shared.users.tables import User
 from taskflow.base.errors import NotFound, Refused
 from taskflow.database import lock
 from taskflow.jobs.definition import Job
-from taskflow.ledger.pauses import is_on
+from taskflow.ledger.pauses import has_pause
 from taskflow.schedule import next_slots, operations, schedule_clock
 from taskflow.schedule.catalogue import entries_named
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause
@@ -122,11 +122,11 @@ def pending_export_of(db: Session, schedule: ExportSchedule) -> int | None:
 
 
 def _is_paused_by_operator(db: Session, schedule: ExportSchedule) -> bool:
-    return is_on(db, entry_pause(schedule.entry)) or is_on(db, SCHEDULE_PAUSE)
+    return has_pause(db, entry_pause(schedule.entry)) or has_pause(db, SCHEDULE_PAUSE)
 
 
 def _is_paused_by_owner(db: Session, schedule: ExportSchedule) -> bool:
-    return is_on(db, entry_pause(schedule.entry, by_owner=True))
+    return has_pause(db, entry_pause(schedule.entry, by_owner=True))
 
 
 def _made_by(schedule: ExportSchedule) -> tuple[Any, ...]:

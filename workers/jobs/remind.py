@@ -15,7 +15,7 @@ from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.pauses import MAINTENANCE, is_on, switched_on
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, has_pause
 from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
 from taskflow.schedule.catalogue import entries_named, entry_names
@@ -71,7 +71,7 @@ def update_user_and_reminders(
 
 def _follow_the_move(db: Session, user: User) -> None:
     _keep_an_entry_for_each_choice(db)
-    if user.reminder_time and is_on(db, entry_pause(_entry_of(user.reminder_time, user.timezone))):
+    if user.reminder_time and has_pause(db, entry_pause(_entry_of(user.reminder_time, user.timezone))):
         return
     timing = timing_of(user.reminder_time, user.timezone)
     # The run finds out whether they have had today's.
@@ -90,7 +90,7 @@ def _keep_an_entry_for_each_choice(db: Session) -> None:
     wanted = {_entry_of(str(time), timezone): (str(time), timezone) for time, timezone in choices}
     present = {name for name in entry_names(db) if name.startswith(f"{remind_at.name} ")}
     for name in present - wanted.keys():
-        if not is_on(db, entry_pause(name)):  # or a user could end an operator's pause, by leaving and coming back
+        if not has_pause(db, entry_pause(name)):  # or a user could end an operator's pause, by leaving and coming back
             operations.remove(name)
     for name in wanted.keys() - present:
         time, timezone = wanted[name]
@@ -107,9 +107,9 @@ def _gather(mails: Iterator[Part]) -> Tally:
 def _unless_stopped(mails: Iterator[Part]) -> Iterator[Part]:
     """An operator who stops the reminders means all of them, whatever times people have chosen."""
     with reading() as db:
-        switches, found = switched_on(db), entries_named(db, [DEFAULT_ENTRY])
-    switches.pop(MAINTENANCE, None)  # it only delays a run that is queued already
-    if cause := present_obstacle(found[0], switches) if found else "The entry is not in the schedule.":
+        pauses, found = all_pauses(db), entries_named(db, [DEFAULT_ENTRY])
+    pauses.pop(MAINTENANCE, None)  # it only delays a run that is queued already
+    if cause := present_obstacle(found[0], pauses) if found else "The entry is not in the schedule.":
         raise Skip(f"Every daily reminder stops with {DEFAULT_ENTRY}. {cause}")
     yield from mails
 

@@ -24,7 +24,7 @@ from taskflow.ledger.backlog import READY
 from taskflow.ledger.entry_order import ITS_TURN, at_the_front
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, stopping
 
@@ -74,7 +74,7 @@ def open_gates(db: Session, job: Job[...], served: ColumnElement[bool] = _EVERY_
     line = (runs.c.gate, runs.c.rate_key, runs.c.queue)
     waiting = select(*line, func.count().filter(served)).where(GATED, runs.c.job == job.name, _WAITING)
     order = (func.max(runs.c.priority).desc(), func.min(runs.c.run_at))
-    rows = db.execute(waiting.where(NOT_SWITCHED_OFF).group_by(*line).order_by(*order)).all()
+    rows = db.execute(waiting.where(NOT_PAUSED).group_by(*line).order_by(*order)).all()
     _queues_of[job.name] = {queue for _, _, queue, _ in rows}
     if not rows:
         return []
@@ -198,7 +198,7 @@ def _line(gate: ColumnElement[str], of_an_entry: bool) -> Select[*tuple[Any, ...
         here = columns.where(front, unindexed(runs.c.job) == bindparam("name"), unindexed(runs.c.gate) == gate)
     else:
         here = columns.where(GATED, runs.c.job == bindparam("name"), runs.c.gate == gate)
-    waiting = here.where(_WAITING, ITS_TURN, NOT_SWITCHED_OFF, ~among(func.coalesce(runs.c.rate_key, ""), "used_up"))
+    waiting = here.where(_WAITING, ITS_TURN, NOT_PAUSED, ~among(func.coalesce(runs.c.rate_key, ""), "used_up"))
     return waiting.order_by(runs.c.priority.desc(), runs.c.run_at, runs.c.id)
 
 

@@ -11,7 +11,7 @@ from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.backlog import DUE, of_jobs
 from taskflow.ledger.leases import WORKER, live_processes
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
 
@@ -24,7 +24,7 @@ def hold_stranded() -> None:
     """Take back the places of admitted runs whose queue has since been paused or lost its workers."""
     admitted = GATED & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE
     with reading() as db:
-        rows = db.execute(select(runs.c.id, runs.c.queue, NOT_SWITCHED_OFF).where(admitted).limit(2 * BATCH)).all()
+        rows = db.execute(select(runs.c.id, runs.c.queue, NOT_PAUSED).where(admitted).limit(2 * BATCH)).all()
         workers = live_processes(db, WORKER) if rows else []
     if stranded := [run_id for run_id, queue, on in rows if not (on and any(each.serves(queue) for each in workers))]:
         with transaction() as db:

@@ -8,7 +8,7 @@ from taskflow import clock
 from taskflow.beat.planning import Beat
 from taskflow.database import reading
 from taskflow.ledger.leases import BEAT, Lease
-from taskflow.ledger.pauses import switched_on
+from taskflow.ledger.pauses import all_pauses
 from taskflow.schedule import schedule
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.operations import INTERRUPT
@@ -44,4 +44,4 @@ class Minute:
 
     def _last_interrupt(self) -> datetime | None:
         with reading() as db:
-            return switched_on(db).get(INTERRUPT)
+            return all_pauses(db).get(INTERRUPT)

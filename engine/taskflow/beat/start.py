@@ -18,7 +18,7 @@ import pendulum
 from dramatiq.brokers.stub import StubBroker
 
 from taskflow.beat.planning import Beat
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.monitoring.watcher import Watcher
@@ -47,7 +47,7 @@ class EverySecond:
 class Tick(dramatiq.Actor[[], None]):
     def __init__(self, beat: Beat) -> None:
         self.beat = beat
-        self._duty = Duty("plan")
+        self._loop = ServiceLoop("plan")
         super().__init__(
             self.plan,
             broker=StubBroker(middleware=[]),
@@ -63,8 +63,8 @@ class Tick(dramatiq.Actor[[], None]):
     def plan(self) -> None:
         if stopping.is_set():
             raise SystemExit(0)
-        self._duty.perform(self._tick)
-        self.beat.lease.details["troubles"] = list(filter(None, [self._duty.trouble(self.beat.lease.seconds)]))
+        self._loop.perform(self._tick)
+        self.beat.lease.details["troubles"] = list(filter(None, [self._loop.trouble(self.beat.lease.seconds)]))
 
     def _tick(self) -> float:
         self.beat.tick()

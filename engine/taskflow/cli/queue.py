@@ -16,7 +16,7 @@ from taskflow.database import reading, transaction
 from taskflow.history import RunFilter, get_run
 from taskflow.jobs.definition import find_job, known_jobs
 from taskflow.jobs.workflow.step import step_name
-from taskflow.ledger.pauses import queue_pause, turn_off, turn_on
+from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.failures import FailureGroup, failure_groups
 from taskflow.monitoring.queues import QueueStatus, queue_statuses
@@ -109,7 +109,7 @@ def queue_pause_command(queue: str) -> None:
     """Start no more runs from a queue."""
     queue = looked_up(known_queue, queue)
     with transaction() as db:
-        changed = turn_on(db, queue_pause(queue))
+        changed = set_pause(db, queue_pause(queue))
     click.echo(f"The queue {queue} is paused." if changed else f"The queue {queue} was paused already.")
 
 
@@ -118,7 +118,7 @@ def queue_pause_command(queue: str) -> None:
 def queue_resume(queue: str) -> None:
     """Undo queue:pause."""
     with transaction() as db:
-        changed = turn_off(db, queue_pause(queue))
+        changed = clear_pause(db, queue_pause(queue))
     click.echo(f"The queue {queue} is resumed." if changed else f"The queue {queue} was not paused.")
 
 

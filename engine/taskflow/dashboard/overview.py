@@ -10,7 +10,7 @@ from taskflow.dashboard.pages import render
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.ledger.pauses import MAINTENANCE, queue_pause, switched_on, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, queue_pause, set_pause
 from taskflow.monitoring.activity import recent_activity
 from taskflow.monitoring.findings import current_findings
 from taskflow.monitoring.metrics import exposition
@@ -28,14 +28,14 @@ def index() -> str:
     width, buckets = _CHARTS[period]
     findings = current_findings()
     with reading() as db:
-        switches = switched_on(db)
+        pauses = all_pauses(db)
         return render(
             "taskflow/overview.html",
             findings=findings,
             found={each.key for each in findings},
             needs_workers=settings().queue_connection != "sync",
-            maintenance=switches.get(MAINTENANCE),
-            schedule_paused=switches.get(SCHEDULE_PAUSE),
+            maintenance=pauses.get(MAINTENANCE),
+            schedule_paused=pauses.get(SCHEDULE_PAUSE),
             queues=queue_statuses(db),
             activity=recent_activity(db, width=width, buckets=buckets),
             now=clock.now(),
@@ -49,7 +49,7 @@ def index() -> str:
 def switch_queue(action: str) -> Response:
     queue = request.form["queue"]
     with transaction() as db:
-        (turn_on if action == "pause" else turn_off)(db, queue_pause(queue))
+        (set_pause if action == "pause" else clear_pause)(db, queue_pause(queue))
     return back(f"The queue {queue} is {action}d.")
 
 

@@ -14,7 +14,7 @@ from taskflow.dashboard.forms import back
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
 from taskflow.database.schema import read_clock
-from taskflow.ledger.pauses import switched_on
+from taskflow.ledger.pauses import all_pauses
 from taskflow.schedule import backfilling, operations
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
@@ -37,7 +37,7 @@ def index() -> str:
         return render(
             "taskflow/schedule.html",
             entries=[(each, past_slots(db, each.name, limit=TIMELINE)) for each in found[:PAGE]],
-            all_paused=SCHEDULE_PAUSE in switched_on(db),
+            all_paused=SCHEDULE_PAUSE in all_pauses(db),
             shown_at=read_clock(db),
             more=len(found) > PAGE and url_for(".index", q=request.args.get("q"), start=start + PAGE),
         )
@@ -46,15 +46,15 @@ def index() -> str:
 @blueprint.get("/schedule/entry")
 def show() -> str:
     with reading() as db:
-        entry, switches = find_entry(db, request.args.get("name", "")), switched_on(db)
+        entry, pauses = find_entry(db, request.args.get("name", "")), all_pauses(db)
         runs = past_slots(db, entry.name, limit=TIMELINE + 1, before=asked("before", clock.parse_instant))
         backfills, shown_at = backfilling.live_backfills(db, entry), read_clock(db)
     last = place(runs[TIMELINE - 1]) if len(runs) > TIMELINE else None
     is_asked = request.args.get("at", "").strip()
     return render(
         "taskflow/entry.html",
-        entry=operations.describe(entry, switches, clock.now()),
-        all_paused=SCHEDULE_PAUSE in switches,
+        entry=operations.describe(entry, pauses, clock.now()),
+        all_paused=SCHEDULE_PAUSE in pauses,
         answer=asked("at", partial(why_as_typed, entry)) if is_asked else why(entry.name),
         backfills=backfills,
         shown_at=shown_at,

@@ -30,7 +30,7 @@ class _Write(Generic[T, R]):
             self.wake_ups.get(timeout=seconds)
 
 
-class Together(Generic[T, R]):
+class GroupCommit(Generic[T, R]):
     """It holds no lock, so a thread that is interrupted at any point stops no other."""
 
     def __init__(self, write_all: Callable[[list[T]], Sequence[R | None]]) -> None:

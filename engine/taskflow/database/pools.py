@@ -1,4 +1,4 @@
-"""The process's connections: one pool that jobs and requests share, and one for each duty of its upkeep."""
+"""The process's connections: one pool that jobs and requests share, and one for each service loop of its upkeep."""
 
 import os
 from collections.abc import Iterator
@@ -99,7 +99,7 @@ on_new_host.append(_forget)
 
 
 def _before_fork() -> None:
-    # Only the shared pool: a job that forks must not take their connections from the duties.
+    # Only the shared pool: a job that forks must not take their connections from the service loops.
     if shared_pool.cache_info().currsize:
         shared_pool().close()
 

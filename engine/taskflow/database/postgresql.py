@@ -18,7 +18,7 @@ from taskflow.database.poolers import BACKEND_PID, POOLED, suit_a_pooler
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25
 _USED_AT = "taskflow.used_at"
-#: Where the `info` of a duty's connection to a pooler has the statement that each transaction must begin with.
+#: Where the `info` of a service loop's connection to a pooler has the statement that each transaction must begin with.
 OWN_LIMITS = "taskflow.own_limits"
 _in_a_hurry = ContextVar("in_a_hurry", default=False)
 #: Long enough for a lock that is about to be released, and too short to hold up any other work.
@@ -57,7 +57,7 @@ def postgresql_engine(url: URL, deadline: float | None, *, plan_once: bool = Fal
     event.listen(created, "do_connect", _name)
     event.listen(created, "handle_error", _report_standby)
     if deadline:
-        _limit(created, deadline, plan_once)  # a duty tries again by itself, so its connection is not tested
+        _limit(created, deadline, plan_once)  # a service loop tries again by itself, so its connection is not tested
     else:
         event.listen(created, "checkout", _test)
         event.listen(created, "checkin", _note_use)

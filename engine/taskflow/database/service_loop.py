@@ -1,4 +1,4 @@
-"""A duty: one part of a process's upkeep, with a loop, a connection and a deadline of its own."""
+"""A service loop: one part of a process's upkeep, with a loop, a connection and a deadline of its own."""
 
 import threading
 from collections.abc import Callable
@@ -13,12 +13,12 @@ RETRY_SECONDS = 0.25
 Round = Callable[[], float]
 
 
-class Duty:
+class ServiceLoop:
     def __init__(self, doing: str, *, deadline: float = DEADLINE_SECONDS, plan_once: bool = False) -> None:
         """`doing` completes the sentence "It cannot ...". No statement may take longer than `deadline`."""
         self.failures = FailureLog(doing)
         self.pool = Pool(deadline, plan_once=plan_once)
-        #: Set by the first round that succeeds, and so has got the connection that the duty keeps.
+        #: Set by the first round that succeeds, and so has got the connection that the loop keeps.
         self.ready = threading.Event()
         self._deadline = deadline
         self._came_round_at = awake_seconds()

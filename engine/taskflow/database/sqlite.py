@@ -13,7 +13,7 @@ _TIME = "taskflow.statement_time"
 
 
 def sqlite_engine(url: URL, deadline: float | None, **options: Any) -> Engine:
-    """There is one write lock, so a duty has nothing better to do than to wait for it, up to its deadline."""
+    """There is one write lock, so a service loop has nothing better to do than to wait for it, up to its deadline."""
     waiting = {"timeout": deadline or BUSY_SECONDS, "isolation_level": None}
     created = create_engine(url, connect_args=waiting, **options)
     event.listen(created, "connect", _prepare)

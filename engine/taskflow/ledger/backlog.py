@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, ScalarSelect, Select, exists, false, func,
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import DEBOUNCED, IS_STOPPING, MAY_EXPIRE, QUEUED, runs, state_guard, stopping
 
 DUE = runs.c.run_at <= db_now()
@@ -28,7 +28,7 @@ READY = DUE & ~EXPIRED & ~IS_STOPPING & ~BEHIND_ITS_PREDECESSOR
 
 def may_start(jobs: Collection[str]) -> ColumnElement[bool]:
     """True of a queued run that a worker which knows these jobs could start now."""
-    return READY & ~runs.c.awaits_limit & NOT_SWITCHED_OFF & of_jobs(jobs, unindexed(runs.c.job))
+    return READY & ~runs.c.awaits_limit & NOT_PAUSED & of_jobs(jobs, unindexed(runs.c.job))
 
 
 def of_jobs(names: Collection[str], job: ColumnElement[str] = runs.c.job) -> ColumnElement[bool]:

@@ -11,7 +11,7 @@ from taskflow.database.schema import among, db_now
 from taskflow.ledger.ancestry import IS_GATHERED
 from taskflow.ledger.endings import OUTCOMES, keep_endings
 from taskflow.ledger.incident_tables import incidents
-from taskflow.ledger.tables import FAILED, forgotten, horizons, runs, starts, state_is
+from taskflow.ledger.tables import FAILED, forgotten, pruned_until, runs, starts, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
 from taskflow.ledger.undos import IS_BEING_UNDONE
 
@@ -27,8 +27,8 @@ def prune_history(*, days: int, failed_days: int) -> int:
     while more := sum(_prune(state, failed_days if state == FAILED else days) for state in OUTCOMES):
         deleted += more
     with transaction() as db:
-        horizon = select(horizons.c.slot).where(horizons.c.schedule == forgotten.c.schedule).scalar_subquery()
-        db.execute(delete(forgotten).where(forgotten.c.slot <= horizon))
+        pruned = select(pruned_until.c.slot).where(pruned_until.c.schedule == forgotten.c.schedule).scalar_subquery()
+        db.execute(delete(forgotten).where(forgotten.c.slot <= pruned))
         db.execute(delete(starts).where(starts.c.counts_until <= db_now()))
         prune_tallies(db)
     return deleted
@@ -52,9 +52,9 @@ def delete_runs(db: Session, ids: Sequence[int]) -> None:
         if slot := last_slot or slot:
             latest[schedule] = max(slot, latest.get(schedule, slot))
     if latest:
-        row = upsert(horizons)
-        later = case((row.excluded.slot > horizons.c.slot, row.excluded.slot), else_=horizons.c.slot)
-        statement = row.on_conflict_do_update(index_elements=[horizons.c.schedule], set_={"slot": later})
+        row = upsert(pruned_until)
+        later = case((row.excluded.slot > pruned_until.c.slot, row.excluded.slot), else_=pruned_until.c.slot)
+        statement = row.on_conflict_do_update(index_elements=[pruned_until.c.schedule], set_={"slot": later})
         db.connection().execute(statement, [{"schedule": name, "slot": latest[name]} for name in sorted(latest)])
 
 

@@ -12,7 +12,7 @@ from taskflow.base.errors import Interrupted
 from taskflow.database import on_postgresql, upsert
 from taskflow.database.autocommit import Statement, execute_alone
 from taskflow.database.for_each import Query, for_all, for_one
-from taskflow.database.group_commit import Together
+from taskflow.database.group_commit import GroupCommit
 from taskflow.database.schema import among, db_now
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import RUNNING, runs, state_guard
@@ -57,7 +57,7 @@ def record_step(db: Session, claim: Claim, new: dict[str, Any], **changed: Any) 
 def record_call(db: Session | None, claim: Claim, took: float, **columns: Any) -> Recorded:
     """Record a function's end, with no `db` outside any transaction. It leaves the run's tries as they are."""
     call = dict.fromkeys(_OF_A_CALL) | columns | {"run": claim.run_id, "by": claim.attempt, "began": -took}
-    if not db and on_postgresql() and (shared := _together.write(call)):
+    if not db and on_postgresql() and (shared := _group_commit.write(call)):
         return shared
     statement = _recording(on_postgresql(), for_one, skip_locked=False)
     recorded = db.connection().execute(statement, call).all() if db else execute_alone(statement, call)
@@ -75,7 +75,7 @@ def _record_unless_locked(calls: list[dict[str, Any]]) -> list[Recorded | None]:
     return [recorded.get(id(call)) for call in calls]
 
 
-_together = Together(_record_unless_locked)
+_group_commit = GroupCommit(_record_unless_locked)
 
 
 @cache

@@ -245,8 +245,8 @@ stopping = Table(
 )
 IS_STOPPING = runs.c.id.in_(select(stopping.c.run_id))
 
-# What an operator has turned on, such as maintenance mode or a queue's pause.
-switches = Table(
+# What an operator has paused: a queue, an entry, the schedule, or everything in maintenance mode.
+pauses = Table(
     "taskflow_switches", metadata, Column("name", Text, primary_key=True), Column("since", Instant, nullable=False)
 )
 
@@ -261,11 +261,11 @@ starts = Table(
 )
 
 # For each entry, the latest slot whose record was deleted. What came before it is no longer known.
-horizons = Table(
+pruned_until = Table(
     "taskflow_horizons", metadata, Column("schedule", Text, primary_key=True), Column("slot", Instant, nullable=False)
 )
 
-# The slots beyond that horizon whose run an operator has deleted.
+# The slots since then whose run an operator has deleted.
 forgotten = Table(
     "taskflow_forgotten",
     metadata,

@@ -14,7 +14,7 @@ from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.endings import OUTCOMES, SHARED_JOBS, counted_as
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
-from taskflow.ledger.pauses import MAINTENANCE, is_on
+from taskflow.ledger.pauses import MAINTENANCE, has_pause
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
 from taskflow.ledger.tallies import TalliesBehind
 from taskflow.monitoring.activity import ended_within
@@ -46,7 +46,7 @@ class _Ledger(Collector):
             workers, beats = live_processes(db, WORKER), live_processes(db, BEAT)
             ended = {state: ended_within(db, state, timedelta(minutes=5)) for state in (DONE, FAILED, CANCELLED)}
             of_host = list(current_host().gauges(db))
-            maintenance = is_on(db, MAINTENANCE)
+            maintenance = has_pause(db, MAINTENANCE)
         by_state = {
             (each.queue, state): getattr(each, state)
             for each in queues

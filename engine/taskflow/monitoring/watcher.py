@@ -6,7 +6,7 @@ from sqlalchemy.exc import DBAPIError
 
 from taskflow.database import OUTAGES, reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.hosting import current_host, settings
 from taskflow.ledger.leases import BEAT, WORKER, Lease, live_processes
 from taskflow.ledger.tallies import roll_up
@@ -26,13 +26,13 @@ class Watcher:
         self.lease = lease
         #: What a restart may take. Nothing that passes sooner is worth waking anyone.
         self.grace = 2 * settings().lease_seconds
-        self._duty = Duty("watch for trouble", deadline=DEADLINE_SECONDS)
+        self._loop = ServiceLoop("watch for trouble", deadline=DEADLINE_SECONDS)
         self._details_noted = float("-inf")
         self._leads = False
         self._outage = OutageReporter(lease.id)
 
     def start(self) -> None:
-        self._duty.start(self._round)
+        self._loop.start(self._round)
 
     def watch(self) -> None:
         """One round."""
@@ -48,12 +48,12 @@ class Watcher:
 
     def _round(self) -> float:
         self._note_details()
-        self._duty.rest(settings().lease_seconds / 3)
+        self._loop.rest(settings().lease_seconds / 3)
         self.watch()
         if self._leads:
             roll_up(seconds=ROLL_UP_SECONDS)
         if not self._outage.patience:
-            self._duty.pool.close()  # only the leader and its deputy need to keep a connection
+            self._loop.pool.close()  # only the leader and its deputy need to keep a connection
         return 0
 
     def _look(self) -> None:

@@ -10,7 +10,7 @@ from taskflow.hosting.finding import Finding
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
 from taskflow.monitoring.stalls import stall_seconds, stalls
 
@@ -37,7 +37,7 @@ def _unserved_work(db: Session, workers: Sequence[Process]) -> Iterator[Finding]
     deserted: list[str] = []
     unknown: set[str] = set()
     for queue in sorted(waiting_queues(db)):
-        waiting = state_is(QUEUED) & (runs.c.queue == queue) & DUE & NOT_SWITCHED_OFF
+        waiting = state_is(QUEUED) & (runs.c.queue == queue) & DUE & NOT_PAUSED
         known = {job for worker in workers if worker.serves(queue) for job in worker.details["jobs"]}
         if known:
             unknown |= set(db.scalars(select(runs.c.job).where(waiting, runs.c.job.not_in(known)).limit(100)))

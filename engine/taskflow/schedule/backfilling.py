@@ -20,7 +20,7 @@ from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.requests import record
-from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, horizons, runs, tags
+from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, pruned_until, runs, tags
 from taskflow.ledger.transitions import record_hooks
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry
@@ -138,11 +138,11 @@ def _without_a_run(db: Session, entry: Entry, slots: Sequence[datetime]) -> list
     ran = select(runs.c.slot).where(_between(entry, slots[0], slots[-1]), ~_NEVER_STARTED)
     deleted = select(forgotten.c.slot).where(forgotten.c.schedule == entry.name, ~forgotten.c.unstarted)
     taken = {*db.scalars(ran), *db.scalars(deleted)}
-    # Read second: if a prune deleted runs before the first read, this one sees its horizon.
-    horizon = db.scalar(select(horizons.c.slot).where(horizons.c.schedule == entry.name))
-    if horizon and slots[0] <= horizon:
+    # Read second: if a prune deleted runs before the first read, this one sees how far it went.
+    pruned = db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry.name))
+    if pruned and slots[0] <= pruned:
         raise Refused(
-            f"The history of {entry.name!r} up to {local(horizon, entry.timing.zone)} is pruned, so a backfill could "
+            f"The history of {entry.name!r} up to {local(pruned, entry.timing.zone)} is pruned, so a backfill could "
             "repeat a slot that ran. Start after that time."
         )
     return [slot for slot in slots if slot not in taken]

@@ -21,7 +21,7 @@ EXCLUDED = "No beat was alive then, and the catch-up would have started at a tim
 
 
 def entry_pause(name: str, *, by_owner: bool = False) -> str:
-    """The name of a switch that pauses this entry. Operators have one and its owner another, which each lifts alone."""
+    """The name of this entry's pause. Operators have one and its owner another, which each ends alone."""
     return f"owner:{name}" if by_owner else f"entry:{name}"
 
 
@@ -46,26 +46,26 @@ class Pass:
     cause: Cause | None = None
 
 
-def obstacle(entry: Entry, switches: Mapping[str, datetime]) -> tuple[str, datetime | None] | None:
+def obstacle(entry: Entry, pauses: Mapping[str, datetime]) -> tuple[str, datetime | None] | None:
     """Why the entry may not run at all now, and since when."""
     if entry.broken:
         return f"Its job cannot be queued. {entry.broken}", None
     if not entry.runs_here:
         return f"The environment is {settings().app_env}, not {' or '.join(entry.environments)}.", None
-    for switch, applies, reason in (
+    for pause, applies, reason in (
         (entry_pause(entry.name), True, "The entry was paused."),
         (entry_pause(entry.name, by_owner=True), True, "The entry was paused by its owner."),
         (SCHEDULE_PAUSE, not entry.when_paused, "The schedule was paused."),
         (MAINTENANCE, not entry.in_maintenance, "TaskFlow was in maintenance mode."),
     ):
-        if applies and switch in switches:
-            return reason, switches[switch]
+        if applies and pause in pauses:
+            return reason, pauses[pause]
     return None
 
 
-def present_obstacle(entry: Entry, switches: Mapping[str, datetime]) -> str | None:
+def present_obstacle(entry: Entry, pauses: Mapping[str, datetime]) -> str | None:
     """Its reason, in the present tense."""
-    blocked = obstacle(entry, switches)
+    blocked = obstacle(entry, pauses)
     return blocked[0].replace(" was ", " is ") if blocked else None
 
 
@@ -81,19 +81,19 @@ def decide(
     slots: Sequence[datetime],
     now: datetime,
     *,
-    switches: Mapping[str, datetime],
+    pauses: Mapping[str, datetime],
     live: LiveRun | None,
     more_due: bool = False,
 ) -> list[Start | Pass]:
     """One decision for each slot. `more_due` says that later slots are due too, so none here is the latest."""
-    if blocked := obstacle(entry, switches):
+    if blocked := obstacle(entry, pauses):
         reason, since = blocked
         earlier = [slot for slot in slots if since and slot < since]
         rest: list[Start | Pass] = [Pass(reason)] * (len(slots) - len(earlier))
-        others = {name: on for name, on in switches.items() if name != MAINTENANCE}
+        others = {name: on for name, on in pauses.items() if name != MAINTENANCE}
         if earlier and not obstacle(entry, others):
             # These were owed before maintenance began. Their runs wait for its end, like any other.
-            return decide(entry, earlier, now, switches=others, live=live, more_due=more_due and not rest) + rest
+            return decide(entry, earlier, now, pauses=others, live=live, more_due=more_due and not rest) + rest
         return [_missed(MISSED) if now - slot > HICCUP else Pass(reason) for slot in earlier] + rest
     outage = now - slots[0] > HICCUP
     wanted = [not outage or _catches_up(entry, now - slot, slot == slots[-1] and not more_due) for slot in slots]

@@ -10,7 +10,7 @@ from taskflow.base.redaction import redact
 from taskflow.database import lock, reading, transaction
 from taskflow.database.belonging import transaction_for
 from taskflow.hosting.logs import current_request_id
-from taskflow.ledger.pauses import MAINTENANCE, switched_on, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, set_pause
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import runs
 from taskflow.schedule import schedule_clock
@@ -19,7 +19,7 @@ from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_ba
 from taskflow.schedule.catalogue import entries_named, entry_names, find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle, runnable
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.overlap import lift, lift_all
+from taskflow.schedule.overlap import unblock, unblock_all
 from taskflow.schedule.past_slots import TRIGGERED
 from taskflow.schedule.pausing import down, pause, resume, up
 from taskflow.schedule.planner import lock_entries
@@ -56,15 +56,15 @@ class Listing:
 def list_entries(*, only: slice = slice(None), containing: str = "") -> list[Listing]:
     now = schedule_clock.now()
     with reading() as db:
-        switches = switched_on(db)
+        pauses = all_pauses(db)
         found = entries_named(db, [name for name in entry_names(db) if containing.lower() in name.lower()][only])
-    return [describe(entry, switches, now) for entry in found]
+    return [describe(entry, pauses, now) for entry in found]
 
 
-def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> Listing:
-    timing, own_pause = entry.timing, entry_pause(entry.name) in switches
+def describe(entry: Entry, pauses: dict[str, datetime], now: datetime) -> Listing:
+    timing, own_pause = entry.timing, entry_pause(entry.name) in pauses
     owners_pause = entry_pause(entry.name, by_owner=True)
-    others = {name: switches[name] for name in (owners_pause, SCHEDULE_PAUSE, MAINTENANCE) if name in switches}
+    others = {name: pauses[name] for name in (owners_pause, SCHEDULE_PAUSE, MAINTENANCE) if name in pauses}
     return Listing(
         name=entry.name,
         job=entry.job.name,
@@ -72,8 +72,8 @@ def describe(entry: Entry, switches: dict[str, datetime], now: datetime) -> List
         timezone=timing.timezone,
         words=timing.words(),
         description=entry.description,
-        paused=own_pause or owners_pause in switches or (SCHEDULE_PAUSE in switches and not entry.when_paused),
-        skipped_because=present_obstacle(entry, switches),
+        paused=own_pause or owners_pause in pauses or (SCHEDULE_PAUSE in pauses and not entry.when_paused),
+        skipped_because=present_obstacle(entry, pauses),
         next_due=timing.next_slot(now),
         added=entry.added,
         own_pause=own_pause,
@@ -108,23 +108,23 @@ def remove(name: str) -> None:
             raise Refused(f"{entry.name!r} is defined in code. Pause it, or drop it there with schedule.remove().")
         db.execute(delete(entries).where(entries.c.name == entry.name))
         for by_owner in (False, True):
-            turn_off(db, entry_pause(entry.name, by_owner=by_owner))
+            clear_pause(db, entry_pause(entry.name, by_owner=by_owner))
 
 
 def clear_cache() -> int:
     """Let the runs that are live now block no more slots. Returns how many there were."""
     with transaction() as db:
-        return lift_all(db)
+        return unblock_all(db)
 
 
 def allow_overlap(run_id: int) -> None:
     """Let this run block no more slots of its entry, as when all that is left for it is to wait."""
     with transaction() as db:
-        lift(db, run_id)
+        unblock(db, run_id)
 
 
 def interrupt() -> None:
     """End every `schedule:run` that is staying for its minute."""
     with transaction() as db:
-        turn_off(db, INTERRUPT)
-        turn_on(db, INTERRUPT)
+        clear_pause(db, INTERRUPT)
+        set_pause(db, INTERRUPT)

@@ -19,15 +19,15 @@ from taskflow.schedule.tables import entries
 _BLOCKING = [runs.c.schedule.is_not(None) & ~runs.c.may_overlap & each for each in (LIVE, IS_STOPPING)]
 
 
-def lift_all(db: Session) -> int:
-    return sum(len(db.connection().execute(_lift(each).returning(runs.c.id)).all()) for each in _BLOCKING)
+def unblock_all(db: Session) -> int:
+    return sum(len(db.connection().execute(_unblocking(each).returning(runs.c.id)).all()) for each in _BLOCKING)
 
 
-def lift(db: Session, run_id: int) -> None:
-    db.execute(_lift(_BLOCKING[0]).where(runs.c.id == run_id))
+def unblock(db: Session, run_id: int) -> None:
+    db.execute(_unblocking(_BLOCKING[0]).where(runs.c.id == run_id))
 
 
-def lift_expired(db: Session, defined: Iterable[Entry], now: datetime) -> None:
+def unblock_expired(db: Session, defined: Iterable[Entry], now: datetime) -> None:
     limited = [
         {"entry": each.name, "limit": now - timedelta(seconds=each.block_seconds)}
         for each in defined
@@ -35,7 +35,7 @@ def lift_expired(db: Session, defined: Iterable[Entry], now: datetime) -> None:
     ]
     expired = (runs.c.schedule == bindparam("entry")) & (runs.c.created_at <= bindparam("limit"))
     for blocking in _BLOCKING if limited else ():
-        db.connection().execute(_lift(blocking).where(expired), limited)
+        db.connection().execute(_unblocking(blocking).where(expired), limited)
 
 
 def blockers(db: Session, names: Sequence[str]) -> dict[str, LiveRun]:
@@ -53,7 +53,7 @@ def blockers(db: Session, names: Sequence[str]) -> dict[str, LiveRun]:
     return found
 
 
-def _lift(blocking: ColumnElement[bool]) -> Update:
+def _unblocking(blocking: ColumnElement[bool]) -> Update:
     # A run that still waits its turn keeps its place in the order.
     return (
         update(runs)

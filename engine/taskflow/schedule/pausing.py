@@ -11,7 +11,7 @@ from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading
 from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
-from taskflow.ledger.pauses import MAINTENANCE, switched_on, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, set_pause
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle
@@ -29,32 +29,32 @@ def pause(name: str | None = None, *, by_owner: bool = False) -> bool:
     """
     with transaction_for("A pause of the schedule") as db:
         if name is None:
-            return turn_on(db, _whole_pause(by_owner))
-        return turn_on(db, entry_pause(name_meant(db, name), by_owner=by_owner))
+            return set_pause(db, _whole_pause(by_owner))
+        return set_pause(db, entry_pause(name_meant(db, name), by_owner=by_owner))
 
 
 def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
     """Undo `pause` with the same arguments. False means that it was not paused."""
     if name is None:
-        return _lift(_whole_pause(by_owner))
+        return _end_pause(_whole_pause(by_owner))
     with transaction_for("The end of an entry's pause") as db:
         meant = name_meant(db, name)
-        return _lift(entry_pause(meant, by_owner=by_owner), only=meant)
+        return _end_pause(entry_pause(meant, by_owner=by_owner), only=meant)
 
 
 def down() -> bool:
     with transaction_for("Maintenance mode") as db:
-        return turn_on(db, MAINTENANCE)
+        return set_pause(db, MAINTENANCE)
 
 
 def up() -> bool:
-    return _lift(MAINTENANCE)
+    return _end_pause(MAINTENANCE)
 
 
-def paused_entries(switches: Mapping[str, datetime]) -> list[str]:
+def paused_entries(pauses: Mapping[str, datetime]) -> list[str]:
     """Those that an operator has paused by name."""
     prefix = entry_pause("")
-    return sorted(each.removeprefix(prefix) for each in switches if each.startswith(prefix))
+    return sorted(each.removeprefix(prefix) for each in pauses if each.startswith(prefix))
 
 
 def name_meant(db: Session, name: str) -> str:
@@ -62,7 +62,7 @@ def name_meant(db: Session, name: str) -> str:
         return find_entry(db, name).name
     except Refused:
         # The database may know an entry that this process could not load.
-        if meant := meant_by(name, [*db.scalars(select(entries.c.name)), *paused_entries(switched_on(db))]):
+        if meant := meant_by(name, [*db.scalars(select(entries.c.name)), *paused_entries(all_pauses(db))]):
             return meant
         raise
 
@@ -73,17 +73,17 @@ def _whole_pause(by_owner: bool) -> str:
     return SCHEDULE_PAUSE
 
 
-def _lift(switch: str, *, only: str | None = None) -> bool:
+def _end_pause(name_of_pause: str, *, only: str | None = None) -> bool:
     """If no beat saw the slots of the pause, it must not catch up on them once the pause is over."""
     with nullcontext(mine) if (mine := open_transaction()) else reading() as db:
-        now, switches = schedule_clock.now(db), switched_on(db)
+        now, pauses = schedule_clock.now(db), all_pauses(db)
         due = select(entries.c.name).where(entries.c.next_slot <= now).order_by(entries.c.name)
         names = db.scalars(due if only is None else due.where(entries.c.name == only)).all()
-    if switch in switches:
+    if name_of_pause in pauses:
         defined = loaded_entries()
-        plan_named(names, lambda row: _held_back(row, defined, switches), now, wait=True)
+        plan_named(names, lambda row: _held_back(row, defined, pauses), now, wait=True)
     with transaction_for("The end of a pause") as db:
-        return turn_off(db, switch)
+        return clear_pause(db, name_of_pause)
 
 
 def loaded_entries() -> Mapping[str, Entry]:
@@ -93,17 +93,17 @@ def loaded_entries() -> Mapping[str, Entry]:
         return {}
 
 
-def _held_back(row: EntryRow, defined: Mapping[str, Entry], switches: Mapping[str, datetime]) -> Entry | None:
+def _held_back(row: EntryRow, defined: Mapping[str, Entry], pauses: Mapping[str, datetime]) -> Entry | None:
     """The entry, if its slots are being skipped. Any other is left to the beat."""
     entry = definition_of(row, defined)
     if entry is None or entry.broken:
-        entry = _stand_in(row, switches)
-    return entry if obstacle(entry, switches) else None
+        entry = _stand_in(row, pauses)
+    return entry if obstacle(entry, pauses) else None
 
 
-def _stand_in(row: EntryRow, switches: Mapping[str, datetime]) -> Entry:
+def _stand_in(row: EntryRow, pauses: Mapping[str, datetime]) -> Entry:
     """For an entry that this process cannot build. It is held back only where the real one must be."""
     from_code = row.command is None  # which may exempt it
-    owed_a_run = row.next_slot < switches.get(MAINTENANCE, row.next_slot)
+    owed_a_run = row.next_slot < pauses.get(MAINTENANCE, row.next_slot)
     timing = stored_timing(row.timing)
     return Entry(row.name, Target(), timing, when_paused=from_code, in_maintenance=from_code or owed_a_run)

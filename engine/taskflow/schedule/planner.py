@@ -13,13 +13,13 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.ledger.pauses import switched_on
+from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.requests import Request, record
 from taskflow.ledger.tables import TAKES_SLOT, runs
 from taskflow.schedule.catalogue import added_entry
 from taskflow.schedule.decisions import Pass, Start, decide
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.overlap import blockers, lift_expired
+from taskflow.schedule.overlap import blockers, unblock_expired
 from taskflow.schedule.skips import Skips, record_skips
 from taskflow.schedule.tables import entries
 from taskflow.schedule.timing import stored_timing
@@ -99,8 +99,8 @@ def plan_rows(
     if not rows:
         return plan
     defined = {row.name: entry for row in rows if (entry := definition(row))}
-    lift_expired(db, defined.values(), now)
-    switches, live, taken = switched_on(db), blockers(db, list(defined)), _backfilled(db, list(defined))
+    unblock_expired(db, defined.values(), now)
+    pauses, live, taken = all_pauses(db), blockers(db, list(defined)), _backfilled(db, list(defined))
     cursors: dict[str, dict[str, Any]] = {}
     for row in rows:
         if (entry := defined.get(row.name)) is None:
@@ -109,9 +109,7 @@ def plan_rows(
         slots, following = _split(upcoming, now)
         more_due = following is not None and following <= now
         plan.unfinished |= more_due
-        verdicts = (
-            decide(entry, slots, now, switches=switches, live=live.get(row.name), more_due=more_due) if slots else []
-        )
+        verdicts = decide(entry, slots, now, pauses=pauses, live=live.get(row.name), more_due=more_due) if slots else []
         last_skip = _add(plan, entry, row, slots, verdicts, taken[row.name])
         until = slots[-1] if more_due else max(now, row.planned_until)
         cursors[row.name] = {"entry": row.name, "planned_until": until, "next_slot": following, "last_skip": last_skip}

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from taskflow.clock import iso
 from taskflow.database import reading, transaction
 from taskflow.ledger.endings import keep_endings
-from taskflow.ledger.tables import QUEUED, SKIPPED, horizons, runs, state_is
+from taskflow.ledger.tables import QUEUED, SKIPPED, pruned_until, runs, state_is
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.decisions import HICCUP
 from taskflow.schedule.planner import MAX_ENTRIES, EntryRow, lock_entries
@@ -49,7 +49,9 @@ def _rewind(db: Session, row: EntryRow, now: datetime) -> None:
         else:
             db.execute(delete(runs).where(keep_endings(db, runs.c.id == run_id)))
     db.execute(delete(runs).where(early, state_is(QUEUED), runs.c.attempt == 0))
-    db.execute(update(horizons).where(horizons.c.schedule == row.name, horizons.c.slot > now).values(slot=now))
+    db.execute(
+        update(pruned_until).where(pruned_until.c.schedule == row.name, pruned_until.c.slot > now).values(slot=now)
+    )
     cursor = {"planned_until": point, "next_slot": timing.next_slot(point), "since": min(row.since, point)}
     db.execute(update(entries).where(entries.c.name == row.name).values(**cursor, last_skip=None))
     log.warning("Entry %s was planned until %s by a wrong clock, and goes back.", row.name, iso(row.planned_until))

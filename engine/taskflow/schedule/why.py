@@ -11,8 +11,18 @@ from taskflow import clock
 from taskflow.database import reading
 from taskflow.history import Run, read_runs
 from taskflow.ledger.leases import BEAT, live_processes
-from taskflow.ledger.pauses import switched_on
-from taskflow.ledger.tables import DONE, LIVE_STATES, SKIPPED, TAKES_SLOT, Cause, forgotten, horizons, runs, state_is
+from taskflow.ledger.pauses import all_pauses
+from taskflow.ledger.tables import (
+    DONE,
+    LIVE_STATES,
+    SKIPPED,
+    TAKES_SLOT,
+    Cause,
+    forgotten,
+    pruned_until,
+    runs,
+    state_is,
+)
 from taskflow.schedule import cron
 from taskflow.schedule.backfilling import TAG
 from taskflow.schedule.catalogue import find_entry
@@ -122,7 +132,7 @@ class _Inquiry:
         return Answer(self.entry.name, at, verdict, text, run.id)
 
     def _unrecorded(self, at: datetime) -> Answer:
-        horizon = self.db.scalar(select(horizons.c.slot).where(horizons.c.schedule == self.entry.name))
+        pruned = self.db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == self.entry.name))
         was_forgotten = select(forgotten).where(forgotten.c.schedule == self.entry.name, forgotten.c.slot == at)
         beat_alive = bool(live_processes(self.db, BEAT))
         if deleted := self.db.execute(was_forgotten).first():
@@ -132,11 +142,11 @@ class _Inquiry:
             text = "is not a time that the running beat has for this entry. Restart the beat with this code."
             verdict = "not scheduled yet"
         elif at > self.now - HICCUP:
-            blocked = present_obstacle(self.entry, switched_on(self.db))
+            blocked = present_obstacle(self.entry, all_pauses(self.db))
             verdict, text = "upcoming", "is still to come."
             text += f" As things stand it will be skipped. {blocked}" if blocked else ""
-        elif horizon and at <= horizon:
-            verdict, text = "pruned", f"is no longer known: the history up to {self._local(horizon)} is pruned."
+        elif pruned and at <= pruned:
+            verdict, text = "pruned", f"is no longer known: the history up to {self._local(pruned)} is pruned."
         elif self.stored is None:
             verdict, text = "missed", "was missed. No beat was alive: none has ever loaded this entry."
         elif at <= self.stored.since:

@@ -12,7 +12,7 @@ from sqlalchemy import select
 from taskflow.admission.rates import note_starts
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, message_for
 from taskflow.ledger.claiming import unclaim
@@ -44,7 +44,7 @@ class LedgerConsumer(dramatiq.Consumer):
         deliver: Callable[[dramatiq.MessageProxy], None],
     ) -> None:
         """`deliver` hands a message to Dramatiq's threads, from any thread."""
-        self.duty = Duty("claim runs or store their outcomes", plan_once=True)
+        self.loop = ServiceLoop("claim runs or store their outcomes", plan_once=True)
         self._monitor = monitor
         self._feed = feed
         self._ahead = ahead
@@ -64,8 +64,8 @@ class LedgerConsumer(dramatiq.Consumer):
         return bool(self._ahead or self._unwanted)
 
     def __next__(self) -> None:
-        self.duty.rest(self._rest)
-        self._rest = self.duty.perform(self.round)
+        self.loop.rest(self._rest)
+        self._rest = self.loop.perform(self.round)
 
     def ack(self, message: dramatiq.MessageProxy) -> None:
         """Dramatiq calls this in the job's thread, once the job and all middleware have returned."""
@@ -78,7 +78,7 @@ class LedgerConsumer(dramatiq.Consumer):
         self._start_one_held()  # first, so that no round takes this thread for free
         self._monitor.remove(attempt)
         if self._ahead.is_low():
-            self.duty.wake()
+            self.loop.wake()
 
     nack = ack
 
@@ -136,7 +136,7 @@ class LedgerConsumer(dramatiq.Consumer):
             if not ended or affects_every_row(error):
                 raise
             self._unstored.set_apart(ended)
-            self.duty.wake()
+            self.loop.wake()
             return
         is_fresh = time.monotonic() - began < ROUND_SECONDS  # or else the process may have been frozen, and replaced
         if attempts := [Attempt(claim, self._on_end, is_fresh=is_fresh) for claim in at_once]:
@@ -161,7 +161,7 @@ class LedgerConsumer(dramatiq.Consumer):
     def _on_end(self, attempt: Attempt) -> None:
         self._unstored.add(attempt)
         if attempt.interrupted:  # its thread may not be free for a while
-            self.duty.wake()
+            self.loop.wake()
 
     def _wanted(self) -> set[tuple[int, int]]:
         """The attempts that have started here, or are to."""

@@ -17,7 +17,7 @@ from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
 from taskflow.worker.ahead import Ahead
 from taskflow.worker.candidates import Candidates
-from taskflow.worker.queue_shares import Turns
+from taskflow.worker.queue_shares import QueueShares
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
 
@@ -37,7 +37,7 @@ class Feed(Protocol):
 
 class QueueFeed:
     def __init__(self, worker: str, scope: Scope, redis: RedisLink, ahead: Ahead) -> None:
-        self.turns = Turns(scope)
+        self.turns = QueueShares(scope)
         self._scope = scope
         self._redis = redis
         self._ahead = ahead

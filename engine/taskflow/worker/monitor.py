@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sqlalchemy import bindparam, select
 
 from taskflow.database import reading, transaction
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claiming import record_start
 from taskflow.ledger.claims import Ending, Outcome, Report
@@ -27,13 +27,15 @@ _OWNED = select(runs.c.id, runs.c.attempt, runs.c.cause).where(state_is(RUNNING)
 class Monitor:
     """One thread enforces timeouts and gives the keeper signs of life, and touches neither database nor log.
 
-    Its duty renews the lease, brings cancels to the jobs, and saves their output and progress.
+    Its loop renews the lease, brings cancels to the jobs, and saves their output and progress.
     """
 
     def __init__(self, lease: Lease, keeper: Keeper, *, may_kill: bool) -> None:
         self.lease = lease
         self.keeper = keeper
-        self.duty = Duty("renew the lease or check on runs", deadline=max(lease.seconds / 5, MIN_DEADLINE_SECONDS))
+        self.loop = ServiceLoop(
+            "renew the lease or check on runs", deadline=max(lease.seconds / 5, MIN_DEADLINE_SECONDS)
+        )
         self._orders = keepers_orders(lease, may_kill=may_kill)
         self._attempts: set[Attempt] = set()
         self._saved: dict[Attempt, Report] = {}
@@ -57,14 +59,14 @@ class Monitor:
 
     def start(self, on_tick: Callable[[], None] = lambda: None) -> None:
         self.keeper.tell(orders=self._orders)
-        self.duty.start(self.check)
+        self.loop.start(self.check)
         self._ticker = threading.Thread(target=self._tick_on, args=(on_tick,), name="monitor", daemon=True)
         self._ticker.start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._ticker.join(MIN_DEADLINE_SECONDS)
-        self.duty.stop()
+        self.loop.stop()
 
     def tick(self) -> None:
         now = time.monotonic()

@@ -13,7 +13,7 @@ from taskflow.worker.scope import Scope
 MAX_QUEUES = 100
 
 
-class Turns:
+class QueueShares:
     def __init__(self, scope: Scope) -> None:
         #: The queues that may have work, each with the priorities that it may have.
         self.unread: dict[str, set[int]] = {}

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from taskflow.database import reading
 from taskflow.database.autocommit import execute_alone
 from taskflow.database.for_each import ForEach
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.backlog import DUE_LANES, Lane, any_run
@@ -46,7 +46,7 @@ class Sweeper:
         on_suspects: Callable[[], None],
     ) -> None:
         """`on_work` is given the queues that have runs to start, and those runs' priorities."""
-        self.duty = Duty("look for runs that may start", plan_once=True)
+        self.loop = ServiceLoop("look for runs that may start", plan_once=True)
         self._scope = scope
         self._redis = redis
         self._on_work = on_work
@@ -67,7 +67,7 @@ class Sweeper:
     def hurry(self) -> None:
         """Sweep as soon as the last sweep has been rested from."""
         self._hurried = True
-        self.duty.wake()
+        self.loop.wake()
 
     def follow_up(self, attempt: Attempt) -> None:
         """An attempt's end may have made room at a gate, ended a workflow's wait, or queued a hook."""
@@ -75,7 +75,7 @@ class Sweeper:
         if ended.gate:
             self._gates.note(ended.job, ended.gate)
         if self._waker.note(attempt) or ended.gate:
-            self.duty.wake()
+            self.loop.wake()
         if not self._redis.works and (ended.hooks or (attempt.outcome and attempt.outcome.wait.gathering)):
             self.hurry()
 

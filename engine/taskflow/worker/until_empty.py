@@ -8,11 +8,11 @@ from sqlalchemy import exists, or_, select
 
 from taskflow.database import reading
 from taskflow.database.schema import db_now
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
-from taskflow.ledger.pauses import NOT_SWITCHED_OFF
+from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import QUEUED, RUNNING, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER
 from taskflow.worker.upkeep import Upkeep
@@ -32,14 +32,12 @@ def stop_when_empty(upkeep: Upkeep) -> None:
             os.kill(upkeep.role.launcher, signal.SIGTERM)
         return 0.1
 
-    Duty("look for what is left to do").start(look)
+    ServiceLoop("look for what is left to do").start(look)
 
 
 def _anything_left(upkeep: Upkeep) -> bool:
     soon = DUE | ((runs.c.failures > 0) & (runs.c.run_at <= db_now(60)))
-    waiting = (
-        state_is(QUEUED) & (soon | EXPIRED) & NOT_SWITCHED_OFF & runs.c.job.in_(known_jobs()) & upkeep.scope.served
-    )
+    waiting = state_is(QUEUED) & (soon | EXPIRED) & NOT_PAUSED & runs.c.job.in_(known_jobs()) & upkeep.scope.served
     with reading() as db:
         mine = upkeep.lease.details["launcher"]
         siblings = [each.id for each in live_processes(db, WORKER) if each.details.get("launcher") == mine]

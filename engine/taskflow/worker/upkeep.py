@@ -9,7 +9,7 @@ import psutil
 from sqlalchemy import exists, select
 
 from taskflow.database import transaction
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.database.transactions import autocommit
 from taskflow.hosting.logs.background import flush_log, log_blocked_for
 from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
@@ -35,7 +35,7 @@ from taskflow.worker.sweeper import Sweeper
 from taskflow.worker.unstored import Unstored
 
 RESCUE_SECONDS = 0.5
-#: How long the first claim waits for every duty and the keeper to have their connections.
+#: How long the first claim waits for every loop and the keeper to have their connections.
 CONNECT_SECONDS = 5
 QUARANTINE_IDLE_SECONDS = 2
 _ANY_OVERDUE = select(ANYTHING_TO_RESCUE, exists().where(TO_EXPIRE))
@@ -64,8 +64,8 @@ class Upkeep:
             may_claim=self._may_claim,
             deliver=deliver,
         )
-        self._duties = [self.monitor.duty, self.consumer.duty]
-        self._stand_in: Duty | None = None
+        self._loops = [self.monitor.loop, self.consumer.loop]
+        self._stand_in: ServiceLoop | None = None
         self._connect_by: float | None = None
 
     @property
@@ -79,10 +79,10 @@ class Upkeep:
     def start(self) -> None:
         if self.role.quarantine:
             return  # the process that asked for it does the rest
-        rescuer = Duty("rescue or expire runs", plan_once=True)
-        self._duties += [self._sweeper.duty, rescuer]
+        rescuer = ServiceLoop("rescue or expire runs", plan_once=True)
+        self._loops += [self._sweeper.loop, rescuer]
         rescuer.start(self._rescue)
-        self._sweeper.duty.start(self._sweeper.round)
+        self._sweeper.loop.start(self._sweeper.round)
         self._redis.listen(lambda name: self._sweeper.hurry() if name == AT_A_GATE else self._notice({name: [0]}))
         Watcher(self.lease).start()
 
@@ -103,8 +103,8 @@ class Upkeep:
         has_long_job = any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
         if (stuck := self.stuck_for(patience)) and not (self.role.crowded and has_long_job):
             return f"Run {stuck[0].id} ignores its interruption."
-        if duty := next((each for each in self._duties if each.is_stuck(patience)), None):
-            return f"This worker {duty.trouble(patience)}."
+        if loop := next((each for each in self._loops if each.is_stuck(patience)), None):
+            return f"This worker {loop.trouble(patience)}."
         return "The log cannot be written." if log_blocked_for() > patience else None
 
     def is_needed(self) -> bool:
@@ -113,9 +113,9 @@ class Upkeep:
     def tend(self) -> None:
         """Say in the lease what keeps failing, and stand in for a consumer that can store no more."""
         patience = self.lease.seconds
-        of_duties = filter(None, (each.trouble(patience) for each in self._duties))
-        self.lease.details["troubles"] = [*of_duties, *self._unstored.troubles(patience)][:5]
-        if self.consumer.duty.is_stuck(patience):
+        of_loops = filter(None, (each.trouble(patience) for each in self._loops))
+        self.lease.details["troubles"] = [*of_loops, *self._unstored.troubles(patience)][:5]
+        if self.consumer.loop.is_stuck(patience):
             self._start_stand_in()
 
     def leave(self) -> None:
@@ -135,17 +135,17 @@ class Upkeep:
             kill_all(descendants(psutil.Process()))
         stand_in.stop()
         self.monitor.stop()
-        with self.monitor.duty.pool.in_use():
+        with self.monitor.loop.pool.in_use():
             self.lease.release()
         flush_publisher()
         flush_spans()
         flush_log()
 
-    def _start_stand_in(self) -> Duty:
+    def _start_stand_in(self) -> ServiceLoop:
         """It takes over the consumer's connection if it can, since jobs may have left no other."""
         if self._stand_in is None:
-            self._stand_in = Duty("store the last outcomes")
-            self._stand_in.pool = self.consumer.duty.pool
+            self._stand_in = ServiceLoop("store the last outcomes")
+            self._stand_in.pool = self.consumer.loop.pool
             self._stand_in.start(self._store_each)
         return self._stand_in
 
@@ -167,7 +167,7 @@ class Upkeep:
 
     def _notice(self, queues: Mapping[str, Iterable[int]]) -> None:
         if self._queues.turns.notice(queues):
-            self.consumer.duty.wake()
+            self.consumer.loop.wake()
 
     def _may_claim(self) -> bool:
         """Jobs may use up the database's connections, so the upkeep gets its own first."""
@@ -175,7 +175,7 @@ class Upkeep:
             return False
         self._connect_by = self._connect_by or time.monotonic() + CONNECT_SECONDS
         if time.monotonic() < self._connect_by:
-            others = [each for each in self._duties if each is not self.consumer.duty]
+            others = [each for each in self._loops if each is not self.consumer.loop]
             if not (all(each.ready.is_set() for each in others) and self.role.keeper.is_connected()):
                 return False
             self._connect_by = time.monotonic()

@@ -13,10 +13,12 @@ from typing_extensions import TypedDict
 from taskflow.base.stored_values import NOTES, split_notes
 from taskflow.jobs.values.lossless import Notes, put_back, set_apart
 from taskflow.jobs.values.lossless import Unstorable as Unstorable
-from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, mended
+from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, patched
 
 MAX_BYTES = 1_000_000
 _CONFIG = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+#: The name under which stored values have their patches.
+_PATCHES = "mends"
 
 
 class Codec:
@@ -36,16 +38,16 @@ class Codec:
 
     def dump(self, values: Mapping[str, Any]) -> str:
         checked = self.adapter.validate_python(dict(values), strict=True)
-        stored, found = self.mend(checked, self.write(checked))
+        stored, found = self.patch(checked, self.write(checked))
         if changed := next((each for each in found if not each.harmless), None):
             raise Unstorable(f"would not survive as JSON: {changed}")
         return stored
 
-    def mend(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
+    def patch(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
         """What `write` gave, with notes on what the annotations can put right, and the differences that remain."""
         found = self._differences(checked, stored)
-        if mends := [[each.path, *how] for each in found if (how := self._how_to_mend(each))]:
-            found = self._differences(checked, stored := _within_limit(with_notes(stored, mends=mends)))
+        if patches := [[each.path, *how] for each in found if (how := self._how_to_patch(each))]:
+            found = self._differences(checked, stored := _within_limit(with_notes(stored, **{_PATCHES: patches})))
         return stored, found
 
     def write(self, checked: dict[str, Any]) -> str:
@@ -65,9 +67,9 @@ class Codec:
         if not noted:
             return loaded
         notes = json.loads(noted)["$notes"]
-        loaded, mends = put_back(loaded, notes), notes.get("mends", ())
+        loaded, patches = put_back(loaded, notes), notes.get(_PATCHES, ())
         return {
-            name: mended(value, [each for each in mends if each[0][0] == name], self._mend, depth=1)
+            name: patched(value, [each for each in patches if each[0][0] == name], self._patch, depth=1)
             for name, value in loaded.items()
         }
 
@@ -80,7 +82,7 @@ class Codec:
             raise Unstorable(f"has a validator that raises {type(error).__name__} when it is given its JSON") from None
         return [each for name, value in given.items() for each in differences(value, arrived[name], (name,))]
 
-    def _how_to_mend(self, difference: Difference) -> tuple[str, Any] | None:
+    def _how_to_patch(self, difference: Difference) -> tuple[str, Any] | None:
         """JSON does not say which fields were set, nor which member of a union a value is."""
         _, given, arrived, kind = difference
         if kind != "class":
@@ -92,7 +94,7 @@ class Codec:
                 return class_name(each), _codec_of(each).dump({"value": given})
         return None
 
-    def _mend(self, part: Any, how: str, detail: Any) -> Any:
+    def _patch(self, part: Any, how: str, detail: Any) -> Any:
         """The annotations may have changed since. Then the part stays as they have made it."""
         if how == "$set" and isinstance(part, BaseModel):
             object.__setattr__(part, "__pydantic_fields_set__", set(detail))

@@ -65,17 +65,17 @@ def differences(given: Any, arrived: Any, path: tuple[str, ...] = ()) -> Iterato
             yield Difference(path, given, arrived, "fields set")
 
 
-def mended(value: Any, mends: Sequence[Sequence[Any]], mend: Callable[..., Any], depth: int = 0) -> Any:
-    """Each of `mends` is a path, and then what `mend` takes after the part. One that leads nowhere is passed over."""
+def patched(value: Any, patches: Sequence[Sequence[Any]], patch: Callable[..., Any], depth: int = 0) -> Any:
+    """Each of `patches` is a path, and then what `patch` takes after the part. One that leads nowhere is skipped."""
     inner: dict[str, list[Sequence[Any]]] = {}
-    for each in mends:
+    for each in patches:
         if len(each[0]) > depth:
             inner.setdefault(each[0][depth], []).append(each)
     if inner and (parts := _parts(value)):
-        new = [mended(part, inner[name], mend, depth + 1) if name in inner else part for name, part in parts.items()]
+        new = [patched(part, inner[name], patch, depth + 1) if name in inner else part for name, part in parts.items()]
         value = rebuilt(value, new)
-    for path, *how in mends:
-        value = mend(value, *how) if len(path) == depth else value
+    for path, *how in patches:
+        value = patch(value, *how) if len(path) == depth else value
     return value
 
 

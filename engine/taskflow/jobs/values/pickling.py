@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from taskflow.base import errors
 from taskflow.hosting.keys import Undecryptable, subkey, subkeys
 from taskflow.jobs.values.lossless import Unstorable
 
@@ -74,7 +75,9 @@ class _Bounded(io.BytesIO):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return (module.startswith("taskflow.") and _by_name.get(name)) or super().find_class(module, name)
+        """The engine's own are found by name, wherever they were then."""
+        ours = module.startswith("taskflow.") and (_by_name.get(name) or getattr(errors, name, None))
+        return ours or super().find_class(module, name)
 
 
 class _Pickler(pickle.Pickler):

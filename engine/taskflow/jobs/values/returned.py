@@ -74,8 +74,8 @@ class ValueType:
 
     def _as_json_alone(self, checked: dict[str, Any], stored: str) -> str | None:
         with suppress(Exception):
-            mended, differences = self._codec.mend(checked, stored)
-            return None if differences else mended
+            patched, differences = self._codec.patch(checked, stored)
+            return None if differences else patched
         return None
 
 

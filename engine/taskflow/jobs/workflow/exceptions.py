@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
-from taskflow.base import errors
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.pickling import named_in_pickles, pickled, signed, unpickled, verified
@@ -195,8 +194,9 @@ def _set_attributes(error: BaseException, attributes: dict[str, Any]) -> None:
 
 
 def _class_named(module: str, name: str) -> Any:
-    if module.startswith("taskflow.") and hasattr(errors, name):  # wherever that module was then
-        return getattr(errors, name)
+    for each in _subclasses(BaseException) if module.startswith("taskflow.") else ():
+        if each.__module__.startswith("taskflow.") and each.__qualname__ == name:  # wherever it was then
+            return each
     with suppress(ImportError, AttributeError):
         kind = attrgetter(name)(sys.modules.get(module) or importlib.import_module(module))
         if isinstance(kind, type) and issubclass(kind, BaseException):
