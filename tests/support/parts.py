@@ -49,13 +49,13 @@ class Parts:
         self.sweeper._due_at = self.sweeper._rested_at = self.sweeper._refill_at = 0
         for of_job in self.sweeper._gates._jobs.values():
             of_job.look_at = of_job.admit_at = 0
-        with self.sweeper.duty.pool.in_use():
+        with self.sweeper.loop.pool.in_use():
             self.sweeper.round()
 
     def take(self):
         """A sweep and one round of the consumer. Returns the messages that Dramatiq would get, by run id."""
         self.sweep()
-        self.consumer.duty.wake()
+        self.consumer.loop.wake()
         next(self.consumer)
         return self.handed_over()
 

@@ -12,7 +12,7 @@ from taskflow.database import reading, transaction
 from taskflow.history import RunFilter
 from taskflow.ledger.claims import Ending, Timing
 from taskflow.ledger.leases import WORKER, Lease
-from taskflow.ledger.pauses import MAINTENANCE, queue_pause, turn_off, turn_on
+from taskflow.ledger.pauses import MAINTENANCE, clear_pause, queue_pause, set_pause
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import attempts as attempts_table
 from taskflow.ledger.transitions import finish_all
@@ -161,9 +161,9 @@ def test_queued_run_says_what_it_waits_for(work):
     claim(work.dispatch(), able.id)
     assert run(run_id).reason == "Waits for a free thread."
     for switch, words in {MAINTENANCE: "maintenance", queue_pause("default"): "is paused"}.items():
-        act(turn_on, switch)
+        act(set_pause, switch)
         assert words in run(run_id).reason
-        act(turn_off, switch)
+        act(clear_pause, switch)
     end(claim(run_id), Ending.FAILED, "KeyError", error="'x'")
     assert run(run_id).reason.startswith("Waits until ")
     assert run(run_id).reason.endswith("Attempt 1: KeyError: 'x'")

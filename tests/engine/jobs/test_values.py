@@ -22,9 +22,10 @@ from hypothesis import strategies as st
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, Secret, SecretStr, field_validator
 from sqlalchemy import select
 
-from taskflow import job
+from taskflow import RunFailed, job
 from taskflow.base.errors import BadInput
 from taskflow.database import reading
+from taskflow.jobs.values.pickling import unpickled
 from taskflow.ledger.tables import runs
 from taskflow.worker.inline import run_in_caller
 
@@ -281,3 +282,7 @@ def test_keys_keep_the_spelling_of_the_first_release():
     keys = [UUID(int=1), date(2027, 1, 1), time(9), timedelta(1), Colour.RED, Size.BIG, PurePosixPath("/a")]
     for key in [*keys, ip_address("::1"), ip_network("10.0.0.0/8")]:
         assert stored_key(work.using(unique=key).dispatch()) == str(key)
+
+
+def test_pickle_finds_an_exception_of_the_engine_in_whichever_module_it_was():
+    assert unpickled(b"ctaskflow.errors\nRunFailed\n.") is RunFailed

@@ -13,7 +13,7 @@ from taskflow import current_run, job
 from taskflow.database import after_commit, cause_of, engine, lock, reading, transaction, try_lock
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.database.pools import Pool, shared_pool
-from taskflow.ledger.pauses import turn_on
+from taskflow.ledger.pauses import set_pause
 from tests.support.ledger import change, run
 from tests.support.site import configure
 from tests.support.waiting import wait_for
@@ -124,14 +124,14 @@ def test_connection_that_turns_read_only_is_an_outage_and_is_dropped(postgres):
         with transaction() as db:
             db.execute(text("SET default_transaction_read_only = on"))
         with pytest.raises(OperationalError, match="read-only"), transaction() as db:
-            turn_on(db, "a switch")
+            set_pause(db, "a switch")
         with transaction() as db:
-            assert turn_on(db, "a switch")
+            assert set_pause(db, "a switch")
 
 
 def test_write_inside_reading_is_a_mistake_and_no_outage(postgres):
     with pytest.raises(InternalError), reading() as db:
-        turn_on(db, "a switch")
+        set_pause(db, "a switch")
 
 
 def test_direct_connections_prepare_their_statements_and_keep_their_settings(postgres):

@@ -113,11 +113,11 @@ def test_outage_fails_no_run(postgres, parts):
     worker.execute(*worker.take().values())
     postgres.sql("ALTER TABLE taskflow_runs RENAME TO away", engine().url.database)
     for _ in range(2):
-        worker.consumer.duty.perform(worker.consumer.round)
-    assert "does not exist" in worker.consumer.duty.trouble(0)
+        worker.consumer.loop.perform(worker.consumer.round)
+    assert "does not exist" in worker.consumer.loop.trouble(0)
     postgres.sql("ALTER TABLE away RENAME TO taskflow_runs", engine().url.database)
     worker.take()
-    assert (run(run_id).state, worker.consumer.duty.trouble(0)) == ("done", None)
+    assert (run(run_id).state, worker.consumer.loop.trouble(0)) == ("done", None)
 
 
 def test_worker_with_no_thread_is_refused(parts):

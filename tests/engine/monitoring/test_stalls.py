@@ -5,7 +5,7 @@ import time_machine
 
 from taskflow import clock
 from taskflow.database import reading, transaction
-from taskflow.ledger.pauses import queue_pause, turn_on
+from taskflow.ledger.pauses import queue_pause, set_pause
 from taskflow.monitoring.stalls import stalls
 from tests.support.jobs import limited, quick, slow_export
 from tests.support.ledger import end
@@ -46,7 +46,7 @@ def test_runs_that_wait_for_a_reason_are_no_stall(parts, stalled_after):
     quick.using(delay=3600).dispatch()
     quick.using(queue="paused").dispatch()
     with transaction() as db:
-        turn_on(db, queue_pause("paused"))
+        set_pause(db, queue_pause("paused"))
     limited.using().dispatch_many([{"user": "ana"}] * 3)
     assert len(worker.take()) == 2
     assert stalled_after(600, worker) == []

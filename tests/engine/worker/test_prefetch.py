@@ -12,7 +12,7 @@ from sqlalchemy import text
 
 from taskflow import Permanent, clock, current_run, job
 from taskflow.database import engine, transaction
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import IS_STOPPING
@@ -371,7 +371,7 @@ def test_claim_that_a_gil_hog_cuts_in_half_frees_its_runs_for_others(postgres, w
         monkeypatch.setattr("taskflow.worker.consumer.note_starts", lambda *_: None)
         taken.update(Context().run(wait_for, lambda: take(idle), seconds=30))  # outside this transaction
 
-    monkeypatch.setattr("taskflow.worker.consumer.Duty", partial(Duty, deadline=1000))
+    monkeypatch.setattr("taskflow.worker.consumer.ServiceLoop", partial(ServiceLoop, deadline=1000))
     monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 0.1)
     worker, idle, taken = parts(threads=1, ahead=3), parts(), {}
     monkeypatch.setattr(worker.ahead, "room", lambda: 3)

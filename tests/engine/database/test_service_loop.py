@@ -1,25 +1,25 @@
 import logging
 import threading
 
-from taskflow.database.service_loop import Duty
+from taskflow.database.service_loop import ServiceLoop
 from taskflow.worker.leaked_locks import release_all_locks, release_logging_locks
 from tests.support.waiting import wait_for
 
 
 def test_duty_says_what_keeps_failing_until_a_round_succeeds():
-    duty = Duty("divide")
-    duty.perform(lambda: 1 / 0)
-    assert (duty.trouble(0), duty.trouble(60)) == ("cannot divide: division by zero", None)
-    assert (duty.perform(lambda: 7), duty.trouble(0), duty.ready.is_set()) == (7, None, True)
+    loop = ServiceLoop("divide")
+    loop.perform(lambda: 1 / 0)
+    assert (loop.trouble(0), loop.trouble(60)) == ("cannot divide: division by zero", None)
+    assert (loop.perform(lambda: 7), loop.trouble(0), loop.ready.is_set()) == (7, None, True)
 
 
 def test_duty_that_does_not_come_round_is_stuck():
-    duty, door = Duty("pass", deadline=0.25), threading.Event()
-    duty.start(lambda: door.wait() and 0.01)
-    wait_for(lambda: duty.trouble(0) == "cannot pass: that thread is stuck")
+    loop, door = ServiceLoop("pass", deadline=0.25), threading.Event()
+    loop.start(lambda: door.wait() and 0.01)
+    wait_for(lambda: loop.trouble(0) == "cannot pass: that thread is stuck")
     door.set()
-    wait_for(lambda: not duty.is_stuck(0))
-    duty.stop()
+    wait_for(lambda: not loop.is_stuck(0))
+    loop.stop()
 
 
 def test_thread_gives_up_only_the_locks_that_it_owns():

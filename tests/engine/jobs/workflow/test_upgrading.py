@@ -89,7 +89,7 @@ THEIR_RUNS = """
     import json
     import their_flows as flows
     from taskflow import send_signal
-    from taskflow.worker.inline import run_in_caller
+    from taskflow.execution.inline import run_in_caller
     from tests.support.ledger import one_attempt, work_off
 
     ids = {name: getattr(flows, name).dispatch() for name in ("plain", "looping", "racing")}

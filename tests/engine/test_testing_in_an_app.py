@@ -60,7 +60,7 @@ def app():
 MIXED = """
 from shop import *
 from taskflow.database import transaction
-from taskflow.ledger.pauses import turn_on
+from taskflow.ledger.pauses import set_pause
 
 def test_rolled_back(app):
     ship.using(db=db.session).dispatch(1)
@@ -70,7 +70,7 @@ def test_view(app):
     assert app.test_client().get("/order").text == "ordered"
     ship.dispatch(1)
     with transaction() as own:
-        turn_on(own, "maintenance")
+        set_pause(own, "maintenance")
 
 def test_with_ledger(app, ledger):
     app.test_client().get("/order")
@@ -117,7 +117,7 @@ def test_with_ledger(app, ledger):
 REAL = """
 from shop import *
 from taskflow.database import transaction
-from taskflow.ledger.pauses import turn_on
+from taskflow.ledger.pauses import set_pause
 
 create_app()
 with transaction() as own:
@@ -159,7 +159,7 @@ def test_app_in_memory_needs_no_key_and_reaches_no_other_database_nor_redis(run_
 @pytest.mark.parametrize(
     ("use", "rows"),
     [
-        ("turn_on(own, 'queue:mail')", "switches WHERE name = 'queue:mail'"),
+        ("set_pause(own, 'queue:mail')", "switches WHERE name = 'queue:mail'"),
         ("ship.dispatch(7)", "runs WHERE request_id IS NULL"),
     ],
 )

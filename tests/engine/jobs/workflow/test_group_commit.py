@@ -10,7 +10,7 @@ from sqlalchemy.exc import OperationalError
 
 from taskflow.base.errors import Interrupted
 from taskflow.database import engine, reading
-from taskflow.database.group_commit import Together
+from taskflow.database.group_commit import GroupCommit
 from taskflow.ledger import steps
 from tests.support.jobs import quick
 from tests.support.ledger import change, claim
@@ -54,13 +54,13 @@ def at_once(threads, expecting):
 
 @pytest.fixture
 def record_at_once(postgres, at_once, monkeypatch):
-    monkeypatch.setattr(steps, "_together", Together(steps._record_unless_locked))
+    monkeypatch.setattr(steps, "_group_commit", GroupCommit(steps._record_unless_locked))
 
     def record(claimed, name):
         return steps.record_call(None, claimed, 0, name=name, kind="step", after=0, value=f"by {claimed.attempt}")
 
     def record_at_once(claims, names=None):
-        return at_once(steps._together, record, list(zip(claims, names or ["a"] * len(claims), strict=True)))
+        return at_once(steps._group_commit, record, list(zip(claims, names or ["a"] * len(claims), strict=True)))
 
     return record_at_once
 
@@ -105,7 +105,7 @@ def test_fault_of_the_thread_that_writes_leaves_the_others_to_write_by_themselve
     def write_all(_items):
         raise fault
 
-    together = Together(write_all)
+    together = GroupCommit(write_all)
     writes = at_once(together, together.write, [[1], [2], [3]])
     assert [each.result() for each in writes if not each.exception(30)] == [None] * (3 - raised)
 
@@ -120,19 +120,19 @@ def test_interruption_while_the_others_are_woken_leaves_none_waiting(at_once, mo
                 raise faults.pop()
 
     monkeypatch.setattr("taskflow.database.group_commit.SimpleQueue", Unlucky)
-    together = Together(lambda items: items)
+    together = GroupCommit(lambda items: items)
     *others, writer = at_once(together, together.write, [[1], [2], [3]])
     assert ([each.result(30) for each in others], type(writer.exception(30))) == ([1, 2], Interrupted)
 
 
 def test_thread_whose_write_an_interrupted_one_has_dropped_does_not_wait_for_it(threads, expecting):
-    together = expecting(Together(lambda items: items), 0)
+    together = expecting(GroupCommit(lambda items: items), 0)
     together._waiting = deque(maxlen=0)
     assert threads.submit(together.write, 1).result(30) is None
 
 
 def test_thread_stops_waiting_for_those_that_do_not_come_and_then_expects_none(threads, expecting):
-    together = Together(lambda items: [len(items)] * len(items))
+    together = GroupCommit(lambda items: [len(items)] * len(items))
     together._expected = 8
     assert together.write("first") == 1
     expecting(together, together._expected)
