@@ -40,15 +40,15 @@ def download(export: Export, owner: User) -> Response:
     if export.file is None:
         raise Problem(410, f"The export failed. {export.error}")
     try:
+        size = storage().size(export.file)
         if is_withheld(export, owner):
             raise Problem(410, f"The export is withheld. {WITHHELD} Ask for a new export.")
-        return _send(export, export.file)
+        return _send(export, export.file, size)
     except Missing:
         raise Problem(410, "The export's file is gone. Ask for a new export.") from None
 
 
-def _send(export: Export, file: str) -> Response:
-    size = storage().size(file)
+def _send(export: Export, file: str, size: int) -> Response:
     etag = hashlib.sha256(file.encode()).hexdigest()[:32]  # a file never changes, and no other has its name
     part = _wanted_part(size, etag)
     start, stop = part or (0, size)

@@ -19,7 +19,7 @@ from taskflow.schedule import schedule
 from taskflow.schedule.registry import Schedule
 from tests.support.ledger import all_runs, claim, end, output, run, work_off
 from tests.support.people import person
-from tests.support.release import release_folder
+from tests.support.release import release_folder, with_moved_imports
 from tests.support.site import ROOT
 
 DOCS = ROOT / "docs"
@@ -132,9 +132,7 @@ def test_engines_first_example_runs_as_it_stands(site):
 
 def test_first_releases_pasted_conftest_still_works(site):
     for name, source in zip(["conftest.py", "test_it.py"], examples(release_folder() / "docs/testing.md"), strict=True):
-        Path(name).write_text(
-            source.replace("shared.queue", "taskflow").replace("shared.database", "taskflow.database")
-        )
+        Path(name).write_text(with_moved_imports(source))
     result = site.run("pytest", "-q", "test_it.py", APP_KEY=None, MAIL_URL=None)
     assert "1 passed" in result.stdout, result.stdout
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, delete, event, insert, inspect, make_url, select, text, update
+from sqlalchemy import URL, Connection, Engine, delete, event, insert, inspect, make_url, select, update
 
 from shared.environment.tables import environment
 from shared.settings import settings
@@ -26,8 +26,6 @@ _TABLES = {
     "postgresql": f"SELECT relname FROM pg_class WHERE relname IN {_TELLING} AND pg_table_is_visible(oid)",
 }
 _FIRST_ACCOUNT = "SELECT name, email FROM users ORDER BY email LIKE 'demo%@example.com', id LIMIT 1"
-_REAL_ACCOUNT = """SELECT 1 FROM users WHERE email NOT LIKE 'demo%@example.com'
-    AND NOT (name = 'Demo Admin' AND email = 'admin@example.com') LIMIT 1"""
 _lifted: ContextVar[bool] = ContextVar("guard_lifted", default=False)
 _Ask = Callable[[str], list[tuple[Any, ...]]]
 
@@ -68,22 +66,23 @@ def refuse_when_deployed(what: str, *, force: bool) -> None:
 
 
 def refuse_when_in_doubt(connection: Connection, what: str, *, force: bool) -> None:
-    if not force and _is_in_doubt(connection):
+    if not force and is_in_doubt(connection):
         raise Refused(
-            f"The database {describe(connection.engine.url)} holds real accounts, and does not say whether it is "
-            f"deployed. To {what} there, first run `taskflow db:mark-local`."
+            f"The database {describe(connection.engine.url)} does not say whether it is deployed, so it counts as one "
+            f"that holds real accounts. To {what} there, first run `taskflow db:mark-local`."
         )
+
+
+def is_in_doubt(connection: Connection) -> bool:
+    """A deployment of the first release may have begun with `taskflow dev`, or in the default file."""
+    if not is_taskflows(tables := inspect(connection).get_table_names()):
+        return False
+    return environment.name not in tables or connection.scalar(select(environment.c.deployed)) is None
 
 
 def record_environment(connection: Connection) -> None:
     """After a migration. Only `mark_local` ever takes a deployment's mark away."""
-    if not inspect(connection).has_table(environment.name):
-        return
-    if not settings().deployed and _is_in_doubt(connection):
-        return  # an upgrade is not someone's word that it may be erased
-    if connection.scalar(select(environment.c.id)) is None:
-        connection.execute(insert(environment).values(id=1, deployed=settings().deployed))
-    elif settings().deployed:
+    if settings().deployed:
         connection.execute(update(environment).values(deployed=True))
 
 
@@ -102,32 +101,27 @@ def describe(url: URL) -> str:
     return f"{url.database} on {url.host}" if url.host else str(url.database or url.username)
 
 
-def _is_in_doubt(connection: Connection) -> bool:
-    """A deployment of the first release may have begun with `taskflow dev`, or in the default file."""
-    tables = inspect(connection).get_table_names()
-    if not is_taskflows(tables) or (environment.name in tables and connection.scalar(select(environment.c.id))):
-        return False
-    return bool(connection.scalar(text(_REAL_ACCOUNT)))
-
-
 def _claim(ask: _Ask, url: URL) -> None:
     """A database that was migrated locally is deployed from when a deployment first uses it."""
-    if environment.name in (tables := _tables(ask, url)) and not _mark(ask, tables):
+    if environment.name in (tables := _tables(ask, url)) and not any(_marks(ask, tables)):
         marking = f"INSERT INTO {environment.name} (id, deployed) VALUES (1, true)"
         ask(f"{marking} ON CONFLICT (id) DO UPDATE SET deployed = true RETURNING id")
 
 
 def _objection(ask: _Ask, url: URL) -> str | None:
     tables = _tables(ask, url)
-    if (deployed := _mark(ask, tables)) is not None:
-        return "belongs to a deployment" if deployed else None
+    if marks := _marks(ask, tables):
+        return "belongs to a deployment" if any(marks) else None
     if is_taskflows(tables) and not _was_made_locally(ask, url):
         return "may belong to a deployment: it does not say, and `taskflow dev` did not make it"
     return None
 
 
 def _was_made_locally(ask: _Ask, url: URL) -> bool:
-    """The first release left no mark. These signs are enough to use a database, but not to erase or seed it."""
+    """Whether a local process may connect to a database that has no mark yet, as it must to migrate it.
+
+    The first release left none. These signs are enough to use a database, but not to erase or seed it.
+    """
     if "database_url" not in settings().model_fields_set and url == make_url(settings().database_url):
         return True
     # Seeded accounts sort last, so one of them comes back only if there is no other.
@@ -152,9 +146,9 @@ def _tables(ask: _Ask, url: URL) -> set[str]:
     return {name for (name,) in ask(_TABLES[url.get_backend_name()])}
 
 
-def _mark(ask: _Ask, tables: Collection[str]) -> bool | None:
-    rows = ask(f"SELECT deployed FROM {environment.name}") if environment.name in tables else []
-    return bool(rows[0][0]) if rows else None
+def _marks(ask: _Ask, tables: Collection[str]) -> list[bool | None]:
+    """One, or none before the migration that gives it."""
+    return [mark for (mark,) in ask(f"SELECT deployed FROM {environment.name}")] if environment.name in tables else []
 
 
 @contextmanager

@@ -7,6 +7,6 @@ environment = Table(
     "service_environment",
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
-    Column("deployed", Boolean, nullable=False),
+    Column("deployed", Boolean),  # null if nobody has said, and local processes may use it but not erase it
     CheckConstraint("id = 1", name="one_row"),
 )

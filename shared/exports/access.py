@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from shared.errors import Invalid, TooMany
-from shared.exports.contents import holds_others_tasks
 from shared.exports.layout import Layout
 from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
 from shared.exports.transitions import mark_withdrawn
@@ -76,14 +75,7 @@ def get_export(db: Session, user: User, export_id: int) -> Export:
 
 def is_withheld(export: Export, owner: User) -> bool:
     """Whether its file shows more than its owner may see by now."""
-    if owner.admin or export.file is None:
-        return False
-    if export.needs_admin is not None:
-        return export.needs_admin
-    found = holds_others_tasks(export.file, export.format, owner)
-    with transaction() as db:
-        db.execute(update(Export).where(Export.id == export.id).values(needs_admin=found))
-    return found
+    return bool(export.needs_admin) and not owner.admin
 
 
 def list_exports(db: Session, user: User, *, before: int | None, limit: int) -> list[Export]:

@@ -7,7 +7,13 @@ from tempfile import TemporaryDirectory
 from sqlalchemy import URL, Connection, MetaData, inspect
 
 import shared
-from shared.environment.guard import is_taskflows, record_environment, refuse_when_deployed, refuse_when_in_doubt
+from shared.environment.guard import (
+    is_in_doubt,
+    is_taskflows,
+    record_environment,
+    refuse_when_deployed,
+    refuse_when_in_doubt,
+)
 from shared.environment.tables import environment
 from shared.migrations.ownership import drop_tables, refuse_taken_names
 from shared.schema import metadata
@@ -40,6 +46,8 @@ def migrate_fresh(*, force: bool = False) -> list[str]:
     refuse_when_deployed("drop TaskFlow's tables", force=force)
     engine().dispose()  # a connection from before the database was deployed has not met the guard
     with migrating() as connection:
+        if not force and is_in_doubt(connection):
+            upgrade(connection)  # which settles that, where the accounts do
         refuse_when_in_doubt(connection, "drop TaskFlow's tables", force=force)
         drop_tables(connection, _own_tables(connection))
         return upgrade(connection)

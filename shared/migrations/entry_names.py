@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import JSON, Connection, column, select, table, update
 
+from taskflow import load
 from taskflow.base.redaction import redact
 from taskflow.schedule import schedule
 
@@ -34,6 +35,14 @@ def mask_stored_names(connection: Connection) -> dict[str, str]:
     return names
 
 
+def present_name(old: str) -> str | None:
+    """What the code now calls the entry that had this name or line, with its password in it."""
+    load()  # `taskflow migrate` does not, so that it works while a job's file is broken
+    same = [each for each in schedule.definitions() if each.entry_name == old]
+    same = same or [each for each in schedule.definitions() if each.default_name == old]
+    return redact(same[0].entry_name) if len(same) == 1 else None
+
+
 def with_masked_names(text: str, names: dict[str, str]) -> str:
     for old in sorted(names, key=len, reverse=True):
         text = text.replace(repr(old), repr(names[old])).replace(old, names[old])
@@ -45,7 +54,7 @@ def _new_names(current: set[str], past: set[str]) -> dict[str, str]:
     masked = {name: redact(name) for name in current | past}
     taken = {name for name, safe in masked.items() if name == safe}
     # The code may have given it a name() since, as it must if two differ only in a password.
-    defined = {name: entry.name for name in masked.keys() - taken if (entry := schedule.find(name))}
+    defined = {old: new for old in masked.keys() - taken if (new := present_name(old))}
     names: dict[str, str] = {}
     for claims in (defined, {name: masked[name] for name in current}, masked):
         open_claims = {old: new for old, new in claims.items() if old not in names and new not in taken}

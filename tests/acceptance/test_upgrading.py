@@ -87,7 +87,8 @@ THEIR_DATA = """
 
 
 def rewrite_imports(site):
-    [command] = re.findall(r"```sh\n(.*taskflow.*sed.*|.*sed.*taskflow.*)\n```", (ROOT / "CHANGELOG.md").read_text())
+    commands = re.findall(r"```sh\n(.*taskflow.*sed.*|.*sed.*taskflow.*)\n```", (ROOT / "CHANGELOG.md").read_text())
+    command = "; ".join(reversed(commands))
     Path("mine").mkdir(exist_ok=True)
     Path("theirs.py").rename("mine/theirs.py")
     assert site.run("sh", "-ec", f"cd mine; {command}").returncode == 0

@@ -16,6 +16,8 @@ from taskflow.database.pools import Pool
 from tests.support.site import ROOT, Site
 
 FIRST, SECOND = "2d85542", "b9c778b"
+#: The last commit whose service stops at migration 0009.
+BEFORE_0010 = "82a4bea"
 _START = "from shared.migrations import migrate\nfrom workers.loading import load\nload()\nmigrate()\n"
 
 
@@ -38,9 +40,17 @@ def release_folder(commit=FIRST):
     return folder
 
 
-def on_second_release(script, **variables):
+def with_moved_imports(source):
+    """What the first release's users wrote, after the changelog's steps."""
+    moved = {"queue": "taskflow", "database": "taskflow.database", "keys": "taskflow.hosting.keys"}
+    for old, new in moved.items():
+        source = source.replace(f"shared.{old}", new)
+    return source
+
+
+def on_second_release(script, commit=SECOND, **variables):
     """As `on_first_release`, with the code of 0.2.0. The last line that the script prints is returned, read as JSON."""
-    folder = release_folder(SECOND)
+    folder = release_folder(commit)
     program = _START + textwrap.dedent(script)
     result = Site().run(sys.executable, "-c", program, PYTHONPATH=f"{folder}:{folder}/engine", **variables)
     assert result.returncode == 0, result.stderr

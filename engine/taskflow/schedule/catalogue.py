@@ -71,8 +71,6 @@ def find_entry(db: Session, name: str) -> Entry:
     # PostgreSQL refuses to be asked for some of the characters that no name can hold.
     if name.isprintable() and (exact := entries_named(db, [name])):
         return exact[0]
-    if found := schedule.find(name):
-        return found
     known = entry_names(db)
     if (meant := meant_by(name, known)) and (loose := entries_named(db, [meant])):
         return loose[0]

@@ -135,15 +135,9 @@ class Schedule:
             self._entries = built
         return self._entries
 
-    def find(self, name: str) -> Entry | None:
-        """By its name, or by a name or line with its password in it, as a run from the first release has it."""
-        entries = self.entries()
-        if name in entries or redact(name) == name:
-            return entries.get(name)
-        # Never by masking it: what differs only in a password may be another entry.
-        same = [each for each in self._definitions if each.entry_name == name]
-        same = same or [each for each in self._definitions if each.default_name == name]
-        return entries[redact(same[0].entry_name)] if len(same) == 1 else None
+    def definitions(self) -> list[Definition]:
+        """As the code wrote them. Unlike those of `entries`, their names have their passwords."""
+        return list(self._definitions)
 
     def close(self) -> None:
         """Loading is over. No beat or worker would learn of what this process defined from here on."""

@@ -15,7 +15,7 @@ from taskflow.jobs.output import HEAD, TAIL
 from taskflow.monitoring.watcher import Watcher
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.why import why
-from tests.support.ledger import all_runs, output, work_off
+from tests.support.ledger import all_runs, output, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import person
 from tests.support.release import on_first_release
@@ -179,11 +179,11 @@ def test_first_releases_twins_follow_the_names_that_they_are_given(twins):
 
 
 def test_first_releases_twin_never_runs_or_pauses_the_other(twins):
+    printing("two")
     migrate()
     assert "TOKEN=one" not in everything_stored()
-    printing("two")
     work_off()
     assert ([output(1), output(2)], paused()) == (["two\n", ""], {PRINTING: False})
-    printing("one").name("first")
+    printing("one").name(run(2).schedule)
     work_off()
     assert output(2) == "one\n"

@@ -16,7 +16,7 @@ from taskflow.ledger.leases import WORKER, Lease
 from taskflow.migrations import pending_migrations
 from tests.support.people import person
 from tests.support.production import PRODUCTION, deploy
-from tests.support.release import on_first_release, release_folder
+from tests.support.release import on_first_release, release_folder, with_moved_imports
 from tests.support.site import configure
 
 REAL_ADMIN = """
@@ -187,8 +187,8 @@ def test_fresh_migration_is_refused_when_only_the_settings_were_read_again(produ
 def test_first_releases_conftest_cannot_empty_the_production_of_an_env_file(production, site):
     given = PRODUCTION | {"DATABASE_URL": settings().database_url}
     Path(".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
-    page = (release_folder() / "docs/testing.md").read_text().replace("shared.queue", "taskflow")
-    conftest, test = re.findall(r"```python\n(.*?)```", page.replace("shared.database", "taskflow.database"), re.DOTALL)
+    page = with_moved_imports((release_folder() / "docs/testing.md").read_text())
+    conftest, test = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     Path("conftest.py").write_text(f"from shared.settings import settings\nsettings()\n{conftest}")
     Path("test_welcome.py").write_text(test)
     result = site.run("pytest", "-q", "test_welcome.py", PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, **dict.fromkeys(given))

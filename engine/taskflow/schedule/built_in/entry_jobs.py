@@ -72,7 +72,7 @@ def email_output(entry: str, address: str) -> None:
     run, output = _followed_run()
     if run.state == DONE and not output.strip():
         raise Skip(f"Run {run.id} printed nothing.")
-    defined = schedule.find(entry)
+    defined = schedule.entries().get(entry)
     mask = partial(redact, passwords=defined.passwords if defined else ())
     if (send := current_host().send_mail) is None:
         raise Permanent("The app no longer gives TaskFlow a `send_mail`.")
@@ -82,7 +82,7 @@ def email_output(entry: str, address: str) -> None:
 
 
 def _copy_output(attempt: Attempt) -> None:
-    entry = schedule.find(attempt.claim.schedule) if attempt.claim.schedule else None
+    entry = schedule.entries().get(attempt.claim.schedule) if attempt.claim.schedule else None
     if entry and entry.output_files:
         attempt.output.copy_to(copying_output(entry, attempt, current_host().write_file))
 
@@ -150,7 +150,7 @@ def _followed_run() -> tuple[Run, str]:
 
 
 def _defined(name: str) -> Entry:
-    if entry := schedule.find(name):
+    if entry := schedule.entries().get(name):
         return entry
     name = redact(name)
     with reading() as db:
