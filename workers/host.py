@@ -5,46 +5,35 @@ import importlib.util
 import os
 import sys
 import zoneinfo
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import click
-from sqlalchemy import Connection, Engine, func, select
+from sqlalchemy import Engine, select
 from sqlalchemy.orm import Session
 
-from shared.checks import CHECKS
 from shared.discovery import import_all
 from shared.environment.guard import guard, refusal_listeners
 from shared.environment.local_use import refuse_deployed_database
-from shared.exports.findings import export_findings
-from shared.exports.tables import IS_PENDING, Export
-from shared.mail.findings import mail_findings, still_stands
-from shared.mail.history import prune_deliveries
 from shared.mail.of_the_engine import send_for_the_engine
 from shared.mail.sending import outbox
-from shared.runs.keys import prune_run_keys
-from shared.runs.starters import prune_starters
 from shared.settings import Settings, settings
-from shared.storage import StorageError, storage_identity
 from shared.storage.output import write_output
-from shared.users.sessions import prune_logins
 from shared.users.tables import User
-from shared.users.throttle import prune_throttles
 from taskflow.base.errors import Refused
-from taskflow.hosting import Check, Finding, Host
+from taskflow.hosting import Host
 from taskflow.hosting.keys import generate_key
 from taskflow.schedule.loading import enter_process
+from workers.extension import ServiceExtension
 
 #: Where `make:job` writes when TaskFlow is installed rather than checked out.
 USER_PACKAGE = "taskflow_jobs"
 
 
-class Service(Host):
+class Service(ServiceExtension, Host):
     settings_class = Settings
     slow_queues = ("exports",)
-    finding_keys = ("mail", "mail-sender", "exports")
     send_mail = staticmethod(send_for_the_engine)
 
     def settings(self) -> Settings:
@@ -65,51 +54,11 @@ class Service(Host):
     def prepare_daemon(self) -> None:
         refusal_listeners.append(_exit_at_once)
 
-    def commands(self) -> Iterable[click.Command]:
-        found = (each for module in import_all("cli.commands") for each in vars(module).values())
-        return [each for each in found if isinstance(each, click.Command)]
-
     def write_file(self, path: str, chunks: Iterable[bytes], append: bool) -> None:
         write_output(path, chunks, append)
 
-    def prune(self, days: int) -> Mapping[str, int]:
-        prune_throttles()
-        prune_run_keys()
-        prune_starters()
-        prune_logins()
-        return {"mail deliveries": prune_deliveries(days=days)}
-
     def alert_addresses(self, db: Session) -> Sequence[str]:
         return db.scalars(select(User.email).where(User.admin, User.active).order_by(User.id)).all()
-
-    def findings(self, db: Session) -> Iterable[Finding]:
-        return [*mail_findings(db), *export_findings(db)]
-
-    def confirms(self, finding: Finding) -> bool:
-        return still_stands(finding)
-
-    def checks(self) -> Iterable[Check]:
-        return CHECKS
-
-    def gauges(self, db: Session) -> Iterable[tuple[str, str, float]]:
-        pending = db.execute(select(func.count()).select_from(Export).where(IS_PENDING)).scalar_one()
-        return [("exports_pending", "Exports that are pending.", pending)]
-
-    def worker_details(self) -> Mapping[str, Any]:
-        try:
-            return {"storage": storage_identity()}
-        except StorageError as error:
-            return {"storage": str(error)}
-
-    def pending_migrations(self, connection: Connection) -> list[str]:
-        from shared.migrations import pending_of_service  # Alembic is slow to import, and few processes need it
-
-        return pending_of_service(connection)
-
-    def migrate(self, connection: Connection) -> None:
-        from shared.migrations import upgrade_service
-
-        upgrade_service(connection)
 
     @contextmanager
     def testing(self, folder: Path) -> Iterator[None]:

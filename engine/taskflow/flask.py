@@ -17,7 +17,7 @@ from sqlalchemy import Engine, event
 from sqlalchemy.orm import Session, scoped_session
 
 from taskflow import dashboard
-from taskflow.base.errors import BadInput, Refused
+from taskflow.base.errors import Refused
 from taskflow.database.belonging import refuse_to_wait_for_the_engine
 from taskflow.database.host_engine import address_of, prepare_host_engine
 from taskflow.database.host_work import follow_transactions
@@ -71,16 +71,9 @@ class TaskFlow(Host):
         may_operate: Callable[[], object] | None = None,
         send_mail: Callable[[str, EngineMail], None] | None = None,
         slow_queues: Sequence[str] = (),
-        dashboard_path: str = "/ops",
+        dashboard_path: str | None = None,
     ) -> None:
-        if isinstance(modules, str) or isinstance(slow_queues, str):
-            raise BadInput('`modules` and `slow_queues` are lists, as in modules=["shop.jobs"].')
-        if not dashboard_path.strip("/ "):
-            raise BadInput("`dashboard_path` needs a path of its own, such as /ops.")
-        self.modules = modules
-        self.send_mail = send_mail or self.send_mail
-        self.slow_queues = slow_queues
-        self.dashboard_path = "/" + dashboard_path.strip("/ ")
+        super().__init__(modules=modules, send_mail=send_mail, slow_queues=slow_queues, dashboard_path=dashboard_path)
         self._may_operate = may_operate
         self._db = db
         if app is not None:

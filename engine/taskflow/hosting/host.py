@@ -1,34 +1,26 @@
-"""All that the engine asks of the app that it runs in. Every answer has a default, which needs only settings."""
+"""What an app supplies for the engine to run in it. Every answer has a default, which needs only settings."""
 
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-import click
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
-from taskflow.hosting.finding import Finding
+from taskflow.base.errors import BadInput
+from taskflow.hosting.extension import Extension
 from taskflow.hosting.mail import EngineMail
 from taskflow.hosting.variables import Settings
 
-#: For each: what is wrong, and what to do about it.
-Problems = Iterable[tuple[str, str]]
 _TEST_KEY = secrets.token_urlsafe(32)
 
 
-class Check(NamedTuple):
-    """One line of `taskflow doctor`."""
+class Host(Extension):
+    """An adapter for a framework overrides `context`, `session` and `scope`, sets `engine`, and calls `adopt`."""
 
-    name: str
-    find: Callable[[], Problems]
-    needs_database: bool = True
-
-
-class Host:
     #: The modules that define jobs and entries.
     modules: Sequence[str] = ()
     #: The app's own SQLAlchemy engine, whose database the ledger shares. Without one, the settings name it.
@@ -36,8 +28,6 @@ class Host:
     #: A worker with several threads keeps one from these queues, whose runs are long.
     slow_queues: Sequence[str] = ()
     dashboard_path = "/ops"
-    #: The keys that `findings` can yield, so that their metric is there before they do.
-    finding_keys: Sequence[str] = ()
     #: Takes an address and the mail. It raises to be tried again, or raises `Permanent` not to be.
     send_mail: Callable[[str, EngineMail], None] | None = None
 
@@ -48,7 +38,23 @@ class Host:
     test_folder: ClassVar[Path | None] = None
     under_test = False
 
-    # Starting.
+    def __init__(
+        self,
+        *,
+        modules: Sequence[str] = (),
+        send_mail: Callable[[str, EngineMail], None] | None = None,
+        slow_queues: Sequence[str] = (),
+        dashboard_path: str | None = None,
+    ) -> None:
+        """What is left out stays as the class has it."""
+        if isinstance(modules, str) or isinstance(slow_queues, str):
+            raise BadInput('`modules` and `slow_queues` are lists, as in modules=["shop.jobs"].')
+        self.modules = modules or self.modules
+        self.send_mail = send_mail or self.send_mail
+        self.slow_queues = slow_queues or self.slow_queues
+        self.dashboard_path = "/" + (self.dashboard_path if dashboard_path is None else dashboard_path).strip("/ ")
+        if self.dashboard_path == "/":
+            raise BadInput("`dashboard_path` needs a path of its own, such as /ops.")
 
     def settings(self) -> Settings:
         self._settings = self._settings or self._read_settings()
@@ -81,12 +87,6 @@ class Host:
     def prepare_daemon(self) -> None:
         """Called in each worker and beat, once everything is loaded."""
 
-    def commands(self) -> Iterable[click.Command]:
-        """Further commands for `taskflow`."""
-        return ()
-
-    # Running.
-
     def context(self) -> AbstractContextManager[object]:
         """Entered around each call of the host's code, in whichever thread makes it."""
         return nullcontext()
@@ -113,42 +113,9 @@ class Host:
         with os.fdopen(os.open(path, flags, 0o600), "wb") as file:
             file.writelines(chunks)
 
-    def prune(self, days: int) -> Mapping[str, int]:
-        """Delete the host's own history along with the engine's. Returns how many of what were deleted."""
-        return {}
-
-    # Watching.
-
     def alert_addresses(self, db: Session) -> Sequence[str]:
         """Who gets alerts when the settings name nobody."""
         return ()
-
-    def findings(self, db: Session) -> Iterable[Finding]:
-        """The dashboard and the metrics ask this too, so it must be quick."""
-        return ()
-
-    def confirms(self, finding: Finding) -> bool:
-        """Asked before a finding counts towards an alert. It may take its time."""
-        return True
-
-    def checks(self) -> Iterable[Check]:
-        return ()
-
-    def gauges(self, db: Session) -> Iterable[tuple[str, str, float]]:
-        """Further metrics: each one's name, meaning and value."""
-        return ()
-
-    def worker_details(self) -> Mapping[str, Any]:
-        """What each worker adds to its lease once a minute, for a check to compare."""
-        return {}
-
-    # The host's own tables, if `taskflow migrate` is to bring those up to date too.
-
-    def pending_migrations(self, connection: Connection) -> list[str]:
-        return []
-
-    def migrate(self, connection: Connection) -> None:
-        """Called before the engine's own migrations, in their transaction."""
 
     @contextmanager
     def testing(self, folder: Path) -> Iterator[None]:

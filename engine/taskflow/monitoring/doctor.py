@@ -15,8 +15,8 @@ from taskflow.database import cause_of, reading
 from taskflow.database.pools import Pool
 from taskflow.database.schema import read_clock
 from taskflow.hosting import Check, current_host, settings
+from taskflow.hosting.extension import Problems
 from taskflow.hosting.finding import Finding
-from taskflow.hosting.host import Problems
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.definition import known_jobs

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Row, select
 
 from taskflow.database import reading
-from taskflow.hosting.host import Problems
+from taskflow.hosting.extension import Problems
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.definition import known_jobs

@@ -1,0 +1,62 @@
+"""What a feature adds to the engine's own alerts, metrics, checks, commands, pruning and migrations."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import click
+from sqlalchemy import Connection
+from sqlalchemy.orm import Session
+
+from taskflow.hosting.finding import Finding
+
+#: For each: what is wrong, and what to do about it.
+Problems = Iterable[tuple[str, str]]
+
+
+class Check(NamedTuple):
+    """One line of `taskflow doctor`."""
+
+    name: str
+    find: Callable[[], Problems]
+    needs_database: bool = True
+
+
+class Extension:
+    """It knows no framework, so one subclass fits any host, as in `class Shop(Invoices, TaskFlow)`."""
+
+    #: The keys that `findings` can yield, so that their metric is there before they do.
+    finding_keys: Sequence[str] = ()
+
+    def findings(self, db: Session) -> Iterable[Finding]:
+        """The dashboard and the metrics ask this too, so it must be quick."""
+        return ()
+
+    def confirms(self, finding: Finding) -> bool:
+        """Asked before a finding counts towards an alert. It may take its time."""
+        return True
+
+    def checks(self) -> Iterable[Check]:
+        return ()
+
+    def gauges(self, db: Session) -> Iterable[tuple[str, str, float]]:
+        """Further metrics: each one's name, meaning and value."""
+        return ()
+
+    def worker_details(self) -> Mapping[str, Any]:
+        """What each worker adds to its lease once a minute, for a check to compare."""
+        return {}
+
+    def commands(self) -> Iterable[click.Command]:
+        """Further commands for `taskflow`."""
+        return ()
+
+    def prune(self, days: int) -> Mapping[str, int]:
+        """Delete its own history along with the engine's. Returns how many of what were deleted."""
+        return {}
+
+    def pending_migrations(self, connection: Connection) -> list[str]:
+        """Of its own tables, if `taskflow migrate` is to bring those up to date too."""
+        return []
+
+    def migrate(self, connection: Connection) -> None:
+        """Called before the engine's own migrations, in their transaction."""

@@ -1,0 +1,37 @@
+"""A host without a framework, and an extension on top of any host."""
+
+import pytest
+from flask import Flask
+
+from taskflow import Host, adopt
+from taskflow.flask import TaskFlow
+from taskflow.hosting import Check, Extension, current_host
+from taskflow.migrations import migrate
+
+
+class Invoices(Extension):
+    def checks(self):
+        return [Check("invoices", lambda: [("The printer is jammed.", "Open it.")])]
+
+
+@pytest.mark.parametrize("base", [Host, TaskFlow])
+def test_one_extension_fits_any_host(base, taskflow):
+    class Shop(Invoices, base):
+        pass
+
+    if base is TaskFlow:
+        Shop(Flask("shop"))
+    else:
+        adopt(Shop())
+    migrate()
+    assert "The printer is jammed." in taskflow("doctor", code=1)
+
+
+@pytest.mark.parametrize("base", [Host, TaskFlow])
+def test_what_is_not_given_stays_as_the_class_has_it(base):
+    class Shop(base):
+        slow_queues = ("reports",)
+
+    adopt(Shop(modules=["shop.jobs"], dashboard_path="admin/jobs/"))
+    host = current_host()
+    assert (host.modules, host.slow_queues, host.dashboard_path) == (["shop.jobs"], ("reports",), "/admin/jobs")
