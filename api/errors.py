@@ -13,7 +13,7 @@ from api.bodies import MAX_BODY_BYTES
 from shared.errors import Invalid, TooMany, Unauthenticated
 from shared.fields import problems_of, spell_problems
 from shared.storage import StorageError
-from taskflow.base.errors import BadInput, Forbidden, NotFound, Refused
+from taskflow import BadInput, Forbidden, NotFound, Refused
 from taskflow.dashboard import error_page
 from taskflow.database import OUTAGES, cause_of
 from taskflow.hosting.logs import current_request_id

@@ -7,8 +7,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from api.errors import Problem, retry_after
 from api.ops.access import operator
 from shared.users.tokens import API, METRICS
+from taskflow.dashboard import exposition
 from taskflow.migrations import is_behind
-from taskflow.monitoring.metrics import exposition
 
 blueprint = APIBlueprint("health", __name__, enable_openapi=False)
 

@@ -14,7 +14,7 @@ from shared.fields import problems_of
 from shared.users.login import allow_reset_request, log_in, reset_password
 from shared.users.tables import User
 from shared.users.tokens import address_of_reset, user_to_reset
-from taskflow.base.errors import Refused
+from taskflow import Refused
 from taskflow.database import reading
 from workers.jobs.password_reset import mail_reset_link
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from flask import Flask, Response, g, request
 
 from taskflow.hosting.logs import current_request_id
-from taskflow.jobs.tracing import is_tracing, mark_failed, span
+from taskflow.monitoring import is_tracing, mark_failed, span
 
 _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"}
 

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from shared.fields import problems_of, spell_problems
 from shared.storage import StorageError
-from taskflow.base.errors import BadInput, Refused
-from taskflow.cli import base
+from taskflow import BadInput, Refused
+from taskflow.cli import command as engine_command
 
 
 def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
@@ -26,6 +26,6 @@ def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
             except StorageError as error:
                 raise Refused(str(error)) from None
 
-        return base.command(name, needs_jobs=False)(explained)
+        return engine_command(name, needs_jobs=False)(explained)
 
     return decorate

@@ -23,7 +23,7 @@ from shared.settings import settings
 from shared.users.accounts import NewUser, UserChanges, create_user, password_matches, update_user
 from shared.users.tables import User
 from shared.users.tokens import login_token
-from taskflow.base.errors import Refused
+from taskflow import Refused
 from taskflow.database import transaction
 from taskflow.hosting.keys import generate_key
 from workers.loading import load

@@ -4,12 +4,13 @@ from contextlib import suppress
 from datetime import timedelta
 
 import click
+from sqlalchemy import ColumnElement, literal, select
+from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.database import OUTAGES, reading
-from taskflow.history import read_runs
+from taskflow.history import get_runs, run_rows
 from taskflow.hosting.logs import printable
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
 
 
 class RunFeed:
@@ -22,12 +23,19 @@ class RunFeed:
     def print_changes(self) -> None:
         began = clock.now()
         with suppress(*OUTAGES), reading() as db:
-            found = read_runs(db, state_is(RUNNING) | (state_is(QUEUED) & (runs.c.attempt > 0)), limit=200)
-            for state in (DONE, FAILED, SKIPPED, CANCELLED):
-                found += read_runs(db, state_is(state), runs.c.finished_at > self._since, limit=200)
-            for run in sorted(found, key=lambda run: run.id):
+            ids = _newest(db, "running") + _newest(db, "queued", run_rows.c.attempt > 0)
+            for state in ("done", "failed", "skipped", "cancelled"):
+                ids += _newest(db, state, run_rows.c.finished_at > self._since)
+            found = get_runs(db, ids)
+            for run in reversed(found):
                 if self._shown.get(run.id) != (run.state, run.attempt):
                     line = f"{began:%H:%M:%S}Z run {run.id} {run.schedule or run.job} {run.state}"
                     click.echo(printable(f"{line}: {run.reason}" if run.reason else line))
             self._shown = {run.id: (run.state, run.attempt) for run in found}
             self._since = max(self._since, began - timedelta(seconds=5))  # a commit may follow its timestamp late
+
+
+def _newest(db: Session, state: str, *conditions: ColumnElement[bool]) -> list[int]:
+    in_state = run_rows.c.state == literal(state, literal_execute=True)  # no partial index serves a bound value
+    newest = select(run_rows.c.id).where(in_state, *conditions).order_by(run_rows.c.id.desc())
+    return list(db.scalars(newest.limit(200)))

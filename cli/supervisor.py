@@ -10,7 +10,7 @@ import click
 import psutil
 
 from cli.sources import Sources
-from taskflow.cli.base import TASKFLOW
+from taskflow.cli import TASKFLOW
 
 PROCESSES = {
     "API": ["serve", "--workers", "1"],

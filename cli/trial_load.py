@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from taskflow.base.errors import Refused
+from taskflow import Refused
 from workers.loading import load
 
 

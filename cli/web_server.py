@@ -11,7 +11,7 @@ from gunicorn.glogging import Logger
 from api.app import create_app
 from cli.web_worker import WebWorker
 from shared.settings import settings
-from taskflow.base.errors import BadInput
+from taskflow import BadInput
 
 CONNECTIONS = 1000
 #: What requests get to finish after SIGTERM. Many hosts kill a process after 30.

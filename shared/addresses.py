@@ -3,7 +3,7 @@
 import email_validator
 import idna
 
-from taskflow.base.errors import BadInput
+from taskflow import BadInput
 
 
 def normalise_address(text: str) -> str:

@@ -10,7 +10,7 @@ from shared.settings import settings
 from shared.storage import StorageError, storage, storage_identity
 from taskflow.database import cause_of, reading
 from taskflow.hosting import Check, Problems
-from taskflow.ledger.leases import WORKER, live_processes
+from taskflow.monitoring import WORKER, live_processes
 
 
 def _storage() -> Problems:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dotenv.parser import Binding, parse_stream
 
-from taskflow.base.errors import BadInput
+from taskflow import BadInput
 
 ENV_FILE = Path(".env")
 

@@ -1,6 +1,6 @@
 """The refusals that only the API has a use for."""
 
-from taskflow.base.errors import BadInput, Refused
+from taskflow import BadInput, Refused
 
 
 class Invalid(BadInput):

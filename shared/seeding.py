@@ -12,8 +12,7 @@ from shared.environment.guard import refuse_when_deployed, refuse_when_in_doubt
 from shared.tasks.tables import Task
 from shared.users.accounts import credentials
 from shared.users.tables import User
-from taskflow import clock
-from taskflow.base.errors import Refused
+from taskflow import Refused, clock
 from taskflow.database import transaction
 
 BATCH = 5000

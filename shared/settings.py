@@ -8,9 +8,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from shared import urls
 from shared.env_file import read_env_file
-from taskflow import hosting
-from taskflow.base.errors import BadInput
-from taskflow.hosting.variables import Address, BaseUrl, Lower
+from taskflow import BadInput, hosting
+from taskflow.hosting import Address, BaseUrl, Lower
 
 NEEDED_WHEN_DEPLOYED = ("app_url", "database_url", "storage_url", "mail_url", "mail_from")
 

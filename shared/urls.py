@@ -3,13 +3,13 @@
 import re
 from urllib.parse import urlsplit
 
-from taskflow.hosting import urls
-from taskflow.hosting.urls import local_path, server_url
+from taskflow import hosting
+from taskflow.hosting import local_path, server_url
 
 
 def database_url(text: str) -> str:
     """Exports use psycopg's `COPY`, so that is the driver, whichever the URL names."""
-    return urls.database_url(re.sub(r"(?i)^postgresql\+psycopg2:", "postgresql:", text))
+    return hosting.database_url(re.sub(r"(?i)^postgresql\+psycopg2:", "postgresql:", text))
 
 
 def storage_url(text: str) -> str:

@@ -13,11 +13,9 @@ from typing import NoReturn
 from dramatiq.cli import make_argument_parser
 from sqlalchemy.exc import DBAPIError
 
-from taskflow.base.errors import BadInput, Refused
+from taskflow import BadInput, Refused
 from taskflow.database import cause_of
-from taskflow.jobs.definition import find_job
-from taskflow.jobs.flags import arguments_from
-from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.operations import arguments_from, find_job, flush_publisher
 from workers.loading import load
 
 

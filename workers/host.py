@@ -21,10 +21,9 @@ from shared.mail.sending import outbox
 from shared.settings import Settings, settings
 from shared.storage.output import write_output
 from shared.users.tables import User
-from taskflow.base.errors import Refused
+from taskflow import Refused, enter_process
 from taskflow.hosting import Host
 from taskflow.hosting.keys import generate_key
-from taskflow.schedule.loading import enter_process
 from workers.extension import ServiceExtension
 
 #: Where `make:job` writes when TaskFlow is installed rather than checked out.

@@ -1,7 +1,7 @@
 """Loading the service's jobs and schedule, for a script."""
 
 import taskflow
-from taskflow.hosting.current import adopt_named
+from taskflow.hosting import adopt_named
 
 
 def load() -> None:

@@ -8,7 +8,7 @@ from werkzeug import Response
 from api.credentials import bearer_token
 from shared.errors import Unauthenticated
 from shared.users.tokens import API, Bearer, bearer_of
-from taskflow.base.errors import Forbidden
+from taskflow import Forbidden
 from taskflow.database import reading
 
 

@@ -10,8 +10,7 @@ from shared.exports.tables import PENDING, Export
 from shared.users.tables import User
 from taskflow.dashboard import page_cursor, render
 from taskflow.database import reading
-from taskflow.history import read_runs
-from taskflow.ledger.tables import LIVE, runs
+from taskflow.history import get_runs
 
 blueprint = Blueprint("exports", __name__)
 PAGE = 50
@@ -36,8 +35,8 @@ def index() -> str:
 def _waits(db: Session, exports: Sequence[Export]) -> dict[int, str]:
     """By export id, what each pending one waits for. One that is being written has no entry, but a progress."""
     pending = [each for each in exports if each.status == PENDING]
-    live = read_runs(db, runs.c.id.in_([each.run_id for each in pending]), LIVE, limit=len(pending))
-    reasons = {run.id: run.reason for run in live}
+    runs = get_runs(db, [each.run_id for each in pending if each.run_id])
+    reasons = {run.id: run.reason for run in runs if not run.finished_at}
     found = {
         each.id: reasons.get(each.run_id or 0, "It has no live run, so nothing will finish it.") for each in pending
     }

@@ -12,7 +12,7 @@ from api.ops.access import operator
 from shared.addresses import normalise_address
 from shared.users.login import log_in
 from shared.users.tokens import log_out, login_token
-from taskflow.base.errors import Forbidden, Refused
+from taskflow import Forbidden, Refused
 from taskflow.dashboard import check_form, own_page
 
 blueprint = APIBlueprint("ops_login", __name__, url_prefix="/ops", enable_openapi=False)

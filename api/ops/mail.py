@@ -6,7 +6,7 @@ from flask import Blueprint, Response, url_for
 from api.ops.access import operator
 from shared.addresses import normalise_address
 from shared.mail.history import caught_mail, list_deliveries
-from taskflow.base.errors import BadInput, Forbidden
+from taskflow import BadInput, Forbidden
 from taskflow.dashboard import asked, page_cursor, render
 from taskflow.database import reading
 

@@ -11,7 +11,7 @@ from shared.users.accounts import Registration, create_user
 from shared.users.login import allow_reset_request, log_in, registering, reset_password
 from shared.users.tables import User
 from shared.users.tokens import bearer_of, log_out, login_token
-from taskflow.base.errors import Forbidden
+from taskflow import Forbidden
 from taskflow.database import reading, transaction
 from workers.jobs.password_reset import mail_reset_link
 from workers.jobs.welcome import welcome

@@ -15,7 +15,7 @@ from shared.users.tables import User
 from shared.users.tokens import API, Bearer, bearer_of
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID
-from taskflow.ledger.pauses import MAINTENANCE, has_pause
+from taskflow.schedule.operations import is_down
 
 MAX_PAGE = 1000
 Secret = Annotated[str, Field(max_length=2000), Storable]
@@ -62,7 +62,7 @@ def api_blueprint(name: str, *, needs_token: bool = True, scopes: Collection[str
     def admit() -> None:
         with reading() as db:
             # A token that has leaked must be ended now, or it works again when maintenance is over.
-            if request.endpoint != "auth.logout" and has_pause(db, MAINTENANCE):
+            if request.endpoint != "auth.logout" and is_down(db):
                 raise Problem(503, "TaskFlow is down for maintenance.", retry_after(60))
             if needs_token:
                 g.bearer = bearer_of(db, bearer_token(), scopes)

@@ -10,10 +10,9 @@ from shared.fields import PlainJson, Storable, Time
 from shared.runs import access
 from shared.runs.access import NewRun
 from shared.users.tokens import API, RUNS
-from taskflow.base.errors import Forbidden
+from taskflow import Forbidden
 from taskflow.database import reading, transaction
-from taskflow.ledger.tables import LIVE_STATES, RUNNING
-from taskflow.operations.step_history import shown_result
+from taskflow.operations import shown_result
 
 blueprint = api_blueprint("runs", scopes=(API, RUNS))
 _FOR_ADMINS: Any = {403: "The caller is not an admin."}
@@ -82,7 +81,7 @@ def create(headers: RunHeaders, given: NewRun) -> tuple[Run, dict[str, str]]:
 def show(id: int) -> tuple[Run, dict[str, str]]:
     """See how a run is doing, and get its result"""
     run = _present(id)
-    return run, retry_after(1) if run.state in LIVE_STATES else {}
+    return run, {} if run.finished_at else retry_after(1)
 
 
 @blueprint.post("/runs/<int:id>/signals/<path:name>")
@@ -102,5 +101,5 @@ def _present(run_id: int) -> Run:
     fields = vars(run) | result.as_fields() | {"cause": result.cause}
     if result.pending and run.finished_at:
         # A poller stops at `done`, so it must not see that before the result.
-        fields |= {"state": RUNNING, "finished_at": None}
+        fields |= {"state": "running", "finished_at": None}
     return Run.model_validate(fields)

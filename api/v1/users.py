@@ -8,7 +8,7 @@ from shared.users.login import confirm_password
 from shared.users.permissions import allow_login_to_change, allow_program_to_change, allow_program_to_create
 from shared.users.tables import User
 from shared.users.tokens import login_token
-from taskflow.base.errors import Forbidden
+from taskflow import Forbidden
 from taskflow.database import reading, transaction
 from workers.jobs.login_changed import announce_change
 from workers.jobs.remind import update_user_and_reminders

@@ -3,15 +3,14 @@
 import keyword
 import re
 from pathlib import Path
+from typing import cast
 
 import click
 
 import workers.jobs
 from cli.base import command
-from taskflow import load
-from taskflow.base.errors import BadInput, Refused
-from taskflow.cli.main import built_in_commands
-from taskflow.jobs.definition import known_jobs
+from taskflow import BadInput, Refused, load
+from taskflow.operations import known_jobs
 from workers.host import USER_PACKAGE
 
 _TEMPLATE = '''from taskflow import job
@@ -32,7 +31,8 @@ def make_job(name: str) -> None:
     name = name.strip()
     if not re.fullmatch(r"[A-Za-z][\w:.-]{0,99}", name, re.ASCII):
         raise BadInput("A job's name starts with a letter, and has letters, digits and :._- only, as in reports:build.")
-    if name.lower() in {*map(str.lower, known_jobs()), *built_in_commands()}:
+    root = click.get_current_context().find_root()
+    if name.lower() in map(str.lower, [*known_jobs(), *cast(click.Group, root.command).list_commands(root)]):
         raise Refused(f"A job or command named {name} exists already.")
     function = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).strip("_").lower()
     function += "_job" * (keyword.iskeyword(function) or function in ("job", "print", "str"))

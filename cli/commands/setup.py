@@ -6,10 +6,10 @@ from cli.base import command
 from shared.environment.guard import describe
 from shared.environment.local_use import adopt_as_local
 from shared.seeding import DEMO_TASKS, DEMO_USERS, seed
-from taskflow.base.errors import Refused
-from taskflow.base.plurals import plural
-from taskflow.cli.base import progress_bar
+from taskflow import Refused
+from taskflow.cli import progress_bar
 from taskflow.database import engine
+from taskflow.operations import plural
 
 force_option = click.option("--force", is_flag=True, help="Even in a database that may be a deployment's.")
 

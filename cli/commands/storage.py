@@ -4,7 +4,7 @@ import click
 
 from cli.base import command
 from shared.storage.owners import take_over
-from taskflow.base.errors import Refused
+from taskflow import Refused
 
 
 @command("storage:take-over")

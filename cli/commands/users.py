@@ -7,8 +7,8 @@ import click
 from cli.base import command
 from shared.users import tokens
 from shared.users.accounts import NewUser, UserChanges, create_user, user_by_email
-from taskflow.base.errors import BadInput
-from taskflow.cli.base import ID, json_option, show
+from taskflow import BadInput
+from taskflow.cli import ID, json_option, show
 from taskflow.database import reading, transaction
 from workers.jobs.login_changed import announce_change
 from workers.jobs.remind import update_user_and_reminders

@@ -1,34 +1,29 @@
 """Jobs whose runs commit with your own changes, never go missing, and can always explain themselves."""
 
-from taskflow.base.errors import PartsFailed, Permanent, Postpone, RunFailed, Skip
-from taskflow.hosting import Host, adopt
-from taskflow.jobs.attempt import current_run
-from taskflow.jobs.broker import broker
-from taskflow.jobs.definition import Job, job
-from taskflow.jobs.workflow import Part
+from taskflow.base.errors import BadInput as BadInput
+from taskflow.base.errors import Forbidden as Forbidden
+from taskflow.base.errors import Interrupted as Interrupted
+from taskflow.base.errors import NotFound as NotFound
+from taskflow.base.errors import PartsFailed as PartsFailed
+from taskflow.base.errors import Permanent as Permanent
+from taskflow.base.errors import Postpone as Postpone
+from taskflow.base.errors import Refused as Refused
+from taskflow.base.errors import RunFailed as RunFailed
+from taskflow.base.errors import Skip as Skip
+from taskflow.hosting import Host as Host
+from taskflow.hosting import adopt as adopt
+from taskflow.jobs.attempt import current_run as current_run
+from taskflow.jobs.attempt import running_attempt as running_attempt
+from taskflow.jobs.broker import broker as broker
+from taskflow.jobs.definition import Job as Job
+from taskflow.jobs.definition import job as job
+from taskflow.jobs.workflow import Part as Part
 from taskflow.ledger.announcing import drivers
-from taskflow.ledger.signals import send_signal
-from taskflow.operations.results import result_of
-from taskflow.schedule.loading import load
+from taskflow.ledger.signals import send_signal as send_signal
+from taskflow.operations.results import result_of as result_of
+from taskflow.schedule.loading import enter_process as enter_process
+from taskflow.schedule.loading import load as load
 from taskflow.worker.inline import run_each_in_caller
-
-__all__ = [
-    "Host",
-    "Job",
-    "Part",
-    "PartsFailed",
-    "Permanent",
-    "Postpone",
-    "RunFailed",
-    "Skip",
-    "adopt",
-    "broker",
-    "current_run",
-    "job",
-    "load",
-    "result_of",
-    "send_signal",
-]
 
 # Handed to the ledger from here, since it lies below the code that executes runs.
 drivers["sync"] = run_each_in_caller

@@ -1,6 +1,7 @@
 """Reading the ledger: what ran, what did not, and why. Reasons and attempts come with their secrets masked."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from functools import partial
@@ -94,6 +95,12 @@ _RUNS = select(
     select(attempts.c.finished_at).where(_LAST_ATTEMPT).scalar_subquery().label("attempt_ended_at"),
     case((_MAY_QUOTE_ARGUMENTS, runs.c.arguments)).label("arguments"),
 )
+#: For an app's own statements, as when its table holds a run's id. A live run has no `finished_at`.
+run_rows = select(
+    *runs.c["id", "job", "state", "attempt", "parent_id", "hook_of", "progress", "progress_of"],
+    *runs.c["created_at", "run_at", "finished_at"],
+    IS_STOPPING.label("stopping"),
+).subquery("run_rows")
 
 
 def list_runs(db: Session, only: RunFilter, *, limit: int, before: int | None = None) -> list[Run]:
@@ -133,13 +140,18 @@ def get_run(db: Session, run_id: int) -> Run:
     raise NotFound(f"There is no run {run_id}. It may have been pruned or forgotten.")
 
 
+def get_runs(db: Session, ids: Sequence[int]) -> list[Run]:
+    """Those that still exist, newest first."""
+    return read_runs(db, among(runs.c.id, "ids", ids), limit=len(ids)) if ids else []
+
+
 def runs_caused_by(db: Session, run_id: int, *, limit: int, before: int | None = None) -> list[Run]:
     """Its hooks and what it dispatched, newest first, without its parts."""
     caused = ((runs.c.parent_id == run_id) & runs.c.step_id.is_(None)) | (runs.c.hook_of == run_id)
     older = [] if before is None else [runs.c.id + 0 < before]
     # The sum hides the primary key's order. For a run with many parts, the planner would walk the whole ledger by it.
-    ids = db.scalars(select(runs.c.id).where(caused, *older).order_by((runs.c.id + 0).desc()).limit(limit)).all()
-    return read_runs(db, among(runs.c.id, "ids", ids), limit=limit) if ids else []
+    newest = select(runs.c.id).where(caused, *older).order_by((runs.c.id + 0).desc()).limit(limit)
+    return get_runs(db, db.scalars(newest).all())
 
 
 def attempts_of(db: Session, run: Run, *, limit: int | None = None, before: int | None = None) -> list[PastAttempt]:

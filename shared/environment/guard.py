@@ -12,8 +12,8 @@ from sqlalchemy import URL, Connection, Engine, delete, event, insert, inspect, 
 
 from shared.environment.tables import environment
 from shared.settings import settings
-from taskflow.base.deadlines import Deadline
-from taskflow.base.errors import BadInput, Refused
+from taskflow import BadInput, Refused
+from taskflow.database import Deadline
 
 ANSWER_SECONDS = 5
 #: Called with a refusal before it is raised, for processes that would take it for an outage and try on.

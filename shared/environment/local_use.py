@@ -1,6 +1,6 @@
 """What a local process does about the guard: meet it at start, or declare a database to be a copy."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import column, exists, inspect, select, table
@@ -8,8 +8,8 @@ from sqlalchemy.exc import DBAPIError
 
 from shared.environment.guard import guard_lifted, is_taskflows, mark_local
 from shared.settings import settings
-from taskflow.base.errors import Refused
-from taskflow.database.pools import Pool, engine, on_postgresql
+from taskflow import Refused
+from taskflow.database import engine, on_postgresql
 from taskflow.database.schema import db_now
 
 
@@ -26,7 +26,8 @@ def refuse_deployed_database() -> None:
 def adopt_as_local() -> None:
     if settings().deployed:
         raise Refused(f"APP_ENV is {settings().app_env}, so this process would mark the database as deployed again.")
-    with guard_lifted(), closing(Pool()) as pool, pool.writer.begin() as connection:
+    with guard_lifted(), engine().connect() as connection, connection.begin():
+        connection.detach()  # or the pool would hand it out again, unchecked
         if not is_taskflows(tables := inspect(connection).get_table_names()):
             raise Refused("The database holds nothing of TaskFlow's. Restore the copy first.")
         # A copy of the first release's database is marked before it is migrated.

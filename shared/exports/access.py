@@ -10,17 +10,15 @@ from sqlalchemy.orm import Session
 from shared.errors import Invalid, TooMany
 from shared.exports.layout import Layout
 from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
-from shared.exports.transitions import mark_withdrawn
+from shared.exports.transitions import HAS_LIVE_RUN, mark_withdrawn
 from shared.fields import Word, Zone
 from shared.storage.owners import delete_if_ours
 from shared.tasks.filters import TaskFilter
 from shared.users.tables import User
-from taskflow.base.errors import NotFound
+from taskflow import NotFound
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.backlog import any_run
-from taskflow.ledger.tables import LIVE, RUNNING, runs
-from taskflow.ledger.transitions import lock_run
-from taskflow.operations.control import cancel
+from taskflow.history import run_rows
+from taskflow.operations import cancel, lock_run
 
 MAX_PENDING = 20
 WITHHELD = "It was made with an admin's view of all tasks, and its owner is no longer an admin."
@@ -86,8 +84,9 @@ def list_exports(db: Session, user: User, *, before: int | None, limit: int) -> 
 def percent_done(db: Session, exports: Sequence[Export]) -> dict[int, int]:
     """By export id. Only a finished export is at 100."""
     pending = [export.run_id for export in exports if export.status == PENDING]
-    reports = select(runs.c.id, runs.c.progress * 100 // runs.c.progress_of).where(runs.c.id.in_(pending))
-    running = reports.where(runs.c.state == RUNNING, runs.c.progress_of > 0)
+    run = run_rows.c
+    reports = select(run.id, run.progress * 100 // run.progress_of).where(run.id.in_(pending))
+    running = reports.where(run.state == "running", run.progress_of > 0)
     of_run = {run_id: min(percent, 99) for run_id, percent in db.execute(running)} if pending else {}
     return {export.id: 100 if export.status == DONE else of_run.get(export.run_id, 0) for export in exports}
 
@@ -97,7 +96,7 @@ def delete_export(user: User, export_id: int) -> None:
     with transaction() as db:
         if run_id := get_export(db, user, export_id).run_id:
             lock_run(db, run_id)
-            if any_run(db, runs.c.id == run_id, LIVE):
+            if db.scalar(select(Export.id).where(Export.id == export_id, HAS_LIVE_RUN)):
                 mark_withdrawn(db, export_id)
                 cancel(db, run_id, "Its owner deleted the export.")
     with reading() as db:

@@ -8,8 +8,8 @@ from sqlalchemy.orm import Session
 from shared.exports.stuck import STUCK_AFTER, waiting_too_long
 from shared.exports.tables import IS_STUCK, Export
 from taskflow import clock
-from taskflow.base.plurals import plural
-from taskflow.hosting.finding import Finding
+from taskflow.hosting import Finding
+from taskflow.operations import plural
 
 
 def export_findings(db: Session) -> Iterator[Finding]:

@@ -8,8 +8,7 @@ from shared.errors import Unauthenticated
 from shared.exports.tables import KEPT_DAYS, Export
 from shared.users.tables import User
 from shared.users.tokens import fingerprint, names, sign, verify
-from taskflow import clock
-from taskflow.base.errors import NotFound
+from taskflow import NotFound, clock
 
 DOWNLOAD_LASTS = timedelta(days=2)
 _GONE = "There is no such export any more: it has been deleted. Ask for a new export."

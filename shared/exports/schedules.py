@@ -13,13 +13,9 @@ from shared.exports.access import NewExport
 from shared.exports.tables import IS_PENDING, Export, ExportSchedule
 from shared.fields import Storable, Zone
 from shared.users.tables import User
-from taskflow.base.errors import NotFound, Refused
+from taskflow import Job, NotFound, Refused
 from taskflow.database import lock
-from taskflow.jobs.definition import Job
-from taskflow.ledger.pauses import has_pause
-from taskflow.schedule import next_slots, operations, schedule_clock
-from taskflow.schedule.catalogue import entries_named
-from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause
+from taskflow.schedule import next_slots, operations
 
 MAX_SCHEDULES = 10
 MIN_GAP = timedelta(hours=1)
@@ -75,7 +71,7 @@ def change_schedule(db: Session, user: User, schedule_id: int, given: BaseModel,
     lock(db, f"exports of {user.id}")
     schedule = get_schedule(db, user, schedule_id)
     changes = given.model_dump(mode="json", exclude_unset=True)
-    if not entries_named(db, [schedule.entry]):
+    if not operations.listing_of(db, schedule.entry):
         raise Refused("An operator has removed this recurring export from the schedule, so it can only be deleted.")
     if changes.get("paused") is False and _is_paused_by_operator(db, schedule):
         raise Refused("An operator has paused this recurring export, and only an operator can continue it.")
@@ -108,13 +104,13 @@ def list_schedules(db: Session, user: User, *, after: int, limit: int) -> list[E
 
 def standing_of(db: Session, schedule: ExportSchedule) -> Standing:
     """One whose entry an operator has removed counts as paused by them."""
-    entries = entries_named(db, [schedule.entry])
+    listing = operations.listing_of(db, schedule.entry)
     last_export_id = db.scalar(select(func.max(Export.id)).where(*_made_by(schedule)))
-    if not entries or _is_paused_by_operator(db, schedule):
+    if not listing or _is_paused_by_operator(db, schedule):
         return Standing(True, "operator", None, last_export_id)
     if _is_paused_by_owner(db, schedule):
         return Standing(True, "owner", None, last_export_id)
-    return Standing(False, None, entries[0].timing.next_slot(schedule_clock.now(db)), last_export_id)
+    return Standing(False, None, listing.next_due, last_export_id)
 
 
 def pending_export_of(db: Session, schedule: ExportSchedule) -> int | None:
@@ -122,11 +118,11 @@ def pending_export_of(db: Session, schedule: ExportSchedule) -> int | None:
 
 
 def _is_paused_by_operator(db: Session, schedule: ExportSchedule) -> bool:
-    return has_pause(db, entry_pause(schedule.entry)) or has_pause(db, SCHEDULE_PAUSE)
+    return operations.is_paused(db, schedule.entry) or operations.is_paused(db)
 
 
 def _is_paused_by_owner(db: Session, schedule: ExportSchedule) -> bool:
-    return has_pause(db, entry_pause(schedule.entry, by_owner=True))
+    return operations.is_paused(db, schedule.entry, by_owner=True)
 
 
 def _made_by(schedule: ExportSchedule) -> tuple[Any, ...]:

@@ -6,26 +6,26 @@ from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session
 
 from shared.exports.tables import IS_PENDING, IS_STUCK, Export
-from shared.exports.transitions import HAS_LIVE_RUN
+from shared.exports.transitions import HAS_LIVE_RUN, IS_LIVE
 from taskflow.database.schema import db_now
-from taskflow.ledger.tables import LIVE, QUEUED, runs
+from taskflow.history import run_rows
 
 STUCK_AFTER = timedelta(hours=1)
 BATCH = 500
 
 #: A live failure hook is about to give the real cause.
-ORPHANED = IS_PENDING & ~HAS_LIVE_RUN & ~exists().where(runs.c.hook_of == Export.run_id, LIVE)
+ORPHANED = IS_PENDING & ~HAS_LIVE_RUN & ~exists().where(run_rows.c.hook_of == Export.run_id, IS_LIVE)
 
 
 def waiting_too_long() -> ColumnElement[bool]:
     long_ago = db_now(-STUCK_AFTER.total_seconds())
-    waits = (runs.c.id == Export.run_id) & (runs.c.state == QUEUED) & (runs.c.run_at < long_ago)
+    waits = (run_rows.c.id == Export.run_id) & (run_rows.c.state == "queued") & (run_rows.c.run_at < long_ago)
     return IS_PENDING & exists().where(waits)
 
 
 def find_orphans(db: Session, after: int) -> list[tuple[int, str]]:
     """A batch of the pending exports that no run will finish, each with the cause."""
-    query = select(Export.id, select(runs.c.state).where(runs.c.id == Export.run_id).scalar_subquery())
+    query = select(Export.id, select(run_rows.c.state).where(run_rows.c.id == Export.run_id).scalar_subquery())
     found = db.execute(query.where(ORPHANED, Export.id > after).order_by(Export.id).limit(BATCH))
     return [(export_id, _cause(state)) for export_id, state in found]
 

@@ -7,9 +7,10 @@ from sqlalchemy.orm import Session
 
 from shared.exports.tables import DONE, FAILED, IS_PENDING, PENDING, Export
 from taskflow import clock
-from taskflow.ledger.tables import LIVE, runs
+from taskflow.history import run_rows
 
-HAS_LIVE_RUN = exists().where(runs.c.id == Export.run_id, LIVE)
+IS_LIVE = run_rows.c.finished_at.is_(None)
+HAS_LIVE_RUN = exists().where(run_rows.c.id == Export.run_id, IS_LIVE)
 
 
 def mark_done(db: Session, export_id: int, file: str, rows: int, *, needs_admin: bool) -> bool:

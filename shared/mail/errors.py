@@ -1,6 +1,6 @@
 """How sending can fail. Each class tells the executor whether to try again."""
 
-from taskflow.base.errors import Permanent, Postpone
+from taskflow import Permanent, Postpone
 
 SENT, REFUSED, DEFERRED, UNREACHABLE = "sent", "refused", "deferred", "unreachable"
 BAD_CREDENTIALS, SENDER_REFUSED = "bad credentials", "sender refused"

@@ -10,7 +10,7 @@ from shared.mail.history import list_deliveries
 from shared.mail.smtp import LONGEST_WAIT_SECONDS, check_mail_server
 from shared.mail.tables import deliveries
 from taskflow.database.schema import db_now
-from taskflow.hosting.finding import Finding
+from taskflow.hosting import Finding
 
 
 def mail_findings(db: Session) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from shared.mail.errors import SENT
 from shared.mail.tables import deliveries
 from shared.storage import Missing, storage
 from shared.storage.owners import owner_of, this_owner
-from taskflow.base.errors import NotFound
+from taskflow import NotFound
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among, db_now
 

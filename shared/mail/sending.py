@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from weakref import WeakKeyDictionary
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, StrictUndefined, select_autoescape
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import Connection, bindparam, insert, select
 
 from shared.addresses import on_the_wire
 from shared.mail.errors import SENDER_REFUSED, SENT, MailError, MailRefused, SenderRefused
@@ -24,14 +24,12 @@ from shared.settings import settings
 from shared.storage import storage
 from shared.storage.owners import owned_name, owner_name
 from shared.users.tables import User
-from taskflow.base.masking import masked
+from taskflow import running_attempt
 from taskflow.clock import iso
-from taskflow.database import OUTAGES, open_transaction, reading
-from taskflow.database.errors import outlast_outage
+from taskflow.database import OUTAGES, engine, open_transaction, outlast_outage, reading
 from taskflow.database.schema import db_now
-from taskflow.database.transactions import autocommit
+from taskflow.hosting import masked
 from taskflow.hosting.logs import printable
-from taskflow.jobs.attempt import Attempt, running_attempt
 
 
 class Retries(TypedDict):
@@ -46,7 +44,8 @@ GIVE_UP_DAYS = 5
 
 #: What has been sent when MAIL_URL is `memory://`.
 outbox: list[EmailMessage] = []
-_rendered: WeakKeyDictionary[Attempt, Counter[str]] = WeakKeyDictionary()
+#: By attempt.
+_rendered: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
 
 
 def render(
@@ -145,13 +144,17 @@ def _record(mail: Mail, status: str, answer: str, file: str | None = None) -> No
 
     def insert_row() -> None:
         # A transaction of its own would cost more than sending the mail does.
-        with nullcontext(db.connection()) if (db := open_transaction()) else autocommit() as connection:
+        with nullcontext(db.connection()) if (db := open_transaction()) else _autocommit() as connection:
             connection.execute(_RECORD, {**row, "run_id": attempt.id if attempt else None})
 
     if status == SENT:
         outlast_outage(insert_row)  # failing now would have the mail sent again
     else:
         insert_row()
+
+
+def _autocommit() -> Connection:
+    return engine().connect().execution_options(isolation_level="AUTOCOMMIT")
 
 
 def _message_id(identity: str, series: str | None) -> str:

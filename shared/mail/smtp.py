@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from shared.mail.errors import BadMailCredentials, MailDeferred, MailRefused, MailServerUnreachable, SenderRefused
 from shared.mail.refusals import Step, blames_the_installation
 from shared.settings import settings
-from taskflow.jobs.attempt import running_attempt
+from taskflow import running_attempt
 
 TIMEOUT_SECONDS = 30
 #: A server may take this long over a mail that it has been given. Giving up sooner would send it twice.

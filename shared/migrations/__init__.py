@@ -2,9 +2,8 @@
 
 import importlib
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from sqlalchemy import URL, Connection, MetaData, inspect
+from sqlalchemy import Connection, MetaData, NullPool, create_engine, inspect
 
 import shared
 from shared.environment.guard import (
@@ -19,10 +18,8 @@ from shared.migrations.ownership import drop_tables, refuse_taken_names
 from shared.schema import metadata
 from taskflow.database import engine
 from taskflow.database.schema import PREFIX
-from taskflow.database.sqlite import sqlite_engine
-from taskflow.migrations import ENGINE, migrate, migrating, upgrade
-from taskflow.migrations.scripts import Scripts
-from taskflow.migrations.tables import metadata as engine_metadata
+from taskflow.migrations import ENGINE, Scripts, migrate, migrating, upgrade
+from taskflow.migrations import metadata as engine_metadata
 
 __all__ = ["SERVICE", "declared_schema", "migrate", "migrate_fresh", "pending_of_service", "upgrade_service"]
 
@@ -71,11 +68,6 @@ def _own_tables(connection: Connection) -> set[str]:
 
 
 def _tables_at(revision: str) -> list[str]:
-    with TemporaryDirectory() as folder:
-        scratch = sqlite_engine(URL.create("sqlite", database=f"{folder}/scratch.db"), None)
-        try:
-            with scratch.begin() as connection:
-                SERVICE.upgrade(connection, revision)
-                return inspect(connection).get_table_names()
-        finally:
-            scratch.dispose()
+    with create_engine("sqlite://", poolclass=NullPool).begin() as scratch:
+        SERVICE.upgrade(scratch, revision)
+        return inspect(scratch).get_table_names()

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import JSON, Connection, column, func, select, table, update
 
 from shared.migrations.entry_names import present_name
-from taskflow.base.redaction import redact
+from taskflow.hosting import redact
 from taskflow.hosting.keys import Undecryptable, seal, unseal
 
 BATCH = 1000

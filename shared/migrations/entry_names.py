@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import JSON, Connection, column, select, table, update
 
 from taskflow import load
-from taskflow.base.redaction import redact
+from taskflow.hosting import redact
 from taskflow.schedule import schedule
 
 # Only the columns that hold a name.

@@ -14,7 +14,7 @@ from zipfile import BadZipFile, ZipFile
 from sqlalchemy import Boolean, Connection, column, select, table, update
 
 from shared.storage import Missing, StorageError, storage
-from taskflow.base.errors import Refused
+from taskflow import Refused
 
 log = logging.getLogger(__name__)
 BATCH = 1000

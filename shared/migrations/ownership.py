@@ -2,15 +2,14 @@
 
 from collections.abc import Collection
 
+from psycopg.errors import DependentObjectsStillExist
 from sqlalchemy import Connection, inspect
 from sqlalchemy.exc import DBAPIError
 
 from shared.environment.guard import is_taskflows
-from taskflow.base.errors import Refused
-from taskflow.database.errors import sqlstate
+from taskflow import Refused
 
 LOCK_SECONDS = 30
-_DEPENDED_ON = "2BP01"
 
 
 def refuse_taken_names(connection: Connection, wanted: Collection[str]) -> None:
@@ -45,9 +44,9 @@ def _drop_on_postgresql(connection: Connection, tables: set[str]) -> list[str]:
         # In one statement they may refer to each other. Without CASCADE, nothing else may.
         connection.exec_driver_sql(f"DROP TABLE {', '.join(_quoted(connection, name) for name in sorted(tables))}")
     except DBAPIError as error:
-        if sqlstate(error) != _DEPENDED_ON:
+        if not isinstance(error.orig, DependentObjectsStillExist):
             raise
-        return str(error.orig.diag.message_detail).splitlines()  # type: ignore[union-attr]
+        return str(error.orig.diag.message_detail).splitlines()
     return []
 
 

@@ -17,16 +17,10 @@ from shared.fields import PlainJson, Storable, problems_of
 from shared.runs.keys import start_once
 from shared.runs.starters import record_starter, starter_of
 from shared.users.tokens import RUNS, Bearer
-from taskflow import Job
-from taskflow.base import options
-from taskflow.base.errors import BadInput, NotFound
+from taskflow import BadInput, Job, NotFound
 from taskflow.clock import parse_instant
-from taskflow.history import Run, get_run
-from taskflow.jobs.arguments import BadArguments
-from taskflow.jobs.definition import find_job, public_jobs
-from taskflow.jobs.values.codec import Codec
-from taskflow.ledger.signals import Receipt, deliver_signal
-from taskflow.ledger.tables import runs
+from taskflow.history import Run, get_run, run_rows
+from taskflow.operations import Receipt, deliver_signal, find_job, public_jobs, signal_name
 
 
 class NewRun(BaseModel):
@@ -57,7 +51,7 @@ def start_run(db: Session, bearer: Bearer, given: NewRun, key: str | None) -> in
 def visible_run(db: Session, bearer: Bearer, run_id: int) -> Run:
     if _is_anothers(db, bearer, run_id):
         raise NotFound("There is no such run among those that this token started.")
-    if db.scalar(select(runs.c.job).where(runs.c.id == run_id)) not in public_jobs():
+    if db.scalar(select(run_rows.c.job).where(run_rows.c.id == run_id)) not in public_jobs():
         raise NotFound("There is no such run. It may have been pruned or forgotten.")
     return get_run(db, run_id)
 
@@ -65,7 +59,7 @@ def visible_run(db: Session, bearer: Bearer, run_id: int) -> Run:
 def signal_run(db: Session, bearer: Bearer, run_id: int, name: str, value: Any) -> Receipt:
     visible_run(db, bearer, run_id)
     try:
-        name = options.signal_name(name)
+        name = signal_name(name)
     except BadInput as error:
         raise Invalid("name", str(error)) from None
     try:
@@ -95,9 +89,10 @@ def _http_job(name: str) -> Job[...]:
 
 
 def _dispatch(db: Session, job: Job[...], given: dict[str, Any]) -> int:
+    arguments = _converted(job, given)
     try:
-        return job.using(db=db).dispatch_many([_converted(job, given)])[0]
-    except BadArguments as error:
+        return job.using(db=db).dispatch_many([arguments])[0]
+    except BadInput as error:
         raise Invalid("arguments", str(error)) from None
 
 
@@ -105,7 +100,7 @@ def _converted(job: Job[...], given: dict[str, Any]) -> dict[str, Any]:
     types = job.signature.types
     written = json.dumps({name: _with_zone(name, types.get(name), value) for name, value in given.items()})
     try:
-        arguments = Codec(types).adapter.validate_json(written, by_alias=True, by_name=True)
+        arguments = job.signature.from_json(written)
     except ValidationError as error:
         name, sentences = next(iter(problems_of(error).items()))
         raise Invalid(f"arguments.{name}", sentences[0]) from None

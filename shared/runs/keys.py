@@ -12,11 +12,11 @@ from shared.pruning import delete_in_batches
 from shared.runs.tables import run_keys
 from shared.users.tables import User
 from taskflow.database import lock, upsert
+from taskflow.history import run_rows
 from taskflow.hosting.keys import subkey, subkeys
-from taskflow.ledger.tables import runs
 
 _PURPOSE = "run keys"
-_HAS_ITS_RUN = exists().where(runs.c.id == run_keys.c.run_id)
+_HAS_ITS_RUN = exists().where(run_rows.c.id == run_keys.c.run_id)
 
 
 def start_once(db: Session, user: User, key: str, asked: object, start: Callable[[], int]) -> int:

@@ -5,7 +5,7 @@ from sqlalchemy.orm import Session
 
 from shared.pruning import delete_in_batches
 from shared.runs.tables import run_starters
-from taskflow.ledger.tables import runs
+from taskflow.history import run_rows
 
 
 def record_starter(db: Session, run_id: int, token_id: int) -> None:
@@ -18,4 +18,4 @@ def starter_of(db: Session, run_id: int) -> int | None:
 
 
 def prune_starters() -> None:
-    delete_in_batches(run_starters, ~exists().where(runs.c.id == run_starters.c.run_id))
+    delete_in_batches(run_starters, ~exists().where(run_rows.c.id == run_starters.c.run_id))

@@ -11,8 +11,7 @@ from shared.fields import DayOrTime, LongText, RowId, Title, Word, last_second
 from shared.tasks.filters import StatusName, visible_to
 from shared.tasks.tables import Task
 from shared.users.tables import User
-from taskflow import clock
-from taskflow.base.errors import Forbidden, NotFound
+from taskflow import Forbidden, NotFound, clock
 
 Status = Annotated[StatusName, Word]
 

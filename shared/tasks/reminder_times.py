@@ -5,9 +5,7 @@ from functools import lru_cache
 from itertools import islice, pairwise
 
 from taskflow import clock
-from taskflow.schedule import schedule
-from taskflow.schedule.cron import fixed_instant
-from taskflow.schedule.timing import SECOND, Timing
+from taskflow.schedule import Timing, fixed_instant, schedule
 
 #: It reminds those who have chosen no time.
 DEFAULT_ENTRY = "tasks:remind"
@@ -55,7 +53,7 @@ def _start_of(day: date, timezone: str) -> datetime:
 @lru_cache(1024)
 def _first_from(timing: Timing, day: date, timezone: str) -> datetime:
     start = _start_of(day, timezone)
-    return timing.next_slot(start - SECOND) or start
+    return timing.next_slot(start - timedelta(seconds=1)) or start
 
 
 @lru_cache(8)

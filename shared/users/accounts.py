@@ -14,9 +14,9 @@ from shared.errors import Invalid
 from shared.fields import Email, Name, Password, Zone
 from shared.users.passwords import hash_password, verify_password
 from shared.users.tables import Token, User, new_nonce
-from taskflow.base.errors import NotFound
+from taskflow import NotFound
 from taskflow.database import lock
-from taskflow.schedule.spelling import parse_time
+from taskflow.schedule import parse_time
 
 TimeOfDay = Annotated[str, Field(max_length=20), AfterValidator(lambda text: f"{parse_time(text):%H:%M}")]
 

@@ -3,7 +3,7 @@
 from shared.errors import Invalid, Unauthenticated
 from shared.users.accounts import NewUser, OwnChanges
 from shared.users.tables import User
-from taskflow.base.errors import Forbidden
+from taskflow import Forbidden
 
 
 def allow_program_to_create(given: NewUser) -> None:

@@ -16,8 +16,7 @@ from sqlalchemy.orm import Session
 from shared.errors import Unauthenticated
 from shared.users.sessions import end_login, has_ended, start_login
 from shared.users.tables import Token, User
-from taskflow import clock
-from taskflow.base.errors import Forbidden, NotFound, Refused
+from taskflow import Forbidden, NotFound, Refused, clock
 from taskflow.hosting.keys import subkey, subkeys
 
 API, METRICS, RUNS = SCOPES = ("api", "metrics", "runs")

@@ -4,8 +4,8 @@ from shared.exports.stuck import BATCH, find_orphans, waiting_too_long
 from shared.exports.tables import Export
 from shared.exports.transitions import mark_failed
 from taskflow import job
-from taskflow.base.plurals import plural
 from taskflow.database import reading, transaction
+from taskflow.operations import plural
 from workers.jobs.export import notify
 
 

@@ -15,11 +15,9 @@ from shared.mail.sending import PATIENT, render, send
 from shared.settings import settings
 from shared.storage import StorageError
 from shared.users.tables import User
-from taskflow import RunFailed, Skip, clock, current_run, job
-from taskflow.base.errors import Interrupted
-from taskflow.base.plurals import plural
+from taskflow import Interrupted, RunFailed, Skip, clock, current_run, job
 from taskflow.database import reading
-from taskflow.ledger.transitions import lock_run
+from taskflow.operations import lock_run, plural
 
 #: After this long, the owner has probably stopped watching, and gets a mail.
 LONG = timedelta(seconds=30)

@@ -17,9 +17,7 @@ from shared.tasks.reminders import Assignee
 from taskflow import Part, Postpone, RunFailed, Skip, current_run, job
 from taskflow.database import reading
 from taskflow.database.schema import among
-from taskflow.ledger.ancestry import parts_of
-from taskflow.ledger.backlog import any_run
-from taskflow.ledger.tables import FAILED, IS_STOPPING, runs
+from taskflow.history import run_rows
 
 CROWD = 500
 BATCH = 25
@@ -73,7 +71,7 @@ def tally(endings: Sequence[object]) -> Tally:
         if isinstance(each, dict):
             counts.update(each)
         elif isinstance(each, RunFailed):
-            cut_short["refused" if each.state == FAILED else "skipped"].append(each.run_id)
+            cut_short["refused" if each.state == "failed" else "skipped"].append(each.run_id)
         else:
             counts["refused" if isinstance(each, Exception) else "sent" if each else "skipped"] += 1
     for untried, run_ids in cut_short.items():
@@ -83,12 +81,13 @@ def tally(endings: Sequence[object]) -> Tally:
 
 def _from_deliveries(run_ids: list[int], untried: str) -> Counter[str]:
     """What became of the mails of runs that gave no result. Those that were never tried count as `untried`."""
+    run = run_rows.c
     with reading() as db:
-        theirs = among(runs.c.id, "ids", run_ids)
-        size = case((runs.c.job == mail_batch.name, BATCH), else_=1)
-        mails, since = db.execute(select(func.sum(size), func.min(runs.c.created_at)).where(theirs)).one()
-        senders = [*run_ids, *db.scalars(select(runs.c.id).where(parts_of(db, run_ids)))]
-        if any_run(db, among(runs.c.id, "ids", senders), IS_STOPPING):
+        size = case((run.job == mail_batch.name, BATCH), else_=1)
+        totals = select(func.sum(size), func.min(run.created_at)).where(among(run.id, "ids", run_ids))
+        mails, since = db.execute(totals).one()
+        senders = [*run_ids, *db.scalars(select(run.id).where(among(run.parent_id, "ids", run_ids)))]
+        if db.scalar(select(run.id).where(among(run.id, "ids", senders), run.stopping).limit(1)):
             raise Postpone("a mail's run is still stopping, and may yet send.", seconds=1)
         accepted = accepted_by_recipient(db, senders, since=since)
     counts = Counter("sent" if each else "refused" for each in accepted.values())

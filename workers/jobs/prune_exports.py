@@ -5,7 +5,7 @@ from pydantic import Field
 from shared.exports.pruning import prune_exports
 from shared.exports.tables import KEPT_DAYS
 from taskflow import Permanent, job
-from taskflow.base.plurals import plural
+from taskflow.operations import plural
 
 
 @job("exports:prune")

@@ -15,11 +15,8 @@ from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.pauses import MAINTENANCE, all_pauses, has_pause
-from taskflow.operations.text_table import text_table
+from taskflow.operations import text_table
 from taskflow.schedule import operations
-from taskflow.schedule.catalogue import entries_named, entry_names
-from taskflow.schedule.decisions import entry_pause, present_obstacle
 from workers.jobs.mail_reminders import Tally, mails_to, send_one, tally
 
 #: On a worker. A run's stored output holds not many more.
@@ -71,7 +68,7 @@ def update_user_and_reminders(
 
 def _follow_the_move(db: Session, user: User) -> None:
     _keep_an_entry_for_each_choice(db)
-    if user.reminder_time and has_pause(db, entry_pause(_entry_of(user.reminder_time, user.timezone))):
+    if user.reminder_time and operations.is_paused(db, _entry_of(user.reminder_time, user.timezone)):
         return
     timing = timing_of(user.reminder_time, user.timezone)
     # The run finds out whether they have had today's.
@@ -88,9 +85,9 @@ def _keep_an_entry_for_each_choice(db: Session) -> None:
     lock(db, "reminder times")
     choices = db.execute(select(User.reminder_time, User.timezone).where(User.reminder_time.is_not(None)).distinct())
     wanted = {_entry_of(str(time), timezone): (str(time), timezone) for time, timezone in choices}
-    present = {name for name in entry_names(db) if name.startswith(f"{remind_at.name} ")}
+    present = {name for name in operations.entry_names(db) if name.startswith(f"{remind_at.name} ")}
     for name in present - wanted.keys():
-        if not has_pause(db, entry_pause(name)):  # or a user could end an operator's pause, by leaving and coming back
+        if not operations.is_paused(db, name):  # or a user could end an operator's pause, by leaving and coming back
             operations.remove(name)
     for name in wanted.keys() - present:
         time, timezone = wanted[name]
@@ -107,9 +104,10 @@ def _gather(mails: Iterator[Part]) -> Tally:
 def _unless_stopped(mails: Iterator[Part]) -> Iterator[Part]:
     """An operator who stops the reminders means all of them, whatever times people have chosen."""
     with reading() as db:
-        pauses, found = all_pauses(db), entries_named(db, [DEFAULT_ENTRY])
-    pauses.pop(MAINTENANCE, None)  # it only delays a run that is queued already
-    if cause := present_obstacle(found[0], pauses) if found else "The entry is not in the schedule.":
+        entry = operations.listing_of(db, DEFAULT_ENTRY)
+    # Not for maintenance mode, which only delays a run that is queued already.
+    if entry is None or entry.paused or not entry.can_run:
+        cause = entry.skipped_because if entry else "The entry is not in the schedule."
         raise Skip(f"Every daily reminder stops with {DEFAULT_ENTRY}. {cause}")
     yield from mails
 

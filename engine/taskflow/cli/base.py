@@ -14,7 +14,7 @@ from taskflow.base.errors import Refused
 from taskflow.clock import iso
 from taskflow.database.schema import MAX_ID
 from taskflow.hosting.logs import configure_logging, printable
-from taskflow.operations.text_table import text_table
+from taskflow.operations.text_tables import text_table
 from taskflow.schedule.loading import load
 
 ID = click.IntRange(1, MAX_ID)

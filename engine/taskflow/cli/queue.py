@@ -22,7 +22,7 @@ from taskflow.monitoring.failures import FailureGroup, failure_groups
 from taskflow.monitoring.queues import QueueStatus, queue_statuses
 from taskflow.operations import control
 from taskflow.operations.names import known_queue, proper_name
-from taskflow.operations.text_table import text_table
+from taskflow.operations.text_tables import text_table
 from taskflow.schedule import operations
 
 

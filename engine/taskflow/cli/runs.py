@@ -21,7 +21,7 @@ from taskflow.ledger.workflow_tables import Kind
 from taskflow.operations.names import known_name, known_queue
 from taskflow.operations.run_values import masked_arguments, masked_result
 from taskflow.operations.step_history import Result, Step, as_text, signals_of, steps_of
-from taskflow.operations.text_table import cell, text_table
+from taskflow.operations.text_tables import cell, text_table
 
 
 @command("runs:list", needs_jobs=False)

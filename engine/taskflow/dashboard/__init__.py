@@ -12,6 +12,7 @@ from taskflow.dashboard.fields import about_field, asked, posted
 from taskflow.dashboard.forms import back, check_form, csrf_token, own_page, page_cursor
 from taskflow.dashboard.pages import Layout, render
 from taskflow.hosting import current_host
+from taskflow.monitoring.metrics import exposition
 
 __all__ = [
     "Question",
@@ -22,6 +23,7 @@ __all__ = [
     "confirmed",
     "csrf_token",
     "error_page",
+    "exposition",
     "mount",
     "own_page",
     "page_cursor",

@@ -1,20 +1,15 @@
 """Connections and transactions."""
 
-from taskflow.database.commit_actions import after_commit
-from taskflow.database.errors import OUTAGES, cause_of
-from taskflow.database.pools import engine, on_postgresql
-from taskflow.database.transactions import lock, open_transaction, reading, transaction, try_lock, upsert
-
-__all__ = [
-    "OUTAGES",
-    "after_commit",
-    "cause_of",
-    "engine",
-    "lock",
-    "on_postgresql",
-    "open_transaction",
-    "reading",
-    "transaction",
-    "try_lock",
-    "upsert",
-]
+from taskflow.base.deadlines import Deadline as Deadline
+from taskflow.database.commit_actions import after_commit as after_commit
+from taskflow.database.errors import OUTAGES as OUTAGES
+from taskflow.database.errors import cause_of as cause_of
+from taskflow.database.errors import outlast_outage as outlast_outage
+from taskflow.database.pools import engine as engine
+from taskflow.database.pools import on_postgresql as on_postgresql
+from taskflow.database.transactions import lock as lock
+from taskflow.database.transactions import open_transaction as open_transaction
+from taskflow.database.transactions import reading as reading
+from taskflow.database.transactions import transaction as transaction
+from taskflow.database.transactions import try_lock as try_lock
+from taskflow.database.transactions import upsert as upsert

@@ -112,6 +112,10 @@ class Signature:
         except ValidationError as error:
             raise self._explain(error) from None
 
+    def from_json(self, text: str) -> dict[str, Any]:
+        """Likewise for a request's JSON. It raises Pydantic's own error, which names each argument that is wrong."""
+        return dict(self._codec.adapter.validate_json(text, by_alias=True, by_name=True))
+
     @property
     def _annotated(self) -> Any:
         return self._function if inspect.isroutine(inspect.unwrap(self._function)) else self.innermost

@@ -13,7 +13,8 @@ from taskflow.database import engine, lock, on_postgresql, reading, transaction
 from taskflow.database.errors import is_contention
 from taskflow.database.schema import PREFIX
 from taskflow.hosting import current_host
-from taskflow.migrations.scripts import Scripts
+from taskflow.migrations.scripts import Scripts as Scripts
+from taskflow.migrations.tables import metadata as metadata
 
 ENGINE = Scripts("taskflow:migrations", version_table=f"{PREFIX}alembic_version", label="engine ")
 TRIES = 5

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
 from taskflow.base.redaction import redact
@@ -21,13 +22,14 @@ from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, p
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.overlap import unblock, unblock_all
 from taskflow.schedule.past_slots import TRIGGERED
-from taskflow.schedule.pausing import down, pause, resume, up
+from taskflow.schedule.pausing import down, is_down, is_paused, pause, resume, up
 from taskflow.schedule.planner import lock_entries
 from taskflow.schedule.tables import entries
 
 __all__ = [
-    "INTERRUPT", "Listing", "add", "backfill", "cancel_backfill", "clear_cache", "describe", "down", "interrupt",
-    "list_entries", "pause", "remove", "resume", "slots_to_backfill", "trigger", "up",
+    "INTERRUPT", "Listing", "add", "backfill", "cancel_backfill", "clear_cache", "describe", "down", "entry_names",
+    "interrupt", "is_down", "is_paused", "list_entries", "listing_of", "pause", "remove", "resume",
+    "slots_to_backfill", "trigger", "up",
 ]  # fmt: skip
 
 INTERRUPT = "interrupt"
@@ -59,6 +61,12 @@ def list_entries(*, only: slice = slice(None), containing: str = "") -> list[Lis
         pauses = all_pauses(db)
         found = entries_named(db, [name for name in entry_names(db) if containing.lower() in name.lower()][only])
     return [describe(entry, pauses, now) for entry in found]
+
+
+def listing_of(db: Session, name: str) -> Listing | None:
+    """By its exact name."""
+    found = entries_named(db, [name])
+    return describe(found[0], all_pauses(db), schedule_clock.now(db)) if found else None
 
 
 def describe(entry: Entry, pauses: dict[str, datetime], now: datetime) -> Listing:

@@ -11,7 +11,7 @@ from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading
 from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
-from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, set_pause
+from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, has_pause, set_pause
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle
@@ -49,6 +49,15 @@ def down() -> bool:
 
 def up() -> bool:
     return _end_pause(MAINTENANCE)
+
+
+def is_paused(db: Session, name: str | None = None, *, by_owner: bool = False) -> bool:
+    """Whether `pause` with the same arguments is in force. The name must be exact."""
+    return has_pause(db, _whole_pause(by_owner) if name is None else entry_pause(name, by_owner=by_owner))
+
+
+def is_down(db: Session) -> bool:
+    return has_pause(db, MAINTENANCE)
 
 
 def paused_entries(pauses: Mapping[str, datetime]) -> list[str]:

@@ -1,4 +1,4 @@
-from taskflow.operations.text_table import text_table
+from taskflow.operations.text_tables import text_table
 
 
 def test_text_is_neither_styled_nor_wrapped_whatever_the_terminal(monkeypatch):
