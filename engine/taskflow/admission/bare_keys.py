@@ -5,7 +5,7 @@ Each is worked out anew from its run's arguments: a secret in it had been digest
 
 from typing import Any
 
-from sqlalchemy import Row, bindparam, func, select, update
+from sqlalchemy import Row, func, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.admission.reconcile import BATCH, limit_keys_of
@@ -13,6 +13,7 @@ from taskflow.database import reading, transaction
 from taskflow.database.schema import among, db_now
 from taskflow.jobs.definition import Job
 from taskflow.jobs.limit_keys import current_spelling, holds_a_bare_key
+from taskflow.ledger.gating import change_gates
 from taskflow.ledger.tables import GATED, runs, starts
 
 #: The run that a counted start belongs to is looked for among so many of its job's latest.
@@ -61,13 +62,10 @@ def _convert(job: Job[...], rows: list[Row[*tuple[Any, ...]]]) -> tuple[set[int]
         if run.rate_key and (new := keys[run.id]["rate_key"]) and new != current_spelling(run.rate_key)
     }
     with transaction() as db:
-        these = select(runs.c.id).where(among(runs.c.id, "ids", list(keys)))
-        if unlocked := db.scalars(these.with_for_update(skip_locked=True)).all():
-            changes = [{"run": run_id, **keys[run_id]} for run_id in unlocked]
-            db.connection().execute(update(runs).where(runs.c.id == bindparam("run")), changes)
+        unlocked = change_gates(db, keys)
         for old, new in sorted(changed.items()):
             db.execute(update(starts).where(starts.c.job == job.name, starts.c.rate_key == old).values(rate_key=new))
-    return set(unlocked), bool(changed)
+    return unlocked, bool(changed)
 
 
 def _keys_of(job: Job[...], run: Row[*tuple[Any, ...]]) -> dict[str, str | None]:

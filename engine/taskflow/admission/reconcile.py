@@ -1,15 +1,14 @@
 """Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there."""
 
-from collections.abc import Sequence
+from sqlalchemy import ColumnElement, select
 
-from sqlalchemy import ColumnElement, bindparam, select, update
-from sqlalchemy.orm import Session
-
+from taskflow.admission.limits import limited_jobs
 from taskflow.database import reading, transaction
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.backlog import DUE, of_jobs
+from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
@@ -18,6 +17,7 @@ from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
 BATCH = 1000
 #: Its attempt will say what is wrong with such a run.
 _UNREADABLE = {"gate": "unreadable", "rate_key": None}
+_WAITS = {"awaits_limit": True}
 
 
 def hold_stranded() -> None:
@@ -28,13 +28,12 @@ def hold_stranded() -> None:
         workers = live_processes(db, WORKER) if rows else []
     if stranded := [run_id for run_id, queue, on in rows if not (on and any(each.serves(queue) for each in workers))]:
         with transaction() as db:
-            db.execute(update(runs).where(runs.c.id.in_(_unlocked(db, stranded)), GATED).values(awaits_limit=True))
+            change_gates(db, dict.fromkeys(stranded, _WAITS), state_guard(QUEUED), GATED)
 
 
 def awaits_its_gate() -> ColumnElement[bool]:
     """True of a run that was dispatched before its job had a limit."""
-    limited = {name for name, job in known_jobs().items() if job.concurrency or job.rate}
-    return of_jobs(limited) & (runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE))
+    return of_jobs(limited_jobs()) & (runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE))
 
 
 def gate_older_runs() -> bool:
@@ -42,21 +41,11 @@ def gate_older_runs() -> bool:
     with reading() as db:
         older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
         rows = db.execute(older.limit(BATCH)).all()
-    gates = {run_id: limit_keys_of(known_jobs()[name], sealed) or _UNREADABLE for run_id, name, sealed in rows}
+    gates = {run_id: (limit_keys_of(known_jobs()[job], sealed) or _UNREADABLE) | _WAITS for run_id, job, sealed in rows}
     if not gates:
         return False
     with transaction() as db:
-        if changes := [{"run": run_id, **gates[run_id]} for run_id in _unlocked(db, list(gates))]:
-            db.connection().execute(
-                update(runs).where(runs.c.id == bindparam("run")).values(awaits_limit=True), changes
-            )
-    return bool(changes)
-
-
-def _unlocked(db: Session, ids: Sequence[int]) -> Sequence[int]:
-    """Lock those of the runs that are still queued, and that no one else has locked."""
-    queued = select(runs.c.id).where(runs.c.id.in_(ids), state_guard(QUEUED))
-    return db.scalars(queued.with_for_update(skip_locked=True)).all()
+        return bool(change_gates(db, gates, state_guard(QUEUED)))
 
 
 def limit_keys_of(job: Job[...], sealed: str) -> dict[str, str | None] | None:

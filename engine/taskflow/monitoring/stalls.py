@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from taskflow.admission.limits import admissible
+from taskflow.admission.gates import admissible
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.ledger.backlog import any_run, may_start, waiting_queues

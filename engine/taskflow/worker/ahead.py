@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from taskflow.admission.rates import jobs_with_a_rate
+from taskflow.admission.limits import limited_jobs
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claims import Claim
 from taskflow.worker.keeper.shelf import Shelf
@@ -38,7 +38,7 @@ class Ahead:
         self._waiting: deque[tuple[Claim, float, int]] = deque()
         self._ends: deque[float] = deque(maxlen=most)
         self._short: set[str] = set()
-        self._with_a_rate = jobs_with_a_rate()
+        self._with_a_rate = limited_jobs(counting_starts=True)
         self._pace = 0
         self._last_queue: str | None = None
         self._shared_until = 0.0

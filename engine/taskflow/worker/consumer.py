@@ -9,7 +9,7 @@ from contextlib import suppress
 import dramatiq
 from sqlalchemy import select
 
-from taskflow.admission.rates import note_starts
+from taskflow.admission.limits import note_starts
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop

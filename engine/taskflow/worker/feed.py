@@ -8,7 +8,7 @@ from typing import Protocol
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from taskflow.admission.rates import jobs_with_a_rate
+from taskflow.admission.limits import limited_jobs
 from taskflow.database import after_commit
 from taskflow.database.schema import among
 from taskflow.ledger.backlog import of_jobs
@@ -48,7 +48,7 @@ class QueueFeed:
         named = startable.where(among(runs.c.id, "ids"), state_guard(QUEUED), among(runs.c.queue, "queues"))
         self._named = Candidates(named, worker)
         # A start that counts against a rate is noted in the transaction that claims it.
-        self._unrated = Candidates(named.where(~of_jobs(jobs_with_a_rate())), worker)
+        self._unrated = Candidates(named.where(~of_jobs(limited_jobs(counting_starts=True))), worker)
 
     def choose(self, busy: Sequence[Claim]) -> Claimer | None:
         free = max(self._scope.threads - len(busy), 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, select
 
-from taskflow.admission.rates import note_starts
+from taskflow.admission.limits import note_starts
 from taskflow.database import reading, transaction
 from taskflow.database.errors import outlast_outage
 from taskflow.hosting import settings

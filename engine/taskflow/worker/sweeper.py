@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from sqlalchemy import SmallInteger, Text, bindparam, exists, select
 from sqlalchemy.orm import Session
 
+from taskflow.admission.admitter import Admitter
 from taskflow.database import reading
 from taskflow.database.autocommit import execute_alone
 from taskflow.database.for_each import ForEach
@@ -21,7 +22,6 @@ from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import BATCH
-from taskflow.worker.gates import Gates
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
 from taskflow.worker.waker import Waker
@@ -52,7 +52,7 @@ class Sweeper:
         self._on_work = on_work
         self._on_suspects = on_suspects
         self._waker = Waker()
-        self._gates = Gates(scope, self._offer)
+        self._gates = Admitter(scope.served, scope.weights)
         self._due_at = self._rested_at = self._refill_at = 0.0
         self._lanes: set[Lane] = set()
         self._hurried = False
@@ -81,7 +81,7 @@ class Sweeper:
 
     def round(self) -> float:
         self._offer_woken(self._waker.follow_up())
-        self._gates.admit()
+        self._gates.admit(self._offer)
         if time.monotonic() >= self._next_sweep():
             self._sweep()
         return max(min(self._next_sweep(), self._waker.due_at(), self._gates.due_at()) - time.monotonic(), 0)
@@ -109,8 +109,8 @@ class Sweeper:
         self._offer_woken(self._waker.sweep() if suspended else [])
         if any(lane.awaits_limit for lane in lanes):
             self._gates.look()
-            self._gates.admit()
-        self._gates.mend()
+            self._gates.admit(self._offer)
+        self._gates.reconcile()
 
     def _offer_lanes(self, db: Session, ready: set[Lane], *, any_suspect: bool) -> None:
         if self._redis.works:

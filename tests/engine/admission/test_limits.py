@@ -5,8 +5,8 @@ import pytest
 from sqlalchemy import update
 
 from taskflow import clock, job
-from taskflow.admission.limits import admit, open_gates
-from taskflow.admission.rates import note_starts
+from taskflow.admission.gates import admit, open_gates
+from taskflow.admission.limits import note_starts
 from taskflow.base.options import Rate
 from taskflow.database import reading, transaction
 from taskflow.database.pools import Pool

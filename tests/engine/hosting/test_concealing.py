@@ -6,11 +6,12 @@ import json
 
 import pytest
 from pydantic import SecretStr
-from sqlalchemy import insert, select, text, update
+from sqlalchemy import insert, select, text, true, update
 
 from shared.settings import settings
 from taskflow import clock, job
-from taskflow.admission.rates import note_starts
+from taskflow.admission.admitter import Admitter
+from taskflow.admission.limits import note_starts
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
@@ -20,8 +21,6 @@ from taskflow.ledger.tables import runs, starts, tags
 from taskflow.ledger.workflow_tables import signals, steps
 from taskflow.monitoring import sealed_data
 from taskflow.operations import control
-from taskflow.worker.gates import Gates
-from taskflow.worker.scope import Scope
 from tests.support.ledger import all_runs, change, claim, end, one_attempt, run
 from tests.support.site import configure
 
@@ -48,12 +47,12 @@ def bare_hash(key):
 def admitted():
     """By a worker that has just started."""
     messages = []
-    gates = Gates(Scope(4, ()), messages.extend)
+    gates = Admitter(true(), {})
     for _ in range(3):
         for state in gates._jobs.values():
             state.look_at = state.admit_at = 0
         gates.look()
-        gates.admit()
+        gates.admit(messages.extend)
     return sorted(each.run_id for each in messages)
 
 

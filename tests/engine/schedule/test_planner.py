@@ -1,7 +1,7 @@
 import pytest
 
 from taskflow import clock, job
-from taskflow.admission.limits import admit
+from taskflow.admission.gates import admit
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading, transaction
 from taskflow.jobs.definition import known_jobs

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from taskflow import clock, job
-from taskflow.admission.limits import admit
+from taskflow.admission.gates import admit
 from taskflow.base.errors import Refused
 from taskflow.database import transaction
 from taskflow.schedule import operations, schedule

@@ -1,20 +1,21 @@
-"""The part of the sweep that admits runs at their gates. A job with a long line slows no other."""
+"""A worker's Admit stage: which gates to try, and when. A job with a long line slows no other."""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from sqlalchemy import ColumnElement
+
 from taskflow.admission.bare_keys import convert_counted, convert_waiting
-from taskflow.admission.limits import BATCH, BareKeys, admit, jobs_at_gates, open_gates, rate_is_used_up
+from taskflow.admission.gates import BATCH, BareKeys, admit, is_used_up, jobs_at_gates, open_gates
 from taskflow.admission.reconcile import gate_older_runs, hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.messages.redis_queues import Message
-from taskflow.worker.scope import Scope
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.
 RETRY_SECONDS = 0.01
@@ -37,13 +38,13 @@ class _OfJob:
     converted: bool = False
 
 
-class Gates:
-    def __init__(self, scope: Scope, on_admitted: Callable[[list[Message]], None]) -> None:
-        self._scope = scope
-        self._on_admitted = on_admitted
+class Admitter:
+    def __init__(self, served: ColumnElement[bool], weights: Mapping[str, int]) -> None:
+        """Of the worker's queues."""
+        self._served, self._weights = served, weights
         self._freed: set[tuple[str, str]] = set()
         self._jobs: dict[str, _OfJob] = defaultdict(_OfJob)
-        self._mend_at = 0.0
+        self._reconcile_at = 0.0
 
     def note(self, job: str, gate: str) -> None:
         """From any thread: a run has given up its place."""
@@ -56,15 +57,15 @@ class Gates:
         """Find the gates at which runs wait although there is room."""
         with reading() as db:
             for job in jobs_at_gates(db):
-                if rate_is_used_up(db, job):
+                if is_used_up(db, job):
                     continue
                 state = self._jobs[job.name]
                 if (began := time.monotonic()) >= state.look_at:
-                    state.open = open_gates(db, job, self._scope.served)
+                    state.open = open_gates(db, job, self._served)
                     state.look_at = _rested(began, 20)
                 state.gates.update(state.open)
 
-    def admit(self) -> None:
+    def admit(self, offer: Callable[[list[Message]], None]) -> None:
         while self._freed:
             job, gate = self._freed.pop()
             self._jobs[job].gates.add(gate)
@@ -72,7 +73,7 @@ class Gates:
         for name, state in self._jobs.items():
             if state.gates and time.monotonic() >= state.admit_at:
                 try:
-                    self._admit(name, state)
+                    offer(self._admit(name, state))
                 except Exception as error:
                     if affects_every_row(error):
                         raise
@@ -80,35 +81,35 @@ class Gates:
         if failure:
             raise failure
 
-    def mend(self) -> None:
-        if time.monotonic() >= self._mend_at:
-            self._mend_at = time.monotonic() + settings().lease_seconds / 3
+    def reconcile(self) -> None:
+        if time.monotonic() >= self._reconcile_at:
+            self._reconcile_at = time.monotonic() + settings().lease_seconds / 3
             hold_stranded()
             if gate_older_runs():
-                self._mend_at = 0.0
+                self._reconcile_at = 0.0
 
-    def _admit(self, name: str, state: _OfJob) -> None:
+    def _admit(self, name: str, state: _OfJob) -> list[Message]:
         gates, state.gates, began = state.gates, set(), time.monotonic()
         job = known_jobs()[name]
         state.converted = state.converted or convert_counted(job)
         if not state.converted:
-            return  # the next look finds these gates again
+            return []  # the next look finds these gates again
         try:
             with transaction() as db:
-                admitted = admit(db, job, gates, self._scope.served, self._scope.weights)
+                admitted = admit(db, job, gates, self._served, self._weights)
         except BareKeys:
             convert_waiting(job)
             state.converted, state.look_at = False, 0
-            return
+            return []
         if admitted is None:
             state.retries += 1
             state.admit_at = began + RETRY_SECONDS
             state.gates = gates if state.retries % RETRIES else set()
-            return
+            return []
         state.retries, state.admit_at = 0, 0 if admitted else _rested(began, 5)
-        self._on_admitted(admitted)
         if len(admitted) >= BATCH:
             state.look_at = 0  # other gates may be waiting behind these
+        return admitted
 
 
 def _rested(began: float, times: int) -> float:

@@ -1,0 +1,31 @@
+"""The transitions of a run at its gate. `admission/` decides them."""
+
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import ColumnElement, bindparam, select, update
+from sqlalchemy.orm import Session
+
+from taskflow.database.schema import among, db_now
+from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.tables import QUEUED, runs, state_guard
+
+# It joins the queue at the back, or a pile at one gate would stay ahead of everyone else.
+_LET_IN = (
+    update(runs)
+    .where(among(runs.c.id, "ids"), state_guard(QUEUED))
+    .values(awaits_limit=False, run_at=db_now())
+    .returning(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority)
+)
+
+
+def let_in(db: Session, ids: Sequence[int]) -> list[Message]:
+    return list(map(Message._make, db.connection().execute(_LET_IN, {"ids": ids}).all() if ids else []))
+
+
+def change_gates(db: Session, changes: Mapping[int, Mapping[str, object]], *only: ColumnElement[bool]) -> set[int]:
+    """Give runs other keys, or another `awaits_limit`. Returns those that matched, and that no one had locked."""
+    these = select(runs.c.id).where(among(runs.c.id, "ids", list(changes)), *only)
+    if unlocked := db.scalars(these.with_for_update(skip_locked=True)).all():
+        rows = [{"run": run_id, **changes[run_id]} for run_id in unlocked]
+        db.connection().execute(update(runs).where(runs.c.id == bindparam("run")), rows)
+    return set(unlocked)
