@@ -247,8 +247,7 @@ def admin_page(page):
 
 
 @pytest.fixture
-def parts(monkeypatch):
-    monkeypatch.setattr("taskflow.worker.unstored.ROUND_SECONDS", 600)  # so that no step depends on the time
+def parts():
     return Parts
 
 

@@ -85,7 +85,10 @@ _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
 _RUNS = select(
-    *(runs.c[name] for name in (*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect")),
+    *(
+        runs.c[name]
+        for name in (*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched")
+    ),
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
     IS_STOPPING.label("stopping"),
@@ -119,6 +122,8 @@ def read_runs(db: Session, *conditions: ColumnElement[bool], limit: int) -> list
         reason = masked(_reason(row), secrets) if _may_quote(row) else _reason(row)
         if waits and row.state == QUEUED:
             reason = waits.explain(row, reason)
+        if row.prefetched:
+            reason = "Its worker has prefetched it, and has yet to say whether it has started."
         if row.abandoned:
             reason = f"Its worker {row.worker} was lost. It waits for another worker to end that attempt."
         key, its_tags = row.unique_key and masked(row.unique_key, secrets), tagged[row.id]
@@ -159,9 +164,8 @@ def attempts_of(db: Session, run: Run, *, limit: int | None = None, before: int 
     ]
     if run.state in (RUNNING, DONE) and run.worker and run.started_at and (before is None or run.attempt < before):
         output = shown(_opened(db.scalar(select(runs.c.output).where(runs.c.id == run.id))))
-        past.append(
-            PastAttempt(run.attempt, run.worker, run.state, None, None, output, run.started_at, run.finished_at)
-        )
+        number = run.attempt or 1  # a prefetched one may have started
+        past.append(PastAttempt(number, run.worker, run.state, None, None, output, run.started_at, run.finished_at))
     return past[-limit:] if limit else past
 
 
@@ -192,7 +196,7 @@ class _Waits:
     """Works out what a queued run waits for. It is not stored, so it cannot go stale."""
 
     def __init__(self, db: Session) -> None:
-        self._switches = all_pauses(db)
+        self._pauses = all_pauses(db)
         self._workers = live_processes(db, WORKER)
         self._threads = Threads(db)
 
@@ -206,9 +210,9 @@ class _Waits:
             return "Has expired, and will be skipped."
         if run.delayed:
             return f"Waits until {iso(run.run_at)}."
-        if queue_pause(run.queue) in self._switches:
+        if queue_pause(run.queue) in self._pauses:
             return f"Waits because the queue {run.queue} is paused."
-        if MAINTENANCE in self._switches and not run.in_maintenance:
+        if MAINTENANCE in self._pauses and not run.in_maintenance:
             return "Waits for the end of maintenance mode."
         if not serving:
             return f"Waits because no worker serves the queue {run.queue}."

@@ -13,6 +13,7 @@ from taskflow.database.pools import Pool
 from taskflow.database.postgresql import connection_name
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
+from taskflow.ledger import claiming
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.worker.keeper.connection import Connection
@@ -101,16 +102,14 @@ def test_adopting_app_dispatches_in_its_own_transactions(theirs):
     assert [each.state for each in all_runs()] == ["done"] * OFTEN
 
 
-def test_lone_dispatches_steps_and_claims_ahead_work_and_leave_nothing_behind(theirs, parts, monkeypatch):
-    for limit in ("SHORT_SECONDS", "AHEAD_SECONDS", "HOLD_SECONDS"):
-        monkeypatch.setattr(f"taskflow.worker.ahead.{limit}", 1000)
-    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 1000)
+def test_lone_dispatches_steps_and_prefetches_work_and_leave_nothing_behind(theirs, parts, monkeypatch):
+    monkeypatch.setattr(claiming, "IDLE_SECONDS", 1000)
     flow = job("flow")(lambda: current_run().step("100%s", len, "é"))
-    worker, most_held = parts(threads=1, ahead=3), 0
+    worker, most_held = parts(threads=1, prefetch=3), 0
     for _ in range(OFTEN):
         flow.dispatch()
     while messages := worker.take():
-        most_held = max(most_held, len(worker.ahead))
+        most_held = max(most_held, len(worker.prefetch))
         while messages:
             worker.execute(*messages.values())
             messages = worker.handed_over()

@@ -51,7 +51,7 @@ def test_worker_whose_log_is_wedged_obeys_sigterm(site):
 
 def test_worker_whose_gil_is_held_obeys_sigterm_and_hands_the_run_back(site):
     worker = site.worker("--worker-shutdown-timeout", 100)
-    run_id = jobs.gil.dispatch(600)
+    run_id = jobs.gil.using(tries=2).dispatch(600)
     wait_for(lambda: notes("gil"))
     worker.terminate()
     assert worker.wait(60) == 0
@@ -86,8 +86,8 @@ def test_one_call_that_holds_the_gil_for_three_leases_loses_none(either_site, by
 @pytest.mark.parametrize("end", ["timeout", "cancel"])
 def test_job_that_never_lets_go_of_the_gil_is_ended_and_its_neighbour_pays_nothing(either_site, taskflow, end):
     either_site.worker()
-    neighbour = dispatch_with(jobs.held, tries=1)
-    wait_for(lambda: notes("held"))
+    neighbour, once = jobs.held.dispatch(), dispatch_with(jobs.logging_loop, {"name": "once"}, tries=1)
+    wait_for(lambda: notes("held") and notes("once"))
     hog = dispatch_with(jobs.gil, {"seconds": 600}, timeout=2 if end == "timeout" else 3600)
     [pid] = wait_for(lambda: notes("gil"))
     if end == "cancel":
@@ -96,6 +96,7 @@ def test_job_that_never_lets_go_of_the_gil_is_ended_and_its_neighbour_pays_nothi
     wait_for(lambda: is_gone(int(pid)))
     release("held")
     assert (reaches(neighbour).state, run(neighbour).failures) == ("done", 0)
+    assert (reaches(once).state, run(once).attempt) == ("failed", 1), "one try is at most one start"
     assert reaches(hog).reason.startswith("The attempt timed out after 2 s" if end == "timeout" else "Cancelled")
 
 

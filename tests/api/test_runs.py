@@ -11,7 +11,6 @@ from shared.users.tokens import RUNS, create_token
 from taskflow import current_run, job
 from taskflow.database import reading, transaction
 from taskflow.jobs.definition import public_jobs
-from taskflow.ledger.tables import Cause
 from taskflow.operations.control import cancel, forget
 from taskflow.schedule.built_in.housekeeping import prune
 from tests.support.ledger import all_runs, claim, end, work_off
@@ -103,7 +102,7 @@ def test_run_is_not_done_for_a_poller_until_its_function_has_returned(database, 
     assert (seen[0]["state"], seen[0]["cause"], "result" in seen[0]) == ("running", "returning", False)
     assert api.get(f"{URL}/{run_id}").json["result"] == 7
 
-    end(claim(lost := work.dispatch()), cause=Cause.RETURNING)
+    end(claim(lost := work.dispatch()), awaits_result=True)
     found = api.get(f"{URL}/{lost}").json
     assert (found["state"], found["cause"], "result" in found) == ("done", "no result", False)
 

@@ -1,63 +1,72 @@
-"""A worker's parts with no threads, so that a test takes each step itself."""
+"""A worker's pipeline with no threads, so that a test takes each step itself. Its clock moves only when told to."""
 
+import math
 from types import SimpleNamespace
 
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.leases import WORKER, Lease
-from taskflow.worker.ahead import Ahead
-from taskflow.worker.consumer import LedgerConsumer
-from taskflow.worker.feed import QueueFeed
-from taskflow.worker.keeper.shelf import Shelf
+from taskflow.worker.claimer import QueueClaimer
+from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.monitor import Monitor
+from taskflow.worker.pipeline import Pipeline
+from taskflow.worker.prefetch import Prefetch
+from taskflow.worker.quarantine import SuspectClaimer
 from taskflow.worker.redis_link import RedisLink
+from taskflow.worker.runner import ThreadRunner
 from taskflow.worker.scope import Scope
-from taskflow.worker.suspects import SuspectFeed
 from taskflow.worker.sweeper import Sweeper
-from taskflow.worker.unstored import Unstored
 
 
 class Parts:
-    def __init__(self, threads=4, queues=(), *, quarantine=False, ahead=0):
-        scope, self.redis = Scope(threads, queues), RedisLink()
+    def __init__(self, threads=4, queues=(), *, quarantine=False, prefetch=0):
+        self.now, self.may_claim, self.asked_for_quarantine = 1000.0, True, False
+        #: Called between a round's claims and its commit.
+        self.before_commit = lambda: None
+        scope, self.redis = Scope(threads, queues), RedisLink(self.clock)
         details = {"threads": threads, "queues": None, "jobs": sorted(known_jobs()), "kept_from": scope.kept_from}
         self.lease = Lease(WORKER, details)
         self.lease.renew()
-        self.told, self.asked_for_quarantine = [], False
+        self.told, self.delivered = [], []
         self.monitor = Monitor(self.lease, SimpleNamespace(tell=lambda **news: self.told.append(news)), may_kill=True)
-        self.shelf = Shelf()
-        self.ahead, self.delivered, self.may_claim = Ahead(self.shelf, ahead), [], True
-        queue_feed = QueueFeed(self.lease.id, scope, self.redis, self.ahead)
-        self.sweeper = Sweeper(
-            scope,
-            self.redis,
-            on_work=queue_feed.turns.notice,
-            on_suspects=lambda: setattr(self, "asked_for_quarantine", True),
-        )
-        self.unstored = Unstored(self.sweeper.follow_up)
-        feed = SuspectFeed(self.lease.id, scope) if quarantine else queue_feed
-        self.consumer = LedgerConsumer(
-            self.monitor,
-            feed,
-            self.ahead,
-            self.unstored,
-            threads=threads,
-            may_claim=lambda: self.may_claim,
-            deliver=self.delivered.append,
-        )
+        self.unstarted = Unstarted(self.clock)
+        self.prefetch = Prefetch(self.unstarted, most=prefetch, short_seconds=math.inf, clock=self.clock)
+        self.sweeper = Sweeper(scope, self.redis, lambda: setattr(self, "asked_for_quarantine", True))
+        self.runner = ThreadRunner(self.delivered.append)
+        me = self.lease.id
+        self.claimer = SuspectClaimer(me, scope) if quarantine else QueueClaimer(me, scope, self.redis, self.prefetch)
+        claimer = SimpleNamespace(notice=self.claimer.notice, has_more=self.claimer.has_more, choose=self._choose)
+        stages = (self.sweeper, claimer, self.prefetch, self.runner, self.monitor)
+        self.pipeline = Pipeline(scope, *stages, may_claim=lambda: self.may_claim, clock=self.clock)
+
+    def clock(self):
+        return self.now
+
+    def stand_still(self, seconds=2000):
+        """As when a job has the GIL."""
+        self.now += seconds
 
     def sweep(self):
         self.sweeper._due_at = self.sweeper._rested_at = self.sweeper._refill_at = 0
-        for of_job in self.sweeper._gates._jobs.values():
+        self.pipeline.waker._gatherers_at = 0
+        for of_job in self.pipeline.admitter._jobs.values():
             of_job.look_at = of_job.admit_at = 0
-        with self.sweeper.loop.pool.in_use():
-            self.sweeper.round()
+        with self.pipeline.admitting.pool.in_use():
+            self.pipeline.admit()
+
+    def round(self):
+        self.pipeline.claiming.perform(self.pipeline.claim)
 
     def take(self):
-        """A sweep and one round of the consumer. Returns the messages that Dramatiq would get, by run id."""
+        """A sweep and one round of claims. Returns the messages that Dramatiq would get, by run id."""
         self.sweep()
-        self.consumer.loop.wake()
-        next(self.consumer)
+        self.round()
         return self.handed_over()
+
+    def store(self):
+        """A round that claims nothing."""
+        self.may_claim = False
+        self.round()
+        self.may_claim = True
 
     def handed_over(self):
         messages, self.delivered[:] = self.delivered.copy(), []
@@ -69,11 +78,19 @@ class Parts:
             try:
                 known_jobs()[message.actor_name](*message.args)
             except Exception:
-                self.consumer.nack(message)
+                self.runner.nack(message)
             else:
-                self.consumer.ack(message)
+                self.runner.ack(message)
 
     def settle(self):
         """Enough rounds to store what can be stored."""
         self.take()
         self.take()
+
+    def _choose(self, busy):
+        def claim(db, alone):
+            claimed = claiming(db, alone)
+            self.before_commit()
+            return claimed
+
+        return (claiming := self.claimer.choose(busy)) and claim

@@ -27,7 +27,6 @@ from taskflow.database.transactions import NOT_THE_CHILDS
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow import Workflow
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
-from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import end_attempt
 
 #: How long an interrupted job may take to clean up before its process exits without it.
@@ -37,16 +36,21 @@ _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 class Attempt(Workflow):
     def __init__(
-        self, claim: Claim, on_end: Callable[["Attempt"], None], *, by_hand: bool = False, is_fresh: bool = False
+        self,
+        claim: Claim,
+        on_end: Callable[["Attempt"], None],
+        *,
+        by_hand: bool = False,
+        may_start: Callable[[], bool] | None = None,
     ) -> None:
-        """`is_fresh` says that the claim is too recent for the run to have been given to another worker since."""
+        """`may_start` is asked in the job's thread, at the last moment. It vouches that the claim is recent."""
         self.claim = claim
         #: Whether a person started this as a command, and is watching its output.
         self.by_hand = by_hand
         self.output = Output(echo=by_hand)
         self.began = time.monotonic()
         #: When it was last known to own its run.
-        self.owned_at = self.began if is_fresh else -math.inf
+        self.owned_at = self.began if may_start else -math.inf
         #: Set once, by whichever comes first: the job's end, its timeout, a cancel or a shutdown.
         self.outcome: Outcome | None = None
         #: The run's state, once `completing()` has committed it, and the report that went with it.
@@ -62,6 +66,8 @@ class Attempt(Workflow):
         #: What the job fails with, whatever it goes on to catch, return or raise.
         self.fault: Permanent | None = None
         self._on_end = on_end
+        self._may_start = may_start
+        self._has_started = False
         self._progress: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
         self._thread: int | None = None
@@ -115,7 +121,7 @@ class Attempt(Workflow):
                         "Give it that session, as in completing(session), or commit that one first."
                     )
                 with unflushed(db):
-                    self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
+                    self.end_in(db, Outcome(Ending.DONE, awaits_result=self.may_return))
         finally:
             self.committing = self.stored is not None
 
@@ -162,10 +168,12 @@ class Attempt(Workflow):
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
         try:
             try:
+                if self._may_start and not self._may_start():
+                    self.end(Outcome(Ending.HANDED_BACK, "It did not start, since its claim could not be confirmed."))
                 with self._lock:
                     if self.outcome:
                         raise Interrupted
-                    self._thread = threading.get_ident()
+                    self._thread, self._has_started = threading.get_ident(), True
                 body()
             except BaseException as error:
                 if self.fault:
@@ -181,11 +189,12 @@ class Attempt(Workflow):
             while_waiting.reset(waiting)
             _current.reset(token)
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, outcome: Outcome, *, if_unstarted: Outcome | None = None) -> None:
         """Settle the outcome, unless it is settled, and interrupt the job if it is still running."""
         with self._lock:
             if self.outcome:
                 return
+            outcome = outcome if self._has_started else if_unstarted or outcome
             self.interrupted = self._thread is not None
             report = self.report()
             reported = outcome if report == outcome.report else replace(outcome, report=report)

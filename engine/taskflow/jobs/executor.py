@@ -17,7 +17,7 @@ from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.jobs.tracing import trace_attempt
 from taskflow.jobs.values.codec import Unstorable
-from taskflow.ledger.claims import Ending, Outcome, Report
+from taskflow.ledger.claims import Ending, Outcome, Report, cut_short
 from taskflow.ledger.tables import Cause
 
 MAX_TRACEBACK = 32_000
@@ -97,7 +97,7 @@ def _outcome_of(error: BaseException, attempt: Attempt) -> Outcome:
         case Suspended(args=[Outcome() as outcome]):
             return outcome
         case Interrupted():
-            return Outcome(Ending.HANDED_BACK, "The attempt was interrupted.")
+            return cut_short(attempt.claim, "The attempt was interrupted.")
         case SystemExit(code=0 | None):
             return _DONE
     report = traceback.TracebackException.from_exception(error)

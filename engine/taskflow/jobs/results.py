@@ -14,13 +14,16 @@ from taskflow.ledger.leases import ALIVE
 from taskflow.ledger.tables import DONE, LIVE, Cause, leases, runs
 
 _RETURNING = (
-    (runs.c.cause == Cause.RETURNING)
+    runs.c.awaits_result
     & (runs.c.finished_at > db_now(-runs.c.timeout))
     & exists().where(leases.c.id == runs.c.worker, ALIVE)
 )
 #: Rows for `result_in`, which may be asked unless they are `pending`.
 ENDINGS = select(
-    *(runs.c[name] for name in ("id", "job", "state", "reason", "error", "cause", "result", "finished_at")),
+    *(
+        runs.c[name]
+        for name in ("id", "job", "state", "reason", "error", "cause", "result", "awaits_result", "finished_at")
+    ),
     (LIVE | _RETURNING).label("pending"),
 )
 
@@ -37,7 +40,7 @@ def result_in(row: Row[*tuple[Any, ...]], *, typed: bool = True) -> Any:
 
 
 def failure_in(row: Row[*tuple[Any, ...]]) -> RunFailed | None:
-    if row.cause == Cause.RETURNING:
+    if row.awaits_result:
         return RunFailed(row.id, "It completed, but lost its worker before it returned.", None, Cause.NO_RESULT, DONE)
     if row.state != DONE or row.cause:
         return RunFailed(row.id, row.reason, row.error and unseal(row.error), row.cause, row.state)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from taskflow.hosting.keys import seal
 from taskflow.ledger.requests import Hook
-from taskflow.ledger.tables import Cause, runs
+from taskflow.ledger.tables import ATTEMPT, Cause, runs
 
 
 class Claim(NamedTuple):
-    """One attempt at a run. Every later write names `attempt`, and so fails once another has begun."""
+    """One attempt at a run. Every later write names `token`, and so fails once the run has been claimed again."""
 
     run_id: int
     attempt: int
+    token: int
     job: str
     queue: str
     arguments: str
@@ -48,7 +49,7 @@ class Claim(NamedTuple):
         return self.failures + 1 >= self.tries
 
 
-CLAIM_COLUMNS = (runs.c.id, *(runs.c[name] for name in Claim._fields[1:]))
+CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(runs.c[name] for name in Claim._fields[2:]))
 
 
 class Ending(StrEnum):
@@ -106,6 +107,8 @@ class Outcome:
     traceback: str | None = None
     cause: Cause | None = None
     result: str | None = None
+    #: Whether a result may follow, since `completing()` has ended the attempt.
+    awaits_result: bool = False
     delay: float = 0
     wait: Wait = Wait()
     #: None keeps what the attempt last saved.
@@ -116,3 +119,10 @@ class Outcome:
     failed_step: dict[str, Any] | None = None
     #: Whether the run must start apart from others next time, although it has lost no try.
     suspect: bool = False
+
+
+def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
+    """For an attempt that may have started, and is ended through no fault of its own. That costs no try."""
+    if claim.tries == 1:
+        return Outcome(Ending.LOST, f"{reason} A run with one try never starts twice.", cause=Cause.LOST)
+    return Outcome(Ending.HANDED_BACK, reason, suspect=suspect)

@@ -6,8 +6,9 @@ from sqlalchemy import delete, exists, select
 from sqlalchemy.orm import Session
 
 from taskflow.base.options import queue_name
-from taskflow.database import upsert
+from taskflow.database import after_commit, upsert
 from taskflow.database.schema import db_now
+from taskflow.ledger.start_window import outwait_pause
 from taskflow.ledger.tables import pauses, runs
 
 MAINTENANCE = "maintenance"
@@ -25,7 +26,9 @@ def queue_pause(queue: str) -> str:
 
 
 def set_pause(db: Session, name: str) -> bool:
-    """False means that it was paused already."""
+    """False means that it was paused already. Once the commit has returned, no run that it covers starts."""
+    if name == MAINTENANCE or name.startswith(_QUEUE_PAUSE):
+        after_commit(db, outwait_pause)
     statement = upsert(pauses).values(name=name, since=db_now()).on_conflict_do_nothing()
     return db.scalar(statement.returning(pauses.c.name)) is not None
 

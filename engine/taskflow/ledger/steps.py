@@ -1,4 +1,4 @@
-"""Recording a workflow's steps. Every write is fenced by the attempt."""
+"""Recording a workflow's steps. Every write is fenced by the claim's token."""
 
 import json
 from collections.abc import Sequence
@@ -25,13 +25,13 @@ _COLUMNS = (*steps.c, func.coalesce(steps.c.until <= db_now(), False).label("ove
 _OF_A_CALL = ("name", "kind", "origin", "secrets", "position", "after", "value", "error")
 #: All that the pass which has made a call goes on to read of its row.
 _OF_ITS_END = steps.c["run_id", "name", "position", "timers", "value", "error", "raised", "cancelled", "finished_at"]
-_CALL = {"run": runs.c.id.type, "by": runs.c.attempt.type, "began": Float()} | {
+_CALL = {"run": runs.c.id.type, "by": runs.c.token.type, "began": Float()} | {
     name: steps.c[name].type for name in _OF_A_CALL
 }
 
 
 def _owned(run: ColumnElement[int], by: ColumnElement[int]) -> ColumnElement[bool]:
-    return (runs.c.id == run) & (runs.c.attempt == by) & state_guard(RUNNING)
+    return (runs.c.id == run) & (runs.c.token == by) & state_guard(RUNNING)
 
 
 _OWNED = select(runs.c.id).where(_owned(bindparam("run", 0), bindparam("by", 0)))
@@ -56,7 +56,7 @@ def record_step(db: Session, claim: Claim, new: dict[str, Any], **changed: Any) 
 
 def record_call(db: Session | None, claim: Claim, took: float, **columns: Any) -> Recorded:
     """Record a function's end, with no `db` outside any transaction. It leaves the run's tries as they are."""
-    call = dict.fromkeys(_OF_A_CALL) | columns | {"run": claim.run_id, "by": claim.attempt, "began": -took}
+    call = dict.fromkeys(_OF_A_CALL) | columns | {"run": claim.run_id, "by": claim.token, "began": -took}
     if not db and on_postgresql() and (shared := _group_commit.write(call)):
         return shared
     statement = _recording(on_postgresql(), for_one, skip_locked=False)
@@ -102,7 +102,7 @@ def change_steps(db: Session, claim: Claim, names: Sequence[str], **values: Any)
 
 
 def confirm_owner(claim: Claim) -> None:
-    if not execute_alone(_OWNED, {"run": claim.run_id, "by": claim.attempt}):
+    if not execute_alone(_OWNED, {"run": claim.run_id, "by": claim.token}):
         raise Interrupted
 
 

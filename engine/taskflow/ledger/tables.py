@@ -17,6 +17,7 @@ from sqlalchemy import (
     SmallInteger,
     Table,
     Text,
+    cast,
     false,
     literal_column,
     select,
@@ -44,12 +45,8 @@ class Cause(StrEnum):
     UNDO = "undo"
     #: It is done, but its result was not kept.
     NO_RESULT = "no result"
-    #: It is done, through `completing()`, and its function has yet to return.
-    RETURNING = "returning"
     #: Its job skipped it, and a backfill has since given its slot to another run.
     BACKFILLED = "backfilled"
-    #: It was claimed ahead of a free thread, and its start has yet to be recorded.
-    AHEAD = "ahead"
 
 
 #: A workflow that is suspended with one of these waits for a deploy, a key or an operator.
@@ -102,7 +99,10 @@ runs = Table(
     _flag("may_overlap"),  # no longer blocks the other runs of its entry
     _flag("suspect"),  # has lost a worker, and may be what killed it
     Column("gathering", Id),  # while suspended, the step whose parts it waits for. With none, it wakes at `run_at`
+    Column("token", Integer, nullable=False, server_default="0"),  # the fence: each claim raises it
     Column("attempt", Integer, nullable=False, server_default="0"),
+    _flag("prefetched"),  # claimed ahead of a free thread. `attempt` counts it once it is known to have started
+    _flag("awaits_result"),  # done through `completing()`, and its function has yet to return
     Column("failures", Integer, nullable=False, server_default="0"),
     Column("worker", Text),
     Column("reason", Text),  # for people
@@ -121,6 +121,7 @@ runs = Table(
     CheckConstraint("state <> 'running' OR worker IS NOT NULL", name="worker"),
     CheckConstraint("state IN ('queued', 'running', 'done') OR reason IS NOT NULL", name="reason"),
     CheckConstraint("NOT awaits_limit OR gate IS NOT NULL", name="awaits_limit"),
+    CheckConstraint("NOT prefetched OR state = 'running'", name="prefetched"),
     sqlite_autoincrement=True,
 )
 
@@ -145,6 +146,8 @@ def _literal(state: str) -> ColumnElement[Any]:
 
 
 LIVE = runs.c.finished_at.is_(None)
+#: The number of its latest attempt that may have started.
+ATTEMPT = (runs.c.attempt + cast(runs.c.prefetched, Integer)).label("attempt")
 #: At most one such run exists for each (schedule, slot).
 TAKES_SLOT = runs.c.slot.is_not(None) & (runs.c.state != _literal(SKIPPED))
 #: The other runs of entries: skipped slots, and triggered runs.
@@ -239,7 +242,7 @@ stopping = Table(
     "taskflow_stopping",
     metadata,
     Column("run_id", Id, ForeignKey(runs.c.id, ondelete="CASCADE"), primary_key=True),
-    Column("attempt", Integer, primary_key=True),
+    Column("token", Integer, primary_key=True),
     Column("worker", Text, ForeignKey(leases.c.id, ondelete="CASCADE"), nullable=False),
     Column("since", Instant, nullable=False),
 )

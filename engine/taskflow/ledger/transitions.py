@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Float, Text, case, cast, delete, exists, insert, literal, null, select, update
+from sqlalchemy import ColumnElement, Float, Text, case, cast, delete, exists, false, insert, literal, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import upsert
@@ -17,6 +17,7 @@ from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, Report, Timing
 from taskflow.ledger.requests import HOOK_FIELDS, Request, record
 from taskflow.ledger.tables import (
+    ATTEMPT,
     CANCELLED,
     DONE,
     FAILED,
@@ -39,6 +40,8 @@ MAX_REASON = 1000
 #: A backoff is longer by up to this share, so that runs which failed together do not all come back together.
 JITTER = 0.15
 EXPIRY_BATCH = 200
+#: From then on, a prefetched run shows its attempt.
+STARTED: dict[str, Any] = {"attempt": ATTEMPT.element, "prefetched": false()}
 # Not the shared generator, which a job may seed.
 _dice = random.SystemRandom()
 
@@ -53,6 +56,7 @@ def end_attempt(
     state, end = _state_after(claim, outcome.ending), _true_end(timing.end) if timing else db_now()
     values: dict[str, Any] = {
         "state": state,
+        **STARTED,
         "trace": claim.trace,
         "failures": claim.failures + (outcome.ending in (Ending.FAILED, Ending.PERMANENT, Ending.LOST)),
         **_told(outcome),
@@ -80,12 +84,12 @@ def end_attempt(
 
 
 def finish_all(db: Session, results: Sequence[tuple[Claim, Timing, str | None]]) -> set[tuple[int, int]]:
-    """Mark runs done that have only a result to store, in one statement. Returns each id and attempt that was."""
+    """Mark runs done that have only a result to store, in one statement. Returns each id and token that was."""
     given = {
         "ids": [claim.run_id for claim, _, _ in results],
-        "starts": json.dumps({_fence_name(claim): round(timing.start, 6) for claim, timing, _ in results}),
-        "ends": json.dumps({_fence_name(claim): round(timing.end, 6) for claim, timing, _ in results}),
-        "results": json.dumps({_fence_name(claim): seal(result) for claim, _, result in results if result}),
+        "starts": json.dumps({fence_name(claim): round(timing.start, 6) for claim, timing, _ in results}),
+        "ends": json.dumps({fence_name(claim): round(timing.end, 6) for claim, timing, _ in results}),
+        "results": json.dumps({fence_name(claim): seal(result) for claim, _, result in results if result}),
     }
     return set(map(tuple, db.connection().execute(_FINISH_ALL, given).all()))
 
@@ -109,9 +113,9 @@ def expire(db: Session, *only: ColumnElement[bool]) -> int:
     return len(claims)
 
 
-def mark_stopped(db: Session, run_id: int, attempt: int) -> None:
+def mark_stopped(db: Session, run_id: int, token: int) -> None:
     """The attempt's thread has stopped, so whatever waited for that may start."""
-    db.execute(delete(stopping).where(stopping.c.run_id == run_id, stopping.c.attempt == attempt))
+    db.execute(delete(stopping).where(stopping.c.run_id == run_id, stopping.c.token == token))
 
 
 def mark_under_way(db: Session, claim: Claim) -> None:
@@ -124,19 +128,13 @@ def lock_run(db: Session, run_id: int) -> None:
     db.execute(select(runs.c.id).where(runs.c.id == run_id).with_for_update())
 
 
-def is_held_since(db: Session, claim: Claim, worker: str, since: datetime) -> bool:
-    """Lock the run. An attempt's number is given out again after `unclaim`, so only its own process can go by that."""
-    holder = db.execute(select(runs.c.worker, runs.c.started_at).where(fence(claim)).with_for_update()).first()
-    return holder == (worker, since)
-
-
 def save_report(db: Session, claim: Claim, report: Report, *, interim: bool = False) -> None:
     """A job may go on printing after it has committed its finish, or until a cancel reaches it.
 
     An interim report neither waits for a locked row, nor overwrites the final one.
     """
     states = [RUNNING] if interim else [DONE, CANCELLED]
-    mine = select(runs.c.id).where(runs.c.id == claim.run_id, runs.c.attempt == claim.attempt)
+    mine = select(runs.c.id).where(runs.c.id == claim.run_id, runs.c.token == claim.token)
     row = mine.where(runs.c.state.in_(states)).with_for_update(skip_locked=interim)
     db.execute(update(runs).where(runs.c.id == row.correlate(None).scalar_subquery()).values(report.columns()))
 
@@ -146,7 +144,7 @@ def save_result(db: Session, claim: Claim, outcome: Outcome) -> None:
     if outcome.ending is not Ending.DONE:
         why = ": ".join(filter(None, (outcome.reason, outcome.error)))
         outcome = Outcome(Ending.DONE, "It completed, but returned no result", why, cause=Cause.NO_RESULT)
-    db.execute(update(runs).where(runs.c.id == claim.run_id, runs.c.cause == Cause.RETURNING).values(_told(outcome)))
+    db.execute(update(runs).where(runs.c.id == claim.run_id, runs.c.awaits_result).values(_told(outcome)))
 
 
 def record_hooks(db: Session, claim: Claim, state: str) -> None:
@@ -164,16 +162,16 @@ def backoff_after(failures: int, waits: Sequence[float]) -> float:
 
 def fence(claim: Claim) -> ColumnElement[bool]:
     """True of the run for as long as this attempt owns it."""
-    return (runs.c.id == claim.run_id) & (runs.c.attempt == claim.attempt) & state_guard(RUNNING)
+    return (runs.c.id == claim.run_id) & (runs.c.token == claim.token) & state_guard(RUNNING)
 
 
-def _fence_name(claim: Claim) -> str:
-    return f"{claim.run_id}/{claim.attempt}"
+def fence_name(claim: Claim) -> str:
+    return f"{claim.run_id}/{claim.token}"
 
 
 def _true_start(offset: float | ColumnElement[Any]) -> ColumnElement[Any]:
-    """A run that was claimed ahead bears the time of its claim until now."""
-    return case((runs.c.cause == Cause.AHEAD, db_now(offset)), else_=runs.c.started_at)
+    """A prefetched run bears the time of its claim until now."""
+    return case((runs.c.prefetched, db_now(offset)), else_=runs.c.started_at)
 
 
 def _true_end(offset: float | ColumnElement[Any]) -> ColumnElement[Any]:
@@ -181,14 +179,14 @@ def _true_end(offset: float | ColumnElement[Any]) -> ColumnElement[Any]:
     return later(runs.c.started_at, db_now(offset))
 
 
-_FENCE_NAME = cast(runs.c.id, Text) + "/" + cast(runs.c.attempt, Text)
-_START, _END = (cast(look_up(_FENCE_NAME, each), Float) for each in ("starts", "ends"))
+FENCE_NAME = cast(runs.c.id, Text) + "/" + cast(runs.c.token, Text)
+_START, _END = (cast(look_up(FENCE_NAME, each), Float) for each in ("starts", "ends"))
 _FINISH_ALL = (
     update(runs)
     .where(among(runs.c.id, "ids"), state_guard(RUNNING), _START.is_not(None))
-    .values(state=DONE, cause=null(), result=look_up(_FENCE_NAME, "results"))
+    .values(state=DONE, **STARTED, result=look_up(FENCE_NAME, "results"))
     .values(started_at=_true_start(_START), finished_at=_true_end(_END))
-    .returning(runs.c.id, runs.c.attempt)
+    .returning(runs.c.id, runs.c.token)
 )
 
 
@@ -209,6 +207,7 @@ def _told(outcome: Outcome) -> dict[str, Any]:
     return {
         "reason": outcome.reason and printable(outcome.reason)[:MAX_REASON],
         "cause": outcome.cause,
+        "awaits_result": outcome.awaits_result,
         "error": outcome.error and seal(outcome.error[:MAX_REASON]),
         "result": outcome.result and seal(outcome.result),
     }
@@ -245,7 +244,7 @@ def _keep_attempt(db: Session, claim: Claim, outcome: Outcome, ended_at: datetim
 
 
 def _mark_stopping(db: Session, claim: Claim) -> None:
-    row = select(runs.c.id, runs.c.attempt, leases.c.id, db_now()).join_from(runs, leases, leases.c.id == runs.c.worker)
+    row = select(runs.c.id, runs.c.token, leases.c.id, db_now()).join_from(runs, leases, leases.c.id == runs.c.worker)
     # The lock keeps the lease from being deleted between this read and the check of the foreign key.
     mine = row.where(runs.c.id == claim.run_id).with_for_update(read=True, key_share=True, of=leases)
-    db.execute(insert(stopping).from_select(["run_id", "attempt", "worker", "since"], mine))
+    db.execute(insert(stopping).from_select(["run_id", "token", "worker", "since"], mine))

@@ -13,7 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
-from taskflow.database import reading, transaction, upsert
+from taskflow.database import after_commit, reading, transaction, upsert
 from taskflow.database.schema import among, db_now
 from taskflow.history import RunFilter, get_run
 from taskflow.hosting import settings
@@ -25,6 +25,7 @@ from taskflow.ledger.ancestry import ancestors, parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import DUE, any_run
 from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.start_window import outwait_cancels
 from taskflow.ledger.steps import Recorded
 from taskflow.ledger.tables import (
     CANCELLED,
@@ -125,6 +126,7 @@ def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] 
 def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> None:
     """End a live run and its live parts. If one is running, its worker interrupts the job within a second."""
     cancel_tree(db, run_id, reason)
+    after_commit(db, outwait_cancels)
 
 
 def forget(db: Session, run_id: int) -> None:

@@ -22,7 +22,19 @@ from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.steps import Recorded, recorded_steps
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
+from taskflow.ledger.tables import (
+    ATTEMPT,
+    CANCELLED,
+    DONE,
+    FAILED,
+    IS_STOPPING,
+    LIVE,
+    QUEUED,
+    SKIPPED,
+    SUSPENDED,
+    Cause,
+    runs,
+)
 from taskflow.ledger.undos import undos_of, unfinished_undos
 from taskflow.ledger.waking import wake_locked
 from taskflow.ledger.workflow_tables import ACTS, IS_UNDO, OPEN, SIGNAL_WAITS, Kind, signals, steps
@@ -179,7 +191,7 @@ def _forget(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
 def _undo_runs(db: Session, run_id: int, recorded: Sequence[Recorded]) -> dict[int, Any]:
     """By the id of their steps. They are locked, so that none starts meanwhile."""
     ids = [each.id for each in recorded if each.undo]
-    found = select(runs.c.id, runs.c.step_id, runs.c.state, runs.c.attempt).where(undos_of([run_id]))
+    found = select(runs.c.id, runs.c.step_id, runs.c.state, ATTEMPT).where(undos_of([run_id]))
     return {row.step_id: row for row in db.execute(found.with_for_update()) if row.step_id in ids}
 
 

@@ -137,8 +137,11 @@ def shown_result(db: Session, run: Run) -> Result:
     """Without waiting for it."""
     row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
     if row is None or row.pending:
-        returning = run.cause == Cause.RETURNING
-        why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
+        why = (
+            "It has committed its work, and has yet to return."
+            if row and row.awaits_result
+            else "It has not ended yet."
+        )
         return Result(missing=why, cause=run.cause, pending=True)
     try:
         found = result_in(row, typed=False)

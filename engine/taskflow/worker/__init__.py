@@ -1,1 +1,1 @@
-"""A worker: the consumer that feeds Dramatiq, its upkeep, and its supervisor."""
+"""What `dramatiq` becomes. Read `pipeline.py` for a run's life, and `process.py` for how it is put together."""

@@ -17,11 +17,12 @@ from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import UNWIND_SECONDS
 from taskflow.jobs.broker import LEDGER
 from taskflow.jobs.contexts import isolate_messages
+from taskflow.worker.process import WorkerProcess
+from taskflow.worker.runner import ThreadRunner
 from taskflow.worker.scope import Scope
 from taskflow.worker.signals import handle_signals
 from taskflow.worker.supervisor import News, Role
 from taskflow.worker.until_empty import stop_when_empty
-from taskflow.worker.upkeep import Upkeep
 
 log = BackgroundLog(__name__)
 #: How long Dramatiq and its middleware may take to stop, once no job is left.
@@ -38,48 +39,48 @@ class Lifecycle(dramatiq.Middleware):
         self._left = threading.Event()
 
     def before_worker_boot(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        # Dramatiq would apply --queues to the one queue that it sees; the consumer applies it to the real ones.
+        # Dramatiq would apply --queues to the one queue that it sees; the claimer applies it to the real ones.
         try:
             scope = Scope(worker.worker_threads, worker.consumer_whitelist or ())
         except BadInput as error:
             print(f"Error: {error}", file=sys.stderr)
             raise SystemExit(2) from None
         worker.consumer_whitelist = None
-        self._upkeep = Upkeep(self._role, scope, lambda message: worker.consumers[LEDGER].handle_message(message))
-        broker.consumer = self._upkeep.consumer
+        broker.consumer = runner = ThreadRunner(lambda message: worker.consumers[LEDGER].handle_message(message))
+        self._process = WorkerProcess(self._role, scope, runner)
         handle_signals(self._on_signal)
         self._role.tell(News.BOOTED)
         if self._role.replaces:
             log.error("%s This process replaces it.", self._role.replaces)
-        self._upkeep.monitor.start(on_tick=self._decide)
-        self._upkeep.start()
-        stop_when_empty(self._upkeep)
+        self._process.monitor.start(on_tick=self._decide)
+        self._process.start()
+        stop_when_empty(self._process)
 
     def after_worker_thread_boot(self, _broker: dramatiq.Broker, thread: Any) -> None:
         isolate_messages(thread)
 
     def before_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
-        self._upkeep.drain()
+        self._process.drain()
 
     def after_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._leave()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """A signal to the process group arrives twice, and Dramatiq would kill the jobs on the second."""
-        self._upkeep.drain()
+        self._process.drain()
         if not self._signalled:
             self._signalled = True
             self._stop_dramatiq(number, frame)
 
     def _decide(self) -> None:
         """Ten times a second, in a thread that waits for no lock, log or database."""
-        upkeep = self._upkeep
-        upkeep.tend()
+        process = self._process
+        process.tend()
         if self._role.orphaned and not self._signalled:
             os.kill(os.getpid(), signal.SIGTERM)
-        elif not self._retiring and (self._signalled or not upkeep.is_needed()):
+        elif not self._retiring and (self._signalled or not process.is_needed()):
             self._retire()
-        elif not self._retiring and (cause := upkeep.cause_to_retire()):
+        elif not self._retiring and (cause := process.cause_to_retire()):
             log.error("%s A new process takes over, and this one ends with its last job.", cause)
             self._retire()
         if self._retiring:
@@ -87,12 +88,12 @@ class Lifecycle(dramatiq.Middleware):
 
     def _retire(self) -> None:
         self._retiring = True
-        self._upkeep.drain()
+        self._process.drain()
         self._role.tell(News.RETIRING)
 
     def _end_once_empty(self) -> None:
-        attempts = self._upkeep.monitor.attempts
-        if len(self._upkeep.stuck_for(UNWIND_SECONDS)) < len(attempts):
+        attempts = self._process.monitor.attempts
+        if len(self._process.stuck_for(UNWIND_SECONDS)) < len(attempts):
             self._empty_since = None
             return
         self._empty_since = self._empty_since or time.monotonic()
@@ -110,7 +111,7 @@ class Lifecycle(dramatiq.Middleware):
         """If this never returns, the keeper or the supervisor kills the process."""
         if self._leaving.acquire(blocking=False):
             try:
-                self._upkeep.leave()
+                self._process.leave()
             finally:
                 self._left.set()
         self._left.wait()

@@ -21,7 +21,9 @@ from taskflow.worker.keeper.orders import keepers_orders
 TICK_SECONDS = 0.1
 CHECK_SECONDS = 0.5
 MIN_DEADLINE_SECONDS = 2
-_OWNED = select(runs.c.id, runs.c.attempt, runs.c.cause).where(state_is(RUNNING), runs.c.worker == bindparam("worker"))
+_OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
+    state_is(RUNNING), runs.c.worker == bindparam("worker")
+)
 
 
 class Monitor:
@@ -104,13 +106,13 @@ class Monitor:
         """This is how a cancel reaches a job, and how a worker learns that it was given up for dead."""
         with reading() as db:
             rows = db.connection().execute(_OWNED, {"worker": self.lease.id})
-            owned = {(run_id, attempt): cause for run_id, attempt, cause in rows}
+            owned = {(run_id, token): prefetched for run_id, token, prefetched in rows}
         for attempt in running:
-            if (attempt.id, attempt.attempt) not in owned and not attempt.committing:
+            if (attempt.id, attempt.claim.token) not in owned and not attempt.committing:
                 attempt.end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
-        if ahead := [each for each in running if owned.get((each.id, each.attempt)) == Cause.AHEAD]:
+        if unrecorded := [each for each in running if owned.get((each.id, each.claim.token))]:
             with transaction() as db:
-                for attempt in ahead:
+                for attempt in unrecorded:
                     record_start(db, attempt.claim, attempt.age)
 
     def _save_reports(self, running: list[Attempt]) -> None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 
 from sqlalchemy.orm import Session
 
@@ -14,7 +13,7 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
 from taskflow.ledger.tables import DONE, FAILED, QUEUED
-from taskflow.ledger.transitions import end_attempt, finish_all, is_held_since, mark_stopped, save_report, save_result
+from taskflow.ledger.transitions import end_attempt, finish_all, mark_stopped, save_report, save_result
 
 log = BackgroundLog("taskflow.runs")
 _SILENT = Report()
@@ -24,7 +23,7 @@ def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
     """Write the outcomes. Returns each run's new state, or None where the ledger had moved on."""
     plain = [(it.claim, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
     finished = finish_all(db, plain) if plain else set()
-    return [DONE if (each.id, each.attempt) in finished else _store_one(db, each) for each in ended]
+    return [DONE if (each.id, each.claim.token) in finished else _store_one(db, each) for each in ended]
 
 
 def store_alone(attempt: Attempt) -> str | None:
@@ -38,11 +37,11 @@ def store_alone(attempt: Attempt) -> str | None:
         return _fail(attempt.claim, _outcome(attempt), error)
 
 
-def store_or_fail(claim: Claim, outcome: Outcome, worker: str, since: datetime) -> str | None:
-    """The same for an attempt that another process began then."""
+def store_or_fail(claim: Claim, outcome: Outcome) -> str | None:
+    """The same for an attempt of another process."""
     try:
         with transaction() as db:
-            return end_attempt(db, claim, outcome) if is_held_since(db, claim, worker, since) else None
+            return end_attempt(db, claim, outcome)
     except Exception as error:
         return _fail(claim, outcome, error)
 
@@ -85,7 +84,7 @@ def _store_one(db: Session, attempt: Attempt) -> str | None:
     if attempt.stored == DONE and attempt.may_return:
         save_result(db, attempt.claim, outcome)
     if not attempt.stored and not outcome.still_running:
-        mark_stopped(db, attempt.id, attempt.attempt)
+        mark_stopped(db, attempt.id, attempt.claim.token)
     return attempt.stored
 
 

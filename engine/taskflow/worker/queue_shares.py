@@ -24,12 +24,11 @@ class QueueShares:
         self._now_serving = 0.0
 
     def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
-        """Learn, in any thread, that these queues have work of these priorities. Returns whether any is served."""
         served = [(queue, each) for queue in filter(self._scope.serves, queues) for each in queues[queue]]
         self._noticed.update(served)
         return bool(served)
 
-    def shares(self, busy: Sequence[Claim], most: int) -> dict[str, int]:
+    def next(self, busy: Sequence[Claim], most: int) -> dict[str, int]:
         """The queues that are next, each with how many of `most` runs it may have."""
         while self._noticed:
             queue, priority = self._noticed.pop()
@@ -46,7 +45,7 @@ class QueueShares:
         )
         slow = dict(islice(((queue, left) for queue, left in rooms if left > 0), 1))
         if in_order and not slow and self._lacks_only_a_thread(in_order[0], used):
-            return {}  # runs that are claimed ahead would take each thread that comes free
+            return {}  # prefetched runs would take each thread that comes free
         in_order = [each for each in in_order if each in slow or each not in scope.kept_from][:MAX_QUEUES]
         unit = most / (sum(map(self._weight, in_order)) or 1)
         return {each: min(max(ceil(unit * self._weight(each)), scope.threads), most) for each in in_order} | slow

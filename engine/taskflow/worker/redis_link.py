@@ -14,7 +14,8 @@ REST_SECONDS = 3
 
 
 class RedisLink:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._configured = settings().queue_connection == "redis"
         self._failed_at: float | None = None
 
@@ -44,7 +45,7 @@ class RedisLink:
 
     def try_again(self) -> None:
         """Return to Redis if it has had a rest and works again."""
-        if self._failed_at is None or time.monotonic() - self._failed_at < REST_SECONDS:
+        if self._failed_at is None or self._clock() - self._failed_at < REST_SECONDS:
             return
         try:
             redis_queues().probe()
@@ -70,4 +71,4 @@ class RedisLink:
     def _failed(self, error: Exception) -> None:
         if self._failed_at is None:
             log.warning("Redis cannot be used, so this worker polls the ledger: %s", error)
-        self._failed_at = time.monotonic()
+        self._failed_at = self._clock()

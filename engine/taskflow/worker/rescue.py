@@ -11,7 +11,7 @@ from taskflow.database import on_postgresql, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.postgresql import connection_name
 from taskflow.hosting.logs.background import BackgroundLog
-from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
+from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
 from taskflow.worker.outcomes import store_or_fail
@@ -23,7 +23,7 @@ SILENT = "was lost: it died, froze or could not reach the database"
 #: Cheap to ask, which spares `rescue` its transactions.
 ANYTHING_TO_RESCUE = exists().where(~ALIVE) | exists().where(ABANDONED)
 _ABANDONED = (
-    select(*CLAIM_COLUMNS, runs.c.worker, runs.c.started_at, (runs.c.cause == Cause.AHEAD).label("ahead"))
+    select(*CLAIM_COLUMNS, runs.c.worker, runs.c.started_at, runs.c.prefetched)
     .add_columns(leases.c.verdict, leases.c.blameless, leases.c.expires_at.label("gone_at"))
     .outerjoin_from(runs, leases, leases.c.id == runs.c.worker)
     .where(state_is(RUNNING), leases.c.id.is_(None) | ~ALIVE)
@@ -47,9 +47,9 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
     rescued, failure = [], None
     for row in abandoned:
         claim = Claim._make(row[: len(CLAIM_COLUMNS)])
-        outcome = _outcome(row, wedged)
+        outcome = _outcome(claim, row, wedged)
         try:
-            if store_or_fail(claim, outcome, row.worker, row.started_at):
+            if store_or_fail(claim, outcome):
                 rescued.append(claim)
                 fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
                 log.warning("Ended an attempt: %s", outcome.reason, extra=fields)
@@ -69,16 +69,16 @@ def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:
     return bool(row.blameless and row.timeout and row.gone_at - row.started_at > timedelta(seconds=row.timeout))
 
 
-def _outcome(row: Row[*tuple[Any, ...]], wedged: set[str]) -> Outcome:
-    if _timed_out(row) and not row.ahead:
+def _outcome(claim: Claim, row: Row[*tuple[Any, ...]], wedged: set[str]) -> Outcome:
+    if _timed_out(row) and not row.prefetched:
         reason = f"The attempt timed out after {row.timeout:g} s, and its worker had to be ended."
         return Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
     reason = f"The worker {row.worker} {row.verdict or SILENT}."
     if row.blameless:
         # It may be what held the GIL. Among ordinary runs, the next short timeout would end it again.
-        return Outcome(Ending.HANDED_BACK, reason, suspect=row.worker in wedged)
-    if row.ahead:
-        return Outcome(Ending.HANDED_BACK, f"{reason} This run may not have started.", suspect=True)
+        return cut_short(claim, reason, suspect=row.worker in wedged)
+    if row.prefetched:
+        return cut_short(claim, f"{reason} This run may not have started.", suspect=True)
     return Outcome(Ending.LOST, reason, cause=Cause.LOST)
 
 

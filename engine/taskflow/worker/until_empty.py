@@ -15,31 +15,31 @@ from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import QUEUED, RUNNING, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER
-from taskflow.worker.upkeep import Upkeep
+from taskflow.worker.process import WorkerProcess
 
 #: Holds the Unix time from which an empty queue ends the worker.
 STOP_WHEN_EMPTY = "TASKFLOW_STOP_WHEN_EMPTY"
 
 
-def stop_when_empty(upkeep: Upkeep) -> None:
+def stop_when_empty(process: WorkerProcess) -> None:
     """If the environment asks for that."""
-    if (setting := os.environ.pop(STOP_WHEN_EMPTY, None)) is None or upkeep.role.quarantine:
+    if (setting := os.environ.pop(STOP_WHEN_EMPTY, None)) is None or process.role.quarantine:
         return
 
     def look() -> float:
-        if time.time() >= float(setting) and not upkeep.draining and upkeep.idle and not _anything_left(upkeep):
-            upkeep.drain()
-            os.kill(upkeep.role.launcher, signal.SIGTERM)
+        if time.time() >= float(setting) and not process.draining and process.idle and not _anything_left(process):
+            process.drain()
+            os.kill(process.role.launcher, signal.SIGTERM)
         return 0.1
 
     ServiceLoop("look for what is left to do").start(look)
 
 
-def _anything_left(upkeep: Upkeep) -> bool:
+def _anything_left(process: WorkerProcess) -> bool:
     soon = DUE | ((runs.c.failures > 0) & (runs.c.run_at <= db_now(60)))
-    waiting = state_is(QUEUED) & (soon | EXPIRED) & NOT_PAUSED & runs.c.job.in_(known_jobs()) & upkeep.scope.served
+    waiting = state_is(QUEUED) & (soon | EXPIRED) & NOT_PAUSED & runs.c.job.in_(known_jobs()) & process.scope.served
     with reading() as db:
-        mine = upkeep.lease.details["launcher"]
+        mine = process.lease.details["launcher"]
         siblings = [each.id for each in live_processes(db, WORKER) if each.details.get("launcher") == mine]
         running = state_is(RUNNING) & runs.c.worker.in_(siblings)
         waking = state_is(SUSPENDED) & WAIT_IS_OVER

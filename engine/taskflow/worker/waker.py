@@ -1,4 +1,4 @@
-"""The part of the sweep that wakes suspended runs."""
+"""The part of a worker's Admit stage that wakes suspended runs."""
 
 import math
 import time

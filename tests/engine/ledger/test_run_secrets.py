@@ -62,7 +62,6 @@ def test_secrets_are_masked_up_down_and_across_a_tree(database, leaks, parts):
     root = flow.dispatch(SecretStr("back\\slash"), SecretBytes(b"some-bytes"), "amqp://ana:in-a-url@broker")
     worker = parts(threads=1)
     while any(each.finished_at is None for each in all_runs()):
-        worker.sweeper._waker._gatherers_at = 0
         worker.execute(*worker.take().values())
     assert run(root).reason.endswith("ValueError: Refused *** ['***', '***', '***', '***']")
     assert leaks("48151623", "slash", "some-bytes", "in-a-url", "from-a-sibling", "Refused") == ["Refused"]

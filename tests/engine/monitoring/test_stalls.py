@@ -36,7 +36,7 @@ def test_any_start_or_end_is_progress(parts, stalled_after):
     message = worker.take()[ids[0]]
     assert stalled_after(600, worker) == [], "no thread is free"
     worker.execute(message)
-    worker.consumer._may_claim = lambda: False
+    worker.may_claim = False
     worker.take()
     assert [stalled_after(seconds, worker) for seconds in (29, 2)] == [[], [ids[1]]]
 

@@ -1,3 +1,5 @@
+import threading
+
 import numpy
 import pytest
 from sqlalchemy import text
@@ -6,6 +8,7 @@ from taskflow import Postpone, Skip, job
 from taskflow.base.errors import BadInput
 from taskflow.database import engine
 from taskflow.ledger.messages.publisher import publisher
+from taskflow.worker.runner import shut_down
 from tests.support.jobs import quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, claim, run
 
@@ -34,14 +37,14 @@ def test_claim_that_the_process_knows_nothing_of_is_handed_back(database, parts)
     assert (run(run_id).state, run(run_id).failures) == ("queued", 0)
 
 
-def test_ledger_is_polled_while_redis_fails_and_redis_is_used_once_it_is_back(redis, parts, monkeypatch):
-    monkeypatch.setattr("taskflow.worker.redis_link.REST_SECONDS", 0)
+def test_ledger_is_polled_while_redis_fails_and_redis_is_used_once_it_is_back(redis, parts):
     worker = parts()
     redis.client.config_set("maxmemory", 1)
     run_id = quick.dispatch()
     publisher().flush(10)
     assert (list(worker.take()), worker.redis.works) == ([run_id], False)
     redis.client.config_set("maxmemory", 0)
+    worker.stand_still()
     run_id = quick.dispatch()
     assert (list(worker.take()), worker.redis.works) == ([run_id], True)
 
@@ -91,21 +94,22 @@ def test_outcome_that_cannot_be_stored_fails_its_run_alone(database, parts, hook
     worker.settle()
     assert [run(each).state for each in ids] == ["done", "failed", "done"]
     assert run(ids[1]).reason.startswith("The attempt ended as done, but that could not be stored")
-    assert not worker.unstored
+    assert not worker.pipeline.completer
 
 
-def test_outcome_of_a_locked_row_waits_and_the_others_do_not(postgres, parts, monkeypatch):
-    monkeypatch.setattr("taskflow.worker.unstored.RETRY_SECONDS", 0)
+def test_outcome_of_a_locked_row_waits_and_the_others_do_not(postgres, parts):
     ids, worker = quick.using().dispatch_many([{}] * 3), parts()
     worker.execute(*worker.take().values())
     with engine().connect() as holder:
         holder.execute(text(f"SELECT 1 FROM taskflow_runs WHERE id = {ids[0]} FOR UPDATE"))
         worker.settle()
+        worker.stand_still()
         worker.settle()
         assert [run(each).state for each in ids] == ["running", "done", "done"]
-        assert "lock timeout" in worker.unstored.troubles(0)[0]
+        assert "lock timeout" in worker.pipeline.completer.troubles(0)[0]
+    worker.stand_still()
     worker.take()
-    assert (run(ids[0]).state, worker.unstored.troubles(0)) == ("done", [])
+    assert (run(ids[0]).state, worker.pipeline.completer.troubles(0)) == ("done", [])
 
 
 def test_outage_fails_no_run(postgres, parts):
@@ -113,11 +117,25 @@ def test_outage_fails_no_run(postgres, parts):
     worker.execute(*worker.take().values())
     postgres.sql("ALTER TABLE taskflow_runs RENAME TO away", engine().url.database)
     for _ in range(2):
-        worker.consumer.loop.perform(worker.consumer.round)
-    assert "does not exist" in worker.consumer.loop.trouble(0)
+        worker.round()
+    assert "does not exist" in worker.pipeline.claiming.trouble(0)
     postgres.sql("ALTER TABLE away RENAME TO taskflow_runs", engine().url.database)
     worker.take()
-    assert (run(run_id).state, worker.consumer.loop.trouble(0)) == ("done", None)
+    assert (run(run_id).state, worker.pipeline.claiming.trouble(0)) == ("done", None)
+
+
+@pytest.mark.parametrize("has_started", [True, False])
+def test_shutdown_hands_back_a_run_with_one_try_only_if_it_has_not_started(parts, has_started):
+    @job("once", tries=1)
+    def once() -> None:
+        (stopper := threading.Thread(target=shut_down, args=message.args)).start()
+        stopper.join()
+
+    run_id, worker = once.dispatch(), parts()
+    [message] = worker.take().values()
+    worker.execute(message) if has_started else worker.runner.requeue([message])
+    worker.store()
+    assert run(run_id).state == ("failed" if has_started else "queued")
 
 
 def test_worker_with_no_thread_is_refused(parts):

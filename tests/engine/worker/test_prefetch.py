@@ -1,44 +1,45 @@
-"""Short jobs are claimed ahead of free threads, and none is the worse for it."""
+"""Short jobs are prefetched, none is the worse for it, and the ledger tells the truth about them."""
 
 import json
-import time
 from contextvars import Context
 from datetime import timedelta
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import select, text
 
 from taskflow import Permanent, clock, current_run, job
-from taskflow.database import engine, transaction
-from taskflow.database.service_loop import ServiceLoop
-from taskflow.ledger.claiming import unclaim
+from taskflow.database import engine, reading, transaction
+from taskflow.database.pools import Pool
+from taskflow.jobs import attempt as attempt_module
+from taskflow.jobs.workflow import journal
+from taskflow.ledger import claiming, start_window
+from taskflow.ledger.claims import Ending
 from taskflow.ledger.messages.publisher import flush_publisher
-from taskflow.ledger.tables import IS_STOPPING
+from taskflow.ledger.pauses import MAINTENANCE, queue_pause, set_pause
+from taskflow.ledger.tables import IS_STOPPING, runs
 from taskflow.ledger.tallies import roll_up
 from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
+from taskflow.worker import prefetch
 from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
-from taskflow.worker.keeper.shelf import Shelf
-from taskflow.worker.outcomes import store_or_fail
+from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import notes, quick, slow_export
-from tests.support.ledger import all_runs, attempts, change, count_runs, expire_leases, run
+from tests.support.ledger import all_runs, attempts, change, count_runs, end, run
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture
 def warm(parts, monkeypatch):
-    """Makes a worker that has just ended three runs of a job. No time passes for it."""
-    monkeypatch.setattr("taskflow.worker.ahead.SHORT_SECONDS", 1000)
-    monkeypatch.setattr("taskflow.worker.ahead.AHEAD_SECONDS", 1000)
-    monkeypatch.setattr("taskflow.worker.ahead.HOLD_SECONDS", 1000)
-    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 1000)
+    """Makes a worker that has just ended three runs of a job. Time passes for it only while an operator waits."""
+    monkeypatch.setattr(claiming, "IDLE_SECONDS", 1000)
+    monkeypatch.setattr(start_window, "START_SECONDS", 1000)
 
     def make(threads=1):
-        worker = parts(threads=threads, ahead=3)
+        worker = parts(threads=threads, prefetch=3)
+        monkeypatch.setattr(start_window, "time", SimpleNamespace(sleep=worker.stand_still))
         for _ in range(3):
             quick.dispatch()
             worker.execute(*take(worker).values())
@@ -47,28 +48,16 @@ def warm(parts, monkeypatch):
     return make
 
 
-@pytest.fixture
-def stand_still(monkeypatch):
-    """Call it to have more time pass than a run is held for, as when a job has the GIL."""
-    stalls = []
-    stalled = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(stalls))
-    for module in ("worker.ahead", "worker.consumer", "worker.keeper.shelf", "jobs.attempt", "jobs.workflow.journal"):
-        monkeypatch.setattr(f"taskflow.{module}.time", stalled)
-    return lambda *_: stalls.append(2000)
+def as_its_keeper(worker):
+    orders = json.loads(json.dumps(keepers_orders(worker.lease, may_kill=True)))
+    connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["release"]
+    for run_id, token in worker.unstarted.stale():
+        connection.execute(sql, parameters | {"run": run_id, "by": token})
 
 
-@pytest.fixture
-def keeper(monkeypatch):
-    """Hands back what a worker's shelf gives, with the keeper's own statement."""
-    monkeypatch.setattr("taskflow.worker.keeper.orders.FORSAKEN_SECONDS", 0)
-
-    def hand_back(worker):
-        orders = json.loads(json.dumps(keepers_orders(worker.lease, may_kill=True)))
-        connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["unclaim"]
-        for run_id in worker.shelf.forsaken():
-            connection.execute(sql, parameters | {"run": run_id})
-
-    return hand_back
+def cancel(run_id):
+    with transaction() as db:
+        control.cancel(db, run_id)
 
 
 def take(worker):
@@ -105,7 +94,7 @@ def test_run_is_timed_from_its_start_to_its_end_and_not_from_its_claim_to_its_st
             with current_run().completing():
                 pass
 
-    monkeypatch.setattr("taskflow.jobs.attempt.MAX_BACKDATING", 1000)
+    monkeypatch.setattr(attempt_module, "MAX_BACKDATING", 1000)
     worker = warm()
     ends.dispatch("quietly")  # so that it is known to be short
     worker.execute(*take(worker).values())
@@ -143,14 +132,14 @@ def test_outcome_that_is_stored_long_after_its_end_is_not_dated_behind_the_talli
 
 
 @pytest.mark.parametrize("why", ["held too long", "shutting down"])
-def test_run_that_has_not_started_goes_back_without_trace(driver, warm, parts, monkeypatch, why):
+def test_run_that_has_not_started_goes_back_without_trace(driver, warm, parts, why):
     worker = warm()
     ids = quick.using().dispatch_many([{}] * 4)
     before = [run(each) for each in ids[1:]]
     slow = take(worker)
+    assert states(ids) == ["running"] * 4
     if why == "held too long":
-        monkeypatch.setattr("taskflow.worker.ahead.HOLD_SECONDS", -1)
-        worker.ahead.slow_down()
+        worker.stand_still(0.3)
     else:
         worker.may_claim = False
     worker.take()
@@ -196,8 +185,7 @@ def test_held_run_that_is_cancelled_stays_so_and_can_be_retried(database, warm, 
     worker = warm()
     ids = quick.using().dispatch_many([{}] * 3)
     take(worker)
-    with transaction() as db:
-        control.cancel(db, ids[1])
+    cancel(ids[1])
     worker.may_claim = False
     worker.take()
     assert states(ids) == ["running", "cancelled", "queued"]
@@ -216,7 +204,7 @@ def test_held_run_whose_row_is_locked_goes_back_later_and_holds_up_nothing(postg
         worker.take()
         assert states(ids) == ["done", "running", "queued"]
     worker.take()
-    assert (len(all_runs(state="queued")), worker.consumer.holds_runs) == (2, False)
+    assert (len(all_runs(state="queued")), len(worker.prefetch)) == (2, 0)
 
 
 def test_slow_queue_has_its_turn_amid_a_backlog_of_short_jobs(driver, warm):
@@ -234,163 +222,181 @@ def test_slow_queue_has_its_turn_amid_a_backlog_of_short_jobs(driver, warm):
     for _ in range(5):
         worker.execute(busy.pop(next(at for at, each in enumerate(busy) if each.options["run_id"] != export)))
         busy += take(worker).values()
-    assert (run(waiting).state, len(worker.ahead) > 0) == ("queued", True)
+    assert (run(waiting).state, len(worker.prefetch) > 0) == ("queued", True)
 
 
-def test_run_that_was_claimed_before_the_process_stood_still_does_not_start_after_its_cancel(
-    warm, stand_still, monkeypatch
-):
+@pytest.mark.parametrize("how", ["cancel", queue_pause("default"), MAINTENANCE])
+def test_nothing_starts_once_a_cancel_or_a_pause_has_answered(database, warm, how):
     worker = warm()
-    _, held = quick.using().dispatch_many([{}] * 2)
-    monkeypatch.setattr("taskflow.worker.consumer.note_starts", stand_still)
-    first = take(worker)
-    with transaction() as db:
-        control.cancel(db, held)
+    ids, ran_before = quick.using().dispatch_many([{}] * 4), notes("quick")
+    first = take(worker)  # this one has a thread, which has yet to call it
+    if how == "cancel":
+        assert list(control.apply_to_each(control.cancel, ids)) == [None] * 4
+    else:
+        with transaction() as db:
+            set_pause(db, how)
     worker.execute(*first.values())
+    assert (worker.handed_over(), take(worker), notes("quick")) == ({}, {}, ran_before)
+    assert (states(ids), count_runs(IS_STOPPING)) == (["cancelled" if how == "cancel" else "queued"] * 4, 0)
+    assert {run(each).failures for each in ids} == {0}
+
+
+def test_cancel_waits_only_for_a_run_that_was_just_claimed(warm):
+    worker = warm()
+    running, waiting = quick.dispatch(), quick.using(delay=600).dispatch()
+    take(worker)
+    change(running, started_at=clock.now() - timedelta(hours=1))
+    before = worker.now
+    cancel(running), cancel(waiting)
+    assert worker.now == before
+
+
+def test_claim_that_has_grown_old_starts_once_the_ledger_has_confirmed_it(database, parts):
+    worker, run_id = parts(), quick.dispatch()
+    worker.before_commit = worker.stand_still
+    messages = take(worker)
+    change(run_id, started_at=clock.now() - timedelta(hours=1))
+    worker.execute(*messages.values())
+    assert notes("quick") == [str(run_id)]
+    assert clock.now() - run(run_id).started_at < timedelta(minutes=30), "so a cancel would wait for it"
+
+
+def test_run_that_was_prefetched_before_the_process_stood_still_does_not_start(warm):
+    worker = warm()
+    quick.using().dispatch_many([{}] * 2)
+    worker.before_commit = worker.stand_still
+    worker.execute(*take(worker).values())
     assert worker.handed_over() == {}
 
 
-def test_rescue_spares_a_run_that_has_since_gone_back_and_started_elsewhere(database, warm, parts, monkeypatch):
-    frozen, other = warm(), parts()
-    ids = quick.using().dispatch_many([{}] * 3)
-    take(frozen)
-    expire_leases()
-    other.lease.renew()
+def test_token_is_never_used_twice_and_the_attempt_never_goes_down(database, warm, parts):
+    def counters():
+        with reading() as db:
+            return tuple(db.execute(select(runs.c.token, runs.c.attempt).where(runs.c.id == held)).one())
 
-    def thaw_first(*arguments):
-        frozen.consumer.hand_back_held(every=True)
-        take(other)
-        return store_or_fail(*arguments)
-
-    monkeypatch.setattr("taskflow.worker.rescue.store_or_fail", thaw_first)
-    assert [each.run_id for each in rescue()] == ids[:1]
-    assert [(each.state, each.worker) for each in map(run, ids[1:])] == [("running", other.lease.id)] * 2
-
-
-def test_handing_back_twice_leaves_another_workers_stopping_thread_on_record(database, warm, parts):
     worker = warm()
     _, held = quick.using().dispatch_many([{}] * 2)
     take(worker)
-    claims = worker.ahead.claims()
-    with transaction() as db:  # and its answer is lost
-        unclaim(db, claims, worker.lease.id)
-    assert list(take(parts())) == [held]
+    [old], seen = worker.prefetch.claims(), [counters()]
+    worker.pipeline.release(every=True)
+    seen.append(counters())
+    [message] = take(other := parts()).values()
+    assert [*seen, counters()] == [(1, 0), (1, 0), (2, 1)]
+    assert (end(old), end(old, Ending.LOST, "Lost")) == (None, None)
     with transaction() as db:
-        control.cancel(db, held)
-    worker.consumer.hand_back_held(every=True)
+        assert not claiming.release(db, [old])
+    other.execute(message)
+    other.take()
+    assert [(each.attempt, each.ending) for each in attempts(held)] == [(1, "done")]
+
+
+def test_history_shows_the_attempt_of_a_prefetched_run_that_may_have_started(database, warm):
+    worker = warm()
+    _, held = quick.using().dispatch_many([{}] * 2)
+    worker.execute(*take(worker).values())
+    worker.execute(*worker.handed_over().values())
+    assert "prefetched" in run(held).reason
+    assert [(each.attempt, each.ending) for each in attempts(held)] == [(1, "running")]
+    cancel(held)
+    worker.settle()
+    assert (run(held).attempt, [(each.attempt, each.ending) for each in attempts(held)]) == (1, [(1, "cancelled")])
+
+
+def test_releasing_twice_leaves_another_workers_stopping_thread_on_record(database, warm, parts):
+    worker = warm()
+    _, held = quick.using().dispatch_many([{}] * 2)
+    take(worker)
+    with transaction() as db:  # and its answer is lost
+        claiming.release(db, worker.prefetch.claims())
+    assert list(take(parts())) == [held]
+    cancel(held)
+    worker.settle()
     assert count_runs(IS_STOPPING) == 1
 
 
-def test_keeper_hands_back_only_what_has_not_started(database, warm, keeper, stand_still, monkeypatch):
+def test_keeper_releases_only_what_has_not_started(database, warm):
     worker = warm()
     ids = quick.using().dispatch_many([{}] * 4)
     worker.execute(*take(worker).values())
-    monkeypatch.setattr("taskflow.worker.keeper.shelf.FORSAKEN_SECONDS", 1000)
-    assert worker.shelf.forsaken() == []
-    stand_still()
-    keeper(worker)
-    assert [(each.state, each.attempt) for each in map(run, ids[1:])] == [("running", 1), ("queued", 0), ("queued", 0)]
+    assert worker.unstarted.stale() == []
+    worker.stand_still()
+    as_its_keeper(worker)
+    assert [(each.state, len(attempts(each.id))) for each in map(run, ids[1:])] == [
+        ("running", 1),
+        ("queued", 0),
+        ("queued", 0),
+    ]
 
 
-def test_keeper_hands_back_runs_whose_process_loses_the_gil_as_it_gives_them_up(warm, keeper, stand_still, monkeypatch):
+def test_keeper_releases_runs_whose_process_loses_the_gil_as_it_gives_them_up(warm):
     worker = warm()
-    ids, seen = quick.using().dispatch_many([{}] * 3), []
-    first = take(worker)
-    stand_still()
-    worker.execute(*first.values())
-
-    def lose_the_gil():
-        keeper(worker)
-        seen.extend(states(ids[1:]))
-        return transaction()
-
-    monkeypatch.setattr("taskflow.worker.consumer.transaction", lose_the_gil)
-    worker.consumer.hand_back_held(every=False)
-    assert (seen, worker.consumer.holds_runs) == (["queued"] * 2, False)
+    ids = quick.using().dispatch_many([{}] * 3)
+    take(worker)
+    worker.stand_still()
+    with worker.prefetch.giving_up(every=False):
+        as_its_keeper(worker)
+    assert (states(ids[1:]), len(worker.prefetch)) == (["queued"] * 2, 0)
 
 
-def test_shelf_gives_new_runs_at_once_and_the_same_ones_only_after_a_while(stand_still, monkeypatch):
-    monkeypatch.setattr("taskflow.worker.keeper.shelf.AGAIN_SECONDS", 100_000)
-    shelf = Shelf()
+def test_supervisor_is_given_new_runs_at_once_and_the_same_ones_only_after_a_while():
+    now = [0]
+    unstarted = Unstarted(lambda: now[0])
     for run_id in (7, 8):
-        [place] = shelf.put([run_id])
-        stand_still()
-        assert (shelf.forsaken(), shelf.forsaken()) == ([run_id], [])
-        shelf.clear(place)
+        now[0] += 0.1
+        [place] = unstarted.put([(run_id, 1)])
+        now[0] += 2
+        assert (unstarted.stale(), unstarted.stale()) == ([(run_id, 1)], [])
+        unstarted.clear(place)
 
 
-@pytest.mark.parametrize("has_started", [True, False])
-def test_run_that_the_keeper_handed_back_and_that_is_claimed_again_runs_once(
-    warm, keeper, stand_still, monkeypatch, has_started
-):
+def test_run_that_the_keeper_released_and_that_is_claimed_again_runs_once(warm):
     worker = warm()
     _, held = quick.using().dispatch_many([{}] * 2)
-    first, feed = take(worker), worker.consumer._feed
-
-    def choose_and_lose_the_gil(busy):
-        feed.turns.notice({"default": [0]})
-        claimer = type(feed).choose(feed, busy)
-        stand_still()
-        keeper(worker)
-        return claimer
-
-    with monkeypatch.context() as patch:
-        patch.setattr(feed, "choose", choose_and_lose_the_gil)
-        worker.take()
-    assert [each.run_id for each in worker.ahead.claims()] == [held, held]
-    if has_started:
-        monkeypatch.setattr(worker.ahead, "has_held_too_long", lambda: False)  # as if that was only just so
-        worker.execute(*first.values())
-    worker.consumer.hand_back_held(every=False)
-    assert states([held]) == ["running"]
-    messages = worker.handed_over() if has_started else first
-    while messages:
-        worker.execute(*messages.values())
-        messages = take(worker)
-    assert (notes("quick").count(str(held)), states([held])) == (1, ["done"])
+    messages, [old] = take(worker), worker.prefetch.claims()
+    worker.stand_still()
+    as_its_keeper(worker)
+    worker.execute(*messages.values())
+    messages = take(worker)
+    with transaction() as db:
+        claiming.release(db, [old])
+    assert (list(messages), states([held])) == ([held], ["running"])
+    worker.execute(*messages.values())
+    assert (take(worker), notes("quick").count(str(held)), states([held])) == ({}, 1, ["done"])
 
 
 @pytest.mark.parametrize("was_frozen", [True, False])
-def test_first_step_trusts_its_claim_unless_the_process_stood_still_meanwhile(
-    parts, stand_still, monkeypatch, was_frozen
-):
-    for limit in ("worker.consumer.ROUND_SECONDS", "jobs.workflow.journal.OWNED_SECONDS"):
-        monkeypatch.setattr(f"taskflow.{limit}", 1000)
-    if was_frozen:
-        monkeypatch.setattr("taskflow.worker.consumer.note_starts", stand_still)
+def test_first_step_trusts_its_claim_unless_the_process_stood_still_meanwhile(parts, monkeypatch, was_frozen):
+    monkeypatch.setattr(journal, "OWNED_SECONDS", 1000)
     called = []
-    run_id = job("flow")(lambda: current_run().step("charge", called.append, 1)).dispatch()
-    [message] = take(worker := parts()).values()
-    change(run_id, attempt=2)
+    run_id, worker = job("flow")(lambda: current_run().step("charge", called.append, 1)).dispatch(), parts()
+    if was_frozen:
+        worker.before_commit = worker.stand_still
+    [message] = take(worker).values()
+    change(run_id, token=2)
     worker.execute(message)
     assert called == ([] if was_frozen else [1])
 
 
-def test_claim_that_a_gil_hog_cuts_in_half_frees_its_runs_for_others(postgres, warm, parts, monkeypatch):
-    def lose_the_gil(*_):
-        monkeypatch.setattr("taskflow.worker.consumer.note_starts", lambda *_: None)
-        taken.update(Context().run(wait_for, lambda: take(idle), seconds=30))  # outside this transaction
-
-    monkeypatch.setattr("taskflow.worker.consumer.ServiceLoop", partial(ServiceLoop, deadline=1000))
-    monkeypatch.setattr("taskflow.worker.candidates.IDLE_SECONDS", 0.1)
-    worker, idle, taken = parts(threads=1, ahead=3), parts(), {}
-    monkeypatch.setattr(worker.ahead, "room", lambda: 3)
-    monkeypatch.setattr(worker.ahead, "may_hold", lambda _: True)
+def test_claim_that_a_gil_hog_cuts_in_half_frees_its_runs_for_others(postgres, parts, monkeypatch):
+    monkeypatch.setattr(claiming, "IDLE_SECONDS", 0.1)
+    worker, idle, taken = parts(threads=1, prefetch=3), parts(), {}
+    worker.pipeline.claiming.pool = Pool(1000)
+    worker.prefetch.room, worker.prefetch.may_hold = lambda: 3, lambda _: True
     ids = quick.using().dispatch_many([{}] * 4)
-    monkeypatch.setattr("taskflow.worker.consumer.note_starts", lose_the_gil)
+    # Outside this transaction.
+    worker.before_commit = lambda: taken.update(Context().run(wait_for, lambda: take(idle), seconds=30))
 
-    assert (take(worker), len(worker.ahead), sorted(taken)) == ({}, 0, ids)
+    assert (take(worker), len(worker.prefetch), sorted(taken)) == ({}, 0, ids)
     assert {(each.attempt, each.worker) for each in map(run, ids)} == {(1, idle.lease.id)}
 
 
-def test_rounds_are_smaller_for_a_while_after_another_queue_was_served(warm, monkeypatch, stand_still):
-    monkeypatch.setattr("taskflow.worker.ahead.MAX_WHEN_SHARED", 1)
-    monkeypatch.setattr("taskflow.worker.ahead.SHARED_SECONDS", 1000)
+def test_rounds_are_smaller_for_a_while_after_another_queue_was_served(warm, monkeypatch):
+    monkeypatch.setattr(prefetch, "MAX_WHEN_SHARED", 1)
+    monkeypatch.setattr(prefetch, "AHEAD_SECONDS", 10_000)
     worker = warm()
-    monkeypatch.setattr("taskflow.worker.ahead.AHEAD_SECONDS", 10_000)
-    alone = worker.ahead.room()
+    alone = worker.prefetch.room()
     quick.using(queue="other").dispatch()
     worker.execute(*take(worker).values())
-    shared = worker.ahead.room()
-    stand_still()
-    assert (alone, shared, worker.ahead.room()) == (3, 1, 3)
+    shared = worker.prefetch.room()
+    worker.stand_still()
+    assert (alone, shared, worker.prefetch.room()) == (3, 1, 3)

@@ -9,7 +9,7 @@ from taskflow.ledger.leases import WORKER, Lease, live_processes
 from taskflow.ledger.tables import leases, runs
 from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
-from taskflow.worker.keeper.verdict import FROZEN, GONE, WEDGED, Signs, judge
+from taskflow.worker.keeper.verdict import FROZEN, GONE, LEFT, WEDGED, Signs, judge
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
 from tests.support.ledger import attempts, change, claim, count_runs, expire_leases, run
@@ -78,6 +78,17 @@ def test_killing_a_wedged_process_costs_only_its_overdue_runs_a_try(lease):
     rescue()
     assert [(run(each).state, run(each).failures) for each in (overdue, innocent)] == [("queued", 1), ("queued", 0)]
     assert [count_runs(runs.c.id == each, runs.c.suspect) for each in (overdue, innocent)] == [0, 1]
+
+
+@pytest.mark.parametrize("verdict", [WEDGED, LEFT])
+def test_run_with_one_try_does_not_start_again_whatever_ended_its_process(lease, verdict):
+    once, last = quick.using(tries=1).dispatch(), quick.using(tries=2).dispatch()
+    change(last, failures=1)
+    claim(once, lease.id), claim(last, lease.id)
+    give_up(lease, verdict)
+    rescue()
+    assert [(run(each).state, run(each).failures) for each in (once, last)] == [("failed", 1), ("queued", 1)]
+    assert run(once).reason.endswith("A run with one try never starts twice.")
 
 
 def test_run_left_in_the_name_of_a_process_that_signs_off_is_handed_back(lease):

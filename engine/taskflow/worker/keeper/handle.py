@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from taskflow.worker.keeper.shelf import Shelf
+from taskflow.worker.keeper.unstarted import Unstarted
 
 # An empty stand-in for the package lets it import its own few modules without all that `import taskflow` does.
 _START = """
@@ -25,6 +25,7 @@ main()
 _COMMAND = [sys.executable, "-P", "-c", "; ".join(_START.strip().splitlines()), str(Path(__file__).parents[2])]
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 RESTART_SECONDS = 1
+_CLAIMS_IN_A_LINE = 100
 #: The news that a later keeper must know too, each with room for its line.
 _LASTING = {"orders": 1 << 16, "overdue_at": 64}
 
@@ -38,7 +39,7 @@ class Keeper:
         os.set_blocking(self._messages, False)
         # Shared with that child, which cannot repeat itself while a job holds its GIL.
         self._last_told = {name: mmap.mmap(-1, size) for name, size in _LASTING.items()}
-        self.shelf = Shelf()
+        self.unstarted = Unstarted()
         self._start()
 
     def tell(self, **news: Any) -> None:
@@ -62,8 +63,9 @@ class Keeper:
             self._start()
             for told in self._last_told.values():
                 self._send(b"\n" + told[: told.find(b"\n", 0) + 1])
-        if unstarted := self.shelf.forsaken():
-            self.tell(unstarted=unstarted)
+        stale = self.unstarted.stale()
+        for start in range(0, len(stale), _CLAIMS_IN_A_LINE):
+            self.tell(unstarted=stale[start : start + _CLAIMS_IN_A_LINE])
 
     def stop(self) -> None:
         self._process.kill()

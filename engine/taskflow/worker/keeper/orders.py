@@ -8,9 +8,8 @@ from sqlalchemy import ClauseElement
 from taskflow.database import engine, on_postgresql
 from taskflow.database.host_engine import connect_arguments
 from taskflow.database.postgresql import connection_name
-from taskflow.ledger.claiming import unclaiming_one
+from taskflow.ledger.claiming import RELEASE_ONE
 from taskflow.ledger.leases import Lease
-from taskflow.worker.keeper.shelf import FORSAKEN_SECONDS
 
 
 def keepers_orders(lease: Lease, *, may_kill: bool) -> dict[str, Any]:
@@ -31,6 +30,6 @@ def keepers_orders(lease: Lease, *, may_kill: bool) -> dict[str, Any]:
         "seconds": lease.seconds,
         "database": {"driver": dialect.loaded_dbapi.__name__, "arguments": arguments, "options": plain | named},
         "renew": spelled(lease.renewing()),
-        "unclaim": spelled(unclaiming_one(lease.id, older_than=FORSAKEN_SECONDS)),
+        "release": spelled(RELEASE_ONE),
         "end": spelled(lease.ending()),
     }

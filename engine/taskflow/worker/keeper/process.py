@@ -2,7 +2,7 @@
 
 orders      whom to keep, for how long a lease, and how to reach the database; see `orders.py`
 overdue_at  the first timeout among the attempts, by `time.monotonic`, or null; this is also the sign of life
-unstarted   the ids of runs that it has claimed ahead and will not start
+unstarted   the ids and tokens of runs that it has prefetched and will not start
 verdict     why the process is gone, or about to be, from whoever started it
 """
 
@@ -31,7 +31,7 @@ class Inbox:
         self.orders: dict[str, Any] = {}
         self.overdue_at: float | None = None
         self.verdict: Verdict | None = None
-        self.unstarted: list[int] = []
+        self.unstarted: list[list[int]] = []
         self.heard_at = awake_seconds()
         self.closed = False
         self._unfinished = b""
@@ -49,7 +49,7 @@ class Inbox:
 
     def _note(self, news: dict[str, Any]) -> None:
         self.orders = news.get("orders", self.orders)
-        self.unstarted = news.get("unstarted", self.unstarted)
+        self.unstarted += news.get("unstarted", ())
         if "overdue_at" in news:
             self.overdue_at, self.heard_at = news["overdue_at"], awake_seconds()
         if "verdict" in news:
@@ -64,7 +64,7 @@ class Renewer(threading.Thread):
         self.ignores_a_cancel = False
         self._orders = orders
         self._verdict: Verdict | None = None
-        self._unstarted: list[int] = []
+        self._unstarted: list[list[int]] = []
         self._woken = threading.Event()
 
     def run(self) -> None:
@@ -80,17 +80,17 @@ class Renewer(threading.Thread):
                     connection.execute(sql, parameters | {f"given_{k}": v for k, v in self._verdict._asdict().items()})
                     return
                 self.ignores_a_cancel = any(row[0] for row in connection.execute(*self._orders["renew"]))
-                sql, parameters = self._orders["unclaim"]
-                for run_id in unstarted:
-                    connection.execute(sql, parameters | {"run": run_id})
+                sql, parameters = self._orders["release"]
+                for run_id, token in unstarted:
+                    connection.execute(sql, parameters | {"run": run_id, "by": token})
             except Exception:
                 time.sleep(TICK_SECONDS)  # the process meets the same failure, and logs it
                 continue
             announced = announced or bool(os.write(1, b"connected"))
             self._woken.wait(every)
 
-    def hand_back(self, ids: list[int]) -> None:
-        self._unstarted = ids
+    def release(self, claims: list[list[int]]) -> None:
+        self._unstarted = [*self._unstarted, *claims]
         self._woken.set()
 
     def end_lease(self, verdict: Verdict) -> None:
@@ -108,7 +108,7 @@ def watch(inbox: Inbox, renewer: Renewer, children: list[psutil.Process]) -> Ver
         while not inbox.verdict:
             inbox.read()
             if inbox.unstarted:
-                renewer.hand_back(inbox.unstarted)
+                renewer.release(inbox.unstarted)
                 inbox.unstarted = []
             if (now := awake_seconds()) == looked_at:
                 continue

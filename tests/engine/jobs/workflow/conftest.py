@@ -23,12 +23,11 @@ class OneThread:
         self.worker, started, idle = self.worker or self.parts(threads=1), [], 0
         while idle < 3 and len(started) < most:
             flush_publisher()
-            self.worker.sweeper._waker._gatherers_at = 0
             taken = self.worker.take()
             self.worker.execute(*taken.values())
             started += taken
             idle = 0 if taken else idle + 1
-        self.worker.consumer._exchange(self.worker.unstored.batch(), None)
+        self.worker.store()
         return started
 
     def restart(self):

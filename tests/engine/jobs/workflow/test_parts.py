@@ -180,7 +180,7 @@ def test_cancel_ends_the_whole_tree_and_a_retry_brings_it_back(database, worker,
     with pytest.raises(Refused, match="which was cancelled"):
         operate("retry", running.run_id)
     operate("retry", root)
-    worker.worker.consumer._audit_at = 0
+    worker.worker.pipeline.audit_at = 0
     worker.work()
     assert result_of(root, timeout=0) == 28
 

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from taskflow import RunFailed, current_run, job, result_of
 from taskflow.base.errors import NotFound
 from taskflow.database import reading, transaction
-from taskflow.ledger.tables import Cause, runs
+from taskflow.ledger.tables import runs
 from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import claim, end, run
 
@@ -81,6 +81,6 @@ def test_result_may_follow_completing_and_is_never_mistaken_for_none(database):
     run_in_caller(run_id := work.dispatch())
     assert (result_of(run_id), run(run_id).cause) == (7, None)
 
-    end(claim(lost := work.dispatch()), cause=Cause.RETURNING)
+    end(claim(lost := work.dispatch()), awaits_result=True)
     with pytest.raises(RunFailed, match="lost its worker before it returned"):
         result_of(lost)

@@ -94,7 +94,7 @@ def test_undo_waits_until_the_cancelled_runs_thread_has_stopped(database, order,
     change(run_id, state="queued")
     running = claim(run_id, worker.worker.lease.id)
     operate("cancel", run_id)
-    worker.worker.consumer._audit_at = float("inf")
+    worker.worker.pipeline.audit_at = float("inf")
     assert worker.work() == []
     with transaction() as db:
         mark_stopped(db, run_id, running.attempt)

@@ -1,20 +1,20 @@
 """Where a quarantine's next runs come from."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sqlalchemy import select
 
 from taskflow.database import reading
 from taskflow.database.schema import among
+from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import runs
-from taskflow.worker.candidates import Candidates
-from taskflow.worker.feed import Claimer
+from taskflow.worker.claimer import Claiming
 from taskflow.worker.scope import Scope
 
 
-class SuspectFeed:
+class SuspectClaimer:
     """The runs that have lost a worker.
 
     One on its last try runs with no other, so that the guilty one cannot use up the tries of the innocent.
@@ -30,7 +30,10 @@ class SuspectFeed:
         )
         self._named = Candidates(select(runs.c.id).where(among(runs.c.id, "ids"), scope.suspect), worker)
 
-    def choose(self, busy: Sequence[Claim]) -> Claimer | None:
+    def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
+        return False
+
+    def choose(self, busy: Sequence[Claim]) -> Claiming | None:
         with reading() as db:
             waiting = db.execute(self._next.limit(self._threads - len(busy))).all()
         if busy or waiting:

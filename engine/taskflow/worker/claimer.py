@@ -1,6 +1,6 @@
-"""Where a worker's next runs come from: Redis, or the ledger itself when there is no Redis to ask."""
+"""A worker's Claim stage: its next runs come from Redis, or from the ledger itself when there is no Redis to ask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, takewhile
 from typing import Protocol
@@ -12,61 +12,67 @@ from taskflow.admission.limits import limited_jobs
 from taskflow.database import after_commit
 from taskflow.database.schema import among
 from taskflow.ledger.backlog import of_jobs
+from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
-from taskflow.worker.ahead import Ahead
-from taskflow.worker.candidates import Candidates
+from taskflow.worker.prefetch import Prefetch
 from taskflow.worker.queue_shares import QueueShares
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
 
-#: The runs for free threads, and those that were claimed ahead.
+#: The runs for free threads, and those that were prefetched.
 Claimed = tuple[list[Claim], list[Claim]]
 #: Tries for some runs, in the caller's transaction. It is told if that is `alone`, with nothing else to commit.
-Claimer = Callable[[Session, bool], Claimed]
+Claiming = Callable[[Session, bool], Claimed]
 
 
-class Feed(Protocol):
-    def choose(self, busy: Sequence[Claim]) -> Claimer | None:
+class Claimer(Protocol):
+    def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
+        """Learn, in any thread, that these queues have work of these priorities. Returns whether any is for it."""
+
+    def choose(self, busy: Sequence[Claim]) -> Claiming | None:
         """None if nothing is worth a try beside the runs that the threads have now."""
 
     def has_more(self) -> bool:
         """Whether it is worth asking again at once."""
 
 
-class QueueFeed:
-    def __init__(self, worker: str, scope: Scope, redis: RedisLink, ahead: Ahead) -> None:
-        self.turns = QueueShares(scope)
+class QueueClaimer:
+    def __init__(self, worker: str, scope: Scope, redis: RedisLink, prefetch: Prefetch) -> None:
+        self._shares = QueueShares(scope)
         self._scope = scope
         self._redis = redis
-        self._ahead = ahead
+        self._prefetch = prefetch
         startable = select(runs.c.id).where(scope.ordinary)
         lane = startable.where(state_is(QUEUED), runs.c.queue == bindparam("in_queue"))
         oldest = lane.where(runs.c.priority == bindparam("of_priority")).order_by(runs.c.run_at, runs.c.id)
         self._oldest = Candidates(oldest.limit(bindparam("most")), worker)
         named = startable.where(among(runs.c.id, "ids"), state_guard(QUEUED), among(runs.c.queue, "queues"))
         self._named = Candidates(named, worker)
-        # A start that counts against a rate is noted in the transaction that claims it.
-        self._unrated = Candidates(named.where(~of_jobs(limited_jobs(counting_starts=True))), worker)
+        # A start that counts against a limit is noted in the transaction that claims it.
+        self._uncounted = Candidates(named.where(~of_jobs(limited_jobs(counting_starts=True))), worker)
 
-    def choose(self, busy: Sequence[Claim]) -> Claimer | None:
+    def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
+        return self._shares.notice(queues)
+
+    def choose(self, busy: Sequence[Claim]) -> Claiming | None:
         free = max(self._scope.threads - len(busy), 0)
-        most = free + self._ahead.room()
-        while wanted := self.turns.shares(busy, most):
+        most = free + self._prefetch.room()
+        while wanted := self._shares.next(busy, most):
             if (taken := self._redis.take(wanted, most)) is None:
                 return partial(self._claim_oldest, *next(iter(wanted.items())), free)
             left = most
             for queue, ids in taken.items():
                 if len(ids) < min(wanted[queue], left):
-                    del self.turns.unread[queue]
+                    del self._shares.unread[queue]
                 left -= len(ids)
             if left < most:
                 return partial(self._claim_named, {queue: ids for queue, ids in taken.items() if ids}, free)
         return None
 
     def has_more(self) -> bool:
-        return bool(self.turns.unread)
+        return bool(self._shares.unread)
 
     def _claim_named(self, taken: dict[str, list[int]], free: int, db: Session, alone: bool) -> Claimed:
         place = {run_id: number for number, run_id in enumerate(chain(*taken.values()))}
@@ -75,7 +81,7 @@ class QueueFeed:
         starts = {queue: len(ids) for queue, ids in taken.items()}
         try:
             if len(place) <= free:
-                claims = self._unrated.claim_alone(**named) if alone else []
+                claims = self._uncounted.claim(None, **named) if alone else []
                 claims += self._named.claim(db, **named) if len(claims) < len(place) else []
                 return sorted(claims, key=lambda claim: place[claim.run_id]), []
             locked = sorted(self._named.lock(db, **named), key=lambda each: place[each[0].run_id])
@@ -86,10 +92,10 @@ class QueueFeed:
                 starts[message.queue] -= 1
             return at_once, ahead
         finally:
-            self.turns.count(starts)
+            self._shares.count(starts)
 
     def _claim_oldest(self, queue: str, most: int, free: int, db: Session, _alone: bool) -> Claimed:
-        priority = max(priorities := self.turns.unread[queue])
+        priority = max(priorities := self._shares.unread[queue])
         lane, starts = {"in_queue": queue, "of_priority": priority, "most": most}, 1
         try:
             if most <= free:
@@ -100,24 +106,24 @@ class QueueFeed:
                 at_once, ahead = self._claim_first(db, found, free)
             starts = len(at_once) + len(ahead) if found else 1
         finally:
-            self.turns.count({queue: starts})
+            self._shares.count({queue: starts})
         if starts >= len(found) and len(found) < most:
             priorities.remove(priority)
         if not priorities:
-            del self.turns.unread[queue]
+            del self._shares.unread[queue]
         return at_once, ahead
 
     def _claim_first(self, db: Session, locked: list[Claim], free: int) -> Claimed:
         """One for each free thread, and the next ones ahead. None passes a run that must wait for a thread."""
         at_once, ahead = locked[:free], list(takewhile(self._may_hold, locked[free:]))
         if len(at_once) + len(ahead) < len(locked):
-            self._ahead.slow_down()
+            self._prefetch.slow_down()
         self._named.claim_locked(db, at_once, ahead)
         return at_once, ahead
 
     def _may_hold(self, claim: Claim) -> bool:
-        return self._ahead.may_hold(claim) and claim.queue not in self._scope.kept_from
+        return self._prefetch.may_hold(claim) and claim.queue not in self._scope.kept_from
 
     def _put_back(self, messages: list[Message]) -> None:
         self._redis.publish(messages, notify=True)
-        self.turns.notice({message.queue: [message.priority] for message in messages})
+        self._shares.notice({message.queue: [message.priority] for message in messages})

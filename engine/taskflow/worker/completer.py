@@ -1,6 +1,5 @@
-"""The attempts that have ended in this process, until the ledger has their outcome."""
+"""A worker's Complete stage: the attempts that have ended in this process, until the ledger has their outcome."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from taskflow.database.errors import affects_every_row
@@ -13,11 +12,11 @@ RETRY_SECONDS = 1
 ROUND_SECONDS = 0.2
 
 
-class Unstored:
+class Completer:
     """Any thread may use it, and none waits for another: storing an outcome twice changes nothing."""
 
-    def __init__(self, on_stored: Callable[[Attempt], None]) -> None:
-        self._on_stored = on_stored
+    def __init__(self, on_stored: Callable[[Attempt], None], clock: Callable[[], float]) -> None:
+        self._on_stored, self._clock = on_stored, clock
         self._together: dict[Attempt, None] = {}
         #: Those that a shared transaction failed for, each with the time of its next try alone.
         self._apart: dict[Attempt, float] = {}
@@ -56,16 +55,16 @@ class Unstored:
             self._together.pop(attempt, None)
 
     def store_those_apart(self) -> None:
-        began = time.monotonic()
+        began = self._clock()
         for attempt, due in sorted(self._apart.copy().items(), key=lambda item: item[1]):
-            if due > began or time.monotonic() - began > ROUND_SECONDS:
+            if due > began or self._clock() - began > ROUND_SECONDS:
                 return
             try:
                 self.stored(attempt, store_alone(attempt))
             except Exception as error:
                 if affects_every_row(error):
                     raise
-                self._apart[attempt] = time.monotonic() + RETRY_SECONDS
+                self._apart[attempt] = self._clock() + RETRY_SECONDS
                 self._failures.setdefault(attempt, FailureLog(f"store how run {attempt.id} ended")).failed(error)
 
     def troubles(self, patience: float) -> list[str]:

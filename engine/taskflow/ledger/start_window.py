@@ -1,0 +1,33 @@
+"""A worker starts a job only within a short time of asking the ledger, and otherwise asks again.
+
+So whoever cancels or pauses has only to wait out that time, and a short job's start needs no statement of its own.
+"""
+
+import time
+
+from sqlalchemy import exists, func, select
+
+from taskflow.database import reading
+from taskflow.database.schema import db_now
+from taskflow.ledger.leases import WORKER
+from taskflow.ledger.tables import leases, runs, stopping
+
+START_SECONDS = 0.5
+
+
+def outwait_pause() -> None:
+    """After a pause has committed. A claim that did not see it may itself have yet to commit."""
+    with reading() as db:
+        any_worker = db.scalar(select(exists().where(leases.c.kind == WORKER)))
+    time.sleep(START_SECONDS if any_worker else 0)
+
+
+def outwait_cancels() -> None:
+    """After cancels have committed. Only a run that was claimed just before them makes it wait."""
+    claimed_at = select(runs.c.started_at).where(runs.c.id == stopping.c.run_id).scalar_subquery()
+    with reading() as db:
+        latest, now = db.execute(
+            select(func.max(claimed_at), db_now()).join_from(stopping, leases).where(leases.c.kind == WORKER)
+        ).one()
+    if latest:
+        time.sleep(min(max(START_SECONDS - (now - latest).total_seconds(), 0), START_SECONDS))

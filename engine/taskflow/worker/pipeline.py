@@ -1,0 +1,218 @@
+"""A run's life in a worker, from top to bottom: Admit, Claim, Run, Complete.
+
+Admit has a service loop to itself. Another one claims, and stores what has ended in the same commit. The rest happens
+in whichever thread a runner calls from.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from taskflow.admission.admitter import Admitter
+from taskflow.admission.limits import note_starts
+from taskflow.database import reading, transaction
+from taskflow.database.errors import affects_every_row
+from taskflow.database.service_loop import ServiceLoop
+from taskflow.jobs.attempt import Attempt
+from taskflow.ledger.announcing import Queued
+from taskflow.ledger.claiming import confirm_start, held_by, release
+from taskflow.ledger.claims import Claim, Ending, Outcome
+from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.start_window import START_SECONDS
+from taskflow.ledger.transitions import mark_stopped
+from taskflow.ledger.waking import BATCH
+from taskflow.worker.claimer import Claimer, Claiming
+from taskflow.worker.completer import Completer
+from taskflow.worker.monitor import Monitor
+from taskflow.worker.outcomes import store
+from taskflow.worker.prefetch import AHEAD_SECONDS, Prefetch
+from taskflow.worker.runner import Runner
+from taskflow.worker.scope import Scope
+from taskflow.worker.sweeper import Sweeper
+from taskflow.worker.waker import Waker
+
+REST_SECONDS = 0.25
+AUDIT_SECONDS = 10
+#: A worker that cannot get an answer within the start window, so often in a row, goes by the last one.
+CONFIRMATIONS = 3
+
+
+class Pipeline:
+    def __init__(
+        self,
+        scope: Scope,
+        sweeper: Sweeper,
+        claimer: Claimer,
+        prefetch: Prefetch,
+        runner: Runner,
+        monitor: Monitor,
+        *,
+        may_claim: Callable[[], bool],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.admitting = ServiceLoop("look for runs that may start", plan_once=True)
+        self.claiming = ServiceLoop("claim runs or store their outcomes", plan_once=True)
+        self.sweeper, self.waker, self.admitter = sweeper, Waker(), Admitter(scope.served, scope.weights)
+        self.claimer, self.prefetch = claimer, prefetch
+        self.runner, self.monitor = runner, monitor
+        self.completer = Completer(self._follow_up, clock)
+        self.audit_at = 0.0
+        self._threads, self._may_claim, self._clock = scope.threads, may_claim, clock
+        #: Held while a run is neither among the prefetched, nor among those that have a thread.
+        self._moving = threading.Lock()
+
+    # Admit: find the runs that may start, and tell the claimers of every worker.
+
+    def admit(self) -> float:
+        """One round. Returns how long it may rest."""
+        self._offer_woken(self.waker.follow_up())
+        self.admitter.admit(self._offer)
+        if time.monotonic() >= self.sweeper.due_at():
+            backlog = self.sweeper.sweep()
+            self.notice(backlog.ready)
+            self._offer_woken(self.waker.sweep() if backlog.any_suspended else [])
+            if backlog.any_at_gates:
+                self.admitter.look()
+                self.admitter.admit(self._offer)
+            self.admitter.reconcile()
+        return max(min(each.due_at() for each in (self.sweeper, self.waker, self.admitter)) - time.monotonic(), 0)
+
+    def hurry(self) -> None:
+        """From any thread: there is something for a sweep to find."""
+        self.sweeper.hurried = True
+        self.admitting.wake()
+
+    def notice(self, queues: Mapping[str, Iterable[int]]) -> None:
+        """From any thread: these queues have runs of these priorities to start."""
+        if self.claimer.notice(queues):
+            self.claiming.wake()
+
+    def _offer_woken(self, woken: Queued) -> None:
+        self._offer([Message(run.id, run.queue, run.run_at, run.priority) for run in woken if not run.awaits_limit])
+        self.sweeper.hurried |= len(woken) >= BATCH or any(run.awaits_limit for run in woken)
+
+    def _offer(self, messages: list[Message]) -> None:
+        self.sweeper.redis.publish(messages, notify=True)
+        for queue, priority in {(message.queue, message.priority) for message in messages}:
+            self.notice({queue: [priority]})
+
+    # Claim: one run for each free thread, and a few more while jobs are short.
+
+    def claim(self) -> float:
+        """One round. Returns how long it may rest."""
+        self.completer.store_those_apart()
+        self.release(every=not self._may_claim())
+        if time.monotonic() >= self.audit_at:
+            self._audit()
+        # In this order, a free thread is never given a run before the outcome of its last one is stored.
+        busy, ended = self._busy(), self.completer.batch()
+        claiming = self.claimer.choose(busy) if self._may_claim() else None
+        if ended or claiming:
+            self._exchange(ended, claiming)
+        while len(self.monitor.attempts) < self._threads and self._run_prefetched():
+            pass
+        if claiming and self.claimer.has_more() and self.prefetch.is_low():
+            return 0
+        return AHEAD_SECONDS if self.prefetch else REST_SECONDS
+
+    def _exchange(self, ended: list[Attempt], claiming: Claiming | None) -> None:
+        """One commit stores what has ended and claims what is next."""
+        try:
+            with self.prefetch.filling() as hold, transaction() as db:
+                states = store(db, ended)
+                start_by = self._clock() + START_SECONDS
+                at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
+                note_starts(db, at_once)
+                hold(prefetched, start_by)
+        except Exception as error:
+            self.audit_at = 0  # it may have committed claims whose answer never arrived
+            if not ended or affects_every_row(error):
+                raise
+            self.completer.set_apart(ended)
+            self.claiming.wake()
+            return
+        for attempt in self._begin(at_once, start_by):
+            self.runner.start(attempt, self._on_free)
+        for attempt, state in zip(ended, states, strict=True):
+            self.completer.stored(attempt, state)
+
+    def release(self, *, every: bool) -> None:
+        """Put back the prefetched runs that have waited too long for a thread, or else every one."""
+        with self.prefetch.giving_up(every=every) as claims:
+            if claims:
+                audit_at, self.audit_at = self.audit_at, 0  # for whatever this leaves behind
+                with transaction() as db:
+                    self.audit_at = audit_at if release(db, claims) else 0
+
+    def _audit(self) -> None:
+        """Let go of what the ledger holds in this process's name, and this process knows nothing of."""
+        known = {(it.run_id, it.token) for it in (*self._busy(), *(each.claim for each in self.completer.attempts()))}
+        with reading() as db:
+            started, prefetched, stopping = held_by(db, self.monitor.lease.id)
+        for claim in (each for each in started if (each.run_id, each.token) not in known):
+            Attempt(claim, self._on_end).end(Outcome(Ending.HANDED_BACK, "The connection broke as it was claimed."))
+        prefetched, is_clean = [each for each in prefetched if (each.run_id, each.token) not in known], True
+        if prefetched or stopping - known:
+            with transaction() as db:
+                is_clean = release(db, prefetched)
+                for run_id, token in stopping - known:
+                    mark_stopped(db, run_id, token)
+        self.audit_at = time.monotonic() + AUDIT_SECONDS * is_clean
+
+    def _busy(self) -> list[Claim]:
+        with self._moving:
+            return [attempt.claim for attempt in self.monitor.attempts] + self.prefetch.claims()
+
+    # Run: the runner executes each attempt, while the monitor watches for its timeout or a cancel.
+
+    def _begin(self, claims: list[Claim], start_by: float) -> list[Attempt]:
+        attempts = [Attempt(it, self._on_end, may_start=partial(self._may_start, it, start_by)) for it in claims]
+        if attempts:
+            self.monitor.add(*attempts)
+        return attempts
+
+    def _may_start(self, claim: Claim, start_by: float) -> bool:
+        """Past its start window, the run may have been cancelled or paused by someone who has had the answer."""
+        for _ in range(CONFIRMATIONS):
+            if (now := self._clock()) <= start_by:
+                break
+            start_by = now + START_SECONDS
+            try:
+                if not confirm_start(claim):
+                    return False
+            except Exception:
+                return False  # the claiming loop meets the same failure, and logs it
+        return True
+
+    def _run_prefetched(self) -> bool:
+        with self._moving:
+            if not (held := self._may_claim() and self.prefetch.take()):
+                return False
+            [attempt] = self._begin([held.claim], held.start_by)
+        self.runner.start(attempt, self._on_free)
+        return True
+
+    def _on_free(self, attempt: Attempt) -> None:
+        self.prefetch.note(attempt)
+        self._run_prefetched()  # first, so that no round takes this thread for free
+        self.monitor.remove(attempt)
+        if self.prefetch.is_low():
+            self.claiming.wake()
+
+    # Complete: the outcome waits for the next round of claims. Once it is stored, what waited for it may go on.
+
+    def _on_end(self, attempt: Attempt) -> None:
+        self.completer.add(attempt)
+        if attempt.interrupted:  # its thread may not be free for a while
+            self.claiming.wake()
+
+    def _follow_up(self, attempt: Attempt) -> None:
+        """It may have made room at a gate, ended a workflow's wait, or queued a hook."""
+        ended = attempt.claim
+        if ended.gate:
+            self.admitter.note(ended.job, ended.gate)
+        if self.waker.note(attempt) or ended.gate:
+            self.admitting.wake()
+        if not self.sweeper.redis.works and (ended.hooks or (attempt.outcome and attempt.outcome.wait.gathering)):
+            self.hurry()

@@ -1,0 +1,146 @@
+"""Runs that are claimed ahead of a free thread, so that short jobs share the cost of a round.
+
+Such a run is `running` and `prefetched` in the ledger until its start is recorded. If the process is lost meanwhile,
+nobody knows whether it had started, so it shows an attempt and pays no try.
+"""
+
+import time
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from taskflow.admission.limits import limited_jobs
+from taskflow.jobs.attempt import Attempt
+from taskflow.ledger.claims import Claim
+from taskflow.worker.keeper.unstarted import Unstarted
+
+MAX_RUNS = 256
+#: Another queue's run waits for up to two rounds. So for a while after it has served two queues, a process holds fewer.
+MAX_WHEN_SHARED = 80
+SHARED_SECONDS = 2
+#: A job is short if its last attempt took less.
+SHORT_SECONDS = 0.1
+#: A process holds work for this long, and for two rounds.
+AHEAD_SECONDS = 0.05
+#: A run that has not started by then goes back to the queue.
+HOLD_SECONDS = 0.2
+
+
+class Held(NamedTuple):
+    claim: Claim
+    #: The end of its start window, and the time at which it goes back, which is no later.
+    start_by: float
+    until: float
+    place: int
+
+
+class Prefetch:
+    """Any thread may use it. Whoever takes a run out of it owns that run."""
+
+    def __init__(
+        self,
+        unstarted: Unstarted,
+        *,
+        most: int = MAX_RUNS,
+        short_seconds: float = SHORT_SECONDS,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._unstarted = unstarted
+        self._short_seconds = short_seconds
+        self._clock = clock
+        self._held: deque[Held] = deque()
+        self._ends: deque[float] = deque(maxlen=most)
+        self._short: set[str] = set()
+        self._counting_starts = limited_jobs(counting_starts=True)
+        self._pace = 0
+        self._last_queue: str | None = None
+        self._shared_until = self._round_seconds = 0.0
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def claims(self) -> list[Claim]:
+        return [each.claim for each in self._held.copy()]
+
+    # How many to hold.
+
+    def note(self, ended: Attempt) -> None:
+        now, claim = self._clock(), ended.claim
+        if self._last_queue not in (None, claim.queue):
+            self._shared_until = now + SHARED_SECONDS
+        self._last_queue = claim.queue
+        if ended.age > self._short_seconds:
+            self._short.discard(claim.job)
+            return
+        self._short.add(claim.job)
+        if self.may_hold(claim):
+            self._ends.append(now)
+
+    def may_hold(self, claim: Claim) -> bool:
+        """Only a first attempt can be released without trace. The last must never be made twice, nor some late."""
+        timed = claim.expires_at or claim.debounce_key or claim.job in self._counting_starts
+        return claim.job in self._short and claim.attempt == 1 and not claim.last_try and not timed
+
+    def room(self) -> int:
+        """How many more to claim now, going by how many have lately ended."""
+        now, ends = self._clock(), list(self._ends.copy())
+        lately = AHEAD_SECONDS + min(2 * self._round_seconds, HOLD_SECONDS / 2)
+        most = MAX_WHEN_SHARED if now < self._shared_until else MAX_RUNS
+        self._pace = min(len(ends) - bisect(ends, now - lately), most)
+        return self._pace - len(self) if self.is_low() else 0
+
+    def is_low(self) -> bool:
+        return len(self._held) <= self._pace // 2
+
+    def slow_down(self) -> None:
+        """The next run needs a free thread."""
+        self._ends.clear()
+
+    # In and out.
+
+    @contextmanager
+    def filling(self) -> Iterator[Callable[[Sequence[Claim], float], None]]:
+        """Around a transaction. Give it the claims before they commit, after which the GIL may be gone for long."""
+        began, new = self._clock(), list[tuple[Claim, float, int]]()
+
+        def hold(claims: Sequence[Claim], start_by: float) -> None:
+            places = self._unstarted.put([(claim.run_id, claim.token) for claim in claims])
+            new.extend((claim, start_by, place) for claim, place in zip(claims, places, strict=True))
+
+        try:
+            yield hold
+        except BaseException:
+            for _, _, place in new:
+                self._unstarted.clear(place)
+            raise
+        self._round_seconds = (now := self._clock()) - began
+        self._held += [Held(claim, by, min(now + HOLD_SECONDS, by), place) for claim, by, place in new]
+
+    def take(self) -> Held | None:
+        """The next run, if it may still start."""
+        try:
+            if self._is_overdue():
+                return None
+            held = self._held.popleft()
+        except IndexError:
+            return None
+        self._unstarted.clear(held.place)
+        return held
+
+    @contextmanager
+    def giving_up(self, *, every: bool) -> Iterator[list[Claim]]:
+        """Takes those held too long, or else every one. The keeper knows of them until the block has ended."""
+        taken = []
+        with suppress(IndexError):
+            while every or self._is_overdue():
+                taken.append(self._held.popleft())
+        try:
+            yield [each.claim for each in taken]
+        finally:
+            for each in taken:
+                self._unstarted.clear(each.place)
+
+    def _is_overdue(self) -> bool:
+        return self._clock() > self._held[0].until
