@@ -1,5 +1,8 @@
 """A host without a framework, and an extension on top of any host."""
 
+import subprocess
+import sys
+
 import pytest
 from flask import Flask
 
@@ -35,3 +38,8 @@ def test_what_is_not_given_stays_as_the_class_has_it(base):
     adopt(Shop(modules=["shop.jobs"], dashboard_path="admin/jobs/"))
     host = current_host()
     assert (host.modules, host.slow_queues, host.dashboard_path) == (["shop.jobs"], ("reports",), "/admin/jobs")
+
+
+def test_host_pays_for_no_library_that_it_does_not_use():
+    program = "import sys, taskflow, taskflow.monitoring; print(*{'flask', 'alembic'} & sys.modules.keys(), 'only')"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "only\n"
