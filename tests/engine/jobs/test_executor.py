@@ -101,7 +101,7 @@ def test_effect_commits_with_the_finish_or_not_at_all():
     def work() -> None:
         mine = current_run()
         if mine.attempt == 2:
-            change(mine.id, attempt=3, state="queued")  # as if it had been rescued and taken over
+            change(mine.id, attempt=3, token=3, state="queued")  # as if it had been rescued and taken over
         with mine.completing() as db:
             db.execute(text("INSERT INTO effects VALUES (:id, :n)"), {"id": mine.id, "n": mine.attempt})
             if mine.attempt == 1:

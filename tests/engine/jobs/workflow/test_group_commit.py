@@ -94,8 +94,8 @@ def test_locked_run_holds_up_only_its_own_step(record_at_once):
 @pytest.mark.parametrize("order", [1, -1])
 def test_replaced_attempt_does_not_take_its_successors_row_for_its_own(record_at_once, order):
     [old] = claimed_runs(1)
-    change(old.run_id, attempt=2)
-    replaced, owner = record_at_once([old, old._replace(attempt=2)][::order])[::order]
+    change(old.run_id, token=2)
+    replaced, owner = record_at_once([old, old._replace(token=2)][::order])[::order]
     assert (type(replaced.exception(30)), owner.result(30).value) == (Interrupted, "by 2")
     assert stored("SELECT value FROM taskflow_steps") == ["by 2"]
 

@@ -54,13 +54,13 @@ def test_attempt_that_was_replaced_calls_no_step_and_commits_nothing(database):
 
     def write_and_be_replaced(db):
         write_effect(db)
-        change(current_run().id, attempt=9)
+        change(current_run().id, token=9)
 
     @job("flow")
     def flow(committing: bool):
         if committing:
             current_run().commit("write", write_and_be_replaced)
-        change(current_run().id, attempt=9)
+        change(current_run().id, token=9)
         current_run().step("call", called.append, 1)
 
     run_in_caller(flow.dispatch(True), flow.dispatch(False))
