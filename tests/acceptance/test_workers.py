@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from datetime import timedelta
 from itertools import accumulate
 
@@ -10,9 +11,10 @@ import pytest
 
 from shared.migrations import migrate
 from taskflow.hosting.keys import unseal
+from taskflow.ledger.tables import runs
 from tests.support import jobs
 from tests.support.jobs import notes, release
-from tests.support.ledger import all_runs, attempts, change, claim, output, reaches, run
+from tests.support.ledger import all_runs, attempts, change, claim, count_runs, output, reaches, run
 from tests.support.people import bearer, person
 from tests.support.site import configure
 from tests.support.waiting import is_gone, wait_for
@@ -50,6 +52,17 @@ def test_running_job_shows_its_progress_and_a_cancel_reaches_it(either_site, tas
     wait_for(lambda: notes("held-left"))
     reaches(jobs.quick.dispatch(), "done")
     assert (run(run_id).state, [each.ending for each in attempts(run_id)]) == ("cancelled", ["cancelled"])
+
+
+def test_no_prefetched_run_starts_once_a_pause_has_answered(deployed, taskflow):
+    jobs.brief.using().dispatch_many([{}] * 4000)
+    deployed.worker(threads=2)
+    wait_for(lambda: count_runs(runs.c.prefetched))
+    taskflow("queue:pause", "default")
+    answered = time.monotonic()
+    wait_for(lambda: not count_runs(runs.c.state == "running"))
+    assert max(map(float, notes("brief"))) < answered
+    assert len(notes("brief")) == count_runs(runs.c.state == "done") < 4000
 
 
 def test_long_exports_leave_a_thread_for_other_work(either_site):

@@ -54,6 +54,12 @@ def effects():
         return [tuple(row) for row in db.execute(text("SELECT run_id, attempt FROM effects ORDER BY run_id"))]
 
 
+@job("test:brief")
+def brief() -> None:
+    note("brief", time.monotonic())
+    time.sleep(0.02)
+
+
 @job("test:note")
 def quick(name: str = "quick") -> None:
     note(name, current_run().id)
