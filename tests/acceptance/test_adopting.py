@@ -13,7 +13,7 @@ from tests.support.installing import install
 from tests.support.site import ROOT
 from tests.support.waiting import wait_for
 
-GUIDE = (ROOT / "engine/README.md").read_text()
+GUIDE = (ROOT / "engine/docs/flask.md").read_text()
 SETUP, JOBS, VIEW = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 [COMMANDS] = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
 
@@ -147,8 +147,8 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
     assert {re.split(r"[/_]", line)[0] for line in record.read_text().splitlines()} == {"..", "taskflow"}
 
 
-def test_guide_fits_on_one_screen():
-    assert len(GUIDE.splitlines()) <= 50
+def test_engines_readme_fits_on_one_screen():
+    assert len((ROOT / "engine/README.md").read_text().splitlines()) <= 50
 
 
 def test_whole_product_declares_all_that_the_engine_needs():

@@ -118,7 +118,8 @@ def test_procfile_fits_a_small_host_that_kills_after_30_seconds():
 
 
 def test_dramatiqs_flags_that_the_docs_claim_work(site):
-    section = (ROOT / "docs/deployment.md").read_text().partition("## Worker flags")[2].partition("\n## ")[0]
+    page = (ROOT / "engine/docs/reference/commands.md").read_text()
+    section = page.partition("## Worker flags")[2].partition("\n## ")[0]
     claimed = {
         flag for row in re.findall(r"^\|.*?\|", section, re.MULTILINE) for flag in re.findall(r"--\w[\w-]+", row)
     }

@@ -1,4 +1,4 @@
-"""The table of faults in docs/guarantees.md, on real processes."""
+"""The table of faults in engine/docs/guarantees.md, on real processes."""
 
 import signal
 import sys

@@ -226,6 +226,6 @@ def test_metrics_token_reads_the_metrics_and_nothing_else(database, taskflow):
         "workers",
         "failures",
     }
-    named_in_rules = set(re.findall(r"taskflow_\w+", (ROOT / "docs/prometheus-rules.yml").read_text()))
+    named_in_rules = set(re.findall(r"taskflow_\w+", (ROOT / "engine/docs/prometheus-rules.yml").read_text()))
     assert named_in_rules
     assert named_in_rules <= {family.name for family in families}

@@ -202,7 +202,8 @@ def test_redis_with_a_private_authority_is_reached_as_the_docs_say():
 
     try:
         server.client.config_set("requirepass", "password")
-        documented = re.search(r"REDIS_URL='(rediss://.*)'", (ROOT / "docs/settings.md").read_text())[1]
+        page = (ROOT / "engine/docs/reference/settings.md").read_text()
+        documented = re.search(r"REDIS_URL='(rediss://.*)'", page)[1]
         url = documented.replace("redis.internal:6380", f"127.0.0.1:{port}").replace("/etc/ssl", str(here))
         assert complaints(url) == ""
         assert "certificate verify failed" in complaints(url.partition("?")[0])

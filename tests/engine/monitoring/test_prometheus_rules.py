@@ -10,7 +10,7 @@ import yaml
 from tests.support.servers import need
 from tests.support.site import ROOT
 
-RULES = ROOT / "docs/prometheus-rules.yml"
+RULES = ROOT / "engine/docs/prometheus-rules.yml"
 
 
 @pytest.mark.parametrize(
