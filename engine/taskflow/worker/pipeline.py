@@ -71,7 +71,7 @@ class Pipeline:
         if time.monotonic() >= self.sweeper.due_at():
             backlog = self.sweeper.sweep()
             self.notice(backlog.ready)
-            self._offer_woken(self.waker.sweep() if backlog.any_suspended else [])
+            self._offer_woken(self.waker.sweep(any_suspended=backlog.any_suspended))
             if backlog.any_at_gates:
                 self.admitter.look()
                 self.admitter.admit(self._offer)

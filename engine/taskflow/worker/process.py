@@ -61,7 +61,9 @@ class WorkerProcess:
 
     @property
     def idle(self) -> bool:
-        return not (self._pipeline.prefetch or self.monitor.attempts or self._completer)
+        """Not before its first sweep, which wakes the runs that are held."""
+        busy = self._pipeline.prefetch or self.monitor.attempts or self._completer
+        return self._pipeline.admitting.ready.is_set() and not busy
 
     def start(self) -> None:
         pipeline = self._pipeline

@@ -44,13 +44,13 @@ class Waker:
     def due_at(self) -> float:
         return 0 if self._undone else self._rested_at if self._concerned else math.inf
 
-    def sweep(self) -> Queued:
+    def sweep(self, *, any_suspended: bool) -> Queued:
         """Finds what no worker was told of: a time, or a last part that was cancelled, lost or has expired."""
-        woken = [*wake(TIME_IS_UP)]
-        if (began := time.monotonic()) >= self._gatherers_at:
+        woken = [*wake(TIME_IS_UP)] if any_suspended else []
+        if any_suspended and (began := time.monotonic()) >= self._gatherers_at:
             woken += wake(OTHERS_HAVE_ENDED)
             self._gatherers_at = began + max(GATHERERS_SECONDS, 20 * (time.monotonic() - began))
-        if self._is_new:  # so its code or its keys may be what a held run waits for
+        if any_suspended and self._is_new:  # so its code or its keys may be what a held run waits for
             woken += wake(runs.c.cause.in_(HOLDS))
-            self._is_new = False
+        self._is_new = False
         return woken

@@ -284,3 +284,8 @@ def test_steps_that_a_cursor_has_passed_are_no_rename_on_the_next_try(deploy, wo
     operate("retry", run_id)
     worker.work()
     assert (run(run_id).state, called) == ("done", ["audit"] * 3)
+
+
+def test_worker_does_not_wake_a_run_that_it_has_held_itself(suspended, deploy, worker):
+    deploy(changed(1, 'run.step("pay", charge, 1)'))
+    assert (worker.work(), run(suspended).cause) == ([suspended], "renamed")
