@@ -52,5 +52,5 @@ def _log(plan: Plan) -> None:
         fields = {"run_id": run_id, "entry": request.schedule, "slot": request.slot and iso(request.slot)}
         log.info("Queued.", extra=fields)
     for skips in plan.skips:
-        fields = {"entry": skips.entry.name, "slot": iso(skips.last), "slots": skips.count}
+        fields = {"entry": skips.entry.name, "slot": iso(skips.series.last_slot), "slots": skips.series.slots}
         log.info("Skipped: %s", skips.verdict.reason, extra=fields)

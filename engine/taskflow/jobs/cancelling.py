@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, select, update
+from sqlalchemy import ColumnElement, Row, select
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
 from taskflow.base.masking import masked
 from taskflow.database import OUTAGES
-from taskflow.database.schema import among, db_now
+from taskflow.database.schema import among
 from taskflow.history import get_run, secrets_of
-from taskflow.hosting.keys import seal, unseal
+from taskflow.hosting.keys import unseal
 from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import host_context
 from taskflow.ledger.ancestry import parts_of
+from taskflow.ledger.cancelling import cancel_waiting, save_callback_error
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
 from taskflow.ledger.tables import CANCELLED, LIVE, LIVE_STATES, RUNNING, Cause, runs
 from taskflow.ledger.transitions import end_attempt, end_unstarted
@@ -66,8 +67,7 @@ def _cancel_below(db: Session, run_id: int, reason: str, *of_steps: ColumnElemen
         for part in (each for each in parts if each.state == RUNNING or each.job in with_callbacks):
             _cancel_one(db, part.id, reason, Cause.PARENT)
         level, of_steps = [each.id for each in parts], ()
-        ended = {"state": CANCELLED, "reason": reason, "cause": Cause.PARENT, "error": None, "finished_at": db_now()}
-        db.execute(update(runs).where(among(runs.c.id, "ids", level), LIVE).values(ended))
+        cancel_waiting(db, among(runs.c.id, "ids", level) & LIVE, reason, Cause.PARENT)
         cancelled += level
     return cancelled[::-1]
 
@@ -84,4 +84,4 @@ def _cancel_one(db: Session, run_id: int, reason: str, cause: Cause | None = Non
         try:
             call_back(db, job, callback, run)
         except Refused as error:  # whatever is wrong with it, a run can be cancelled
-            db.execute(update(runs).where(runs.c.id == run_id).values(error=seal(str(error))))
+            save_callback_error(db, run_id, str(error))

@@ -3,14 +3,31 @@
 A catch-up can be a day of seconds long, so each question here reads only the front of an index.
 """
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, ScalarSelect, exists, false, func, literal, select, true, union_all
+from sqlalchemy import (
+    ColumnElement,
+    ScalarSelect,
+    Update,
+    bindparam,
+    case,
+    exists,
+    false,
+    func,
+    literal,
+    select,
+    true,
+    union_all,
+    update,
+)
+from sqlalchemy.orm import Session
 
 from taskflow.clock import END_OF_TIME
 from taskflow.database.schema import Instant
-from taskflow.ledger.tables import runs, stopping
+from taskflow.ledger.requests import TURN_GATE
+from taskflow.ledger.tables import IS_STOPPING, LIVE, runs, stopping
 
 #: Runs that may overlap can be ahead of the first one that may not. Only so many are looked at.
 _FRONT = 20
@@ -19,6 +36,8 @@ _other = runs.alias("other")
 _COUNTS = ~_other.c.may_overlap
 _WAITS, _ADMITTED = (_other.c.awaits_limit == each for each in (true(), false()))
 _HAS_SLOT = _other.c.slot.is_not(None)
+# Asked one after the other, since each has an index of its own. A run passes from the first to the second.
+_BLOCKING = [runs.c.schedule.is_not(None) & ~runs.c.may_overlap & each for each in (LIVE, IS_STOPPING)]
 
 
 def _live(entry: ColumnElement[str]) -> ColumnElement[bool]:
@@ -62,3 +81,31 @@ def at_the_front(entry: ColumnElement[str]) -> ColumnElement[bool]:
     line = line.order_by(ahead.c.slot, ahead.c.id).limit(_FRONT).correlate_except(ahead)
     fronts = (line.where(each).subquery() for each in (ahead.c.slot <= first, ahead.c.slot.is_(None)))
     return runs.c.id.in_(union_all(*(select(each.c.id) for each in fronts)))
+
+
+def unblock_all(db: Session) -> int:
+    return sum(len(db.connection().execute(_unblocking(each).returning(runs.c.id)).all()) for each in _BLOCKING)
+
+
+def unblock(db: Session, run_id: int) -> None:
+    db.execute(_unblocking(_BLOCKING[0]).where(runs.c.id == run_id))
+
+
+def unblock_older(db: Session, limits: Mapping[str, datetime]) -> None:
+    """For each of these entries, the runs that were created by that time."""
+    expired = (runs.c.schedule == bindparam("entry")) & (runs.c.created_at <= bindparam("limit"))
+    given = [{"entry": entry, "limit": limit} for entry, limit in limits.items()]
+    for blocking in _BLOCKING if given else ():
+        db.connection().execute(_unblocking(blocking).where(expired), given)
+
+
+def _unblocking(blocking: ColumnElement[bool]) -> Update:
+    # A run that still waits its turn keeps its place in the order.
+    return (
+        update(runs)
+        .where(blocking, ~(runs.c.awaits_limit & runs.c.in_turn & (runs.c.attempt == 0)))
+        .values(
+            may_overlap=True,
+            gate=case((runs.c.gate.startswith(TURN_GATE) & ~runs.c.awaits_limit, None), else_=runs.c.gate),
+        )
+    )

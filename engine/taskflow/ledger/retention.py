@@ -1,22 +1,36 @@
-"""Deleting history, so that the ledger does not grow without bound."""
+"""Deleting runs: those that make way or are forgotten, and history, so that the ledger does not grow without bound."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import case, delete, select
+from sqlalchemy import ColumnElement, Connection, Row, case, delete, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import transaction, upsert
-from taskflow.database.schema import among, db_now
-from taskflow.ledger.ancestry import IS_GATHERED
+from taskflow.database.schema import among, db_now, metadata
+from taskflow.ledger.ancestry import IS_GATHERED, parts_of
 from taskflow.ledger.endings import OUTCOMES, keep_endings
 from taskflow.ledger.incident_tables import incidents
-from taskflow.ledger.tables import FAILED, forgotten, pruned_until, runs, starts, state_is
+from taskflow.ledger.tables import FAILED, IS_STOPPING, LIVE, forgotten, pruned_until, runs, starts, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
 from taskflow.ledger.undos import IS_BEING_UNDONE
 
 BATCH = 2000
 ROLL_UP_SECONDS = 60
+
+
+def delete_runs(db: Session, which: ColumnElement[bool]) -> Sequence[Row[int, str, datetime, datetime]]:
+    """Their ends still count in the tallies."""
+    gone = delete(runs).where(keep_endings(db, which))
+    return db.execute(gone.returning(runs.c.id, runs.c.schedule, runs.c.slot, runs.c.last_slot)).all()
+
+
+def delete_trees(db: Session, level: list[int]) -> None:
+    """These runs, with their parts that have ended."""
+    while level:
+        parts = parts_of(db, level)
+        delete_runs(db, among(runs.c.id, "ids", level))
+        level = list(db.scalars(select(runs.c.id).where(parts, ~LIVE, ~IS_STOPPING).with_for_update()))
 
 
 def prune_history(*, days: int, failed_days: int) -> int:
@@ -39,16 +53,14 @@ def _prune(state: str, days: int) -> int:
     old = old.where(~IS_GATHERED, ~IS_BEING_UNDONE)
     with transaction() as db:
         ids = db.scalars(old.order_by(runs.c.finished_at).limit(BATCH).with_for_update(skip_locked=True)).all()
-        delete_runs(db, ids)
+        prune_runs(db, ids)
     return len(ids)
 
 
-def delete_runs(db: Session, ids: Sequence[int]) -> None:
+def prune_runs(db: Session, ids: Sequence[int]) -> None:
     """Delete runs, and remember for each entry how far its record of slots is gone."""
-    these = keep_endings(db, among(runs.c.id, "ids", ids))
-    gone = delete(runs).where(these).returning(runs.c.schedule, runs.c.slot, runs.c.last_slot)
     latest: dict[str, datetime] = {}
-    for schedule, slot, last_slot in db.execute(gone).all():
+    for _, schedule, slot, last_slot in delete_runs(db, among(runs.c.id, "ids", ids)):
         if slot := last_slot or slot:
             latest[schedule] = max(slot, latest.get(schedule, slot))
     if latest:
@@ -61,3 +73,13 @@ def delete_runs(db: Session, ids: Sequence[int]) -> None:
 def prune_incidents(*, days: int) -> None:
     with transaction() as db:
         db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-days * 86400)))
+
+
+def erase_runs_of(connection: Connection, request_id: str) -> None:
+    """For the runs of tests, which must leave no trace in the tallies."""
+    connection.execute(delete(runs).where(runs.c.request_id == request_id))
+
+
+def erase_everything(connection: Connection) -> None:
+    for table in reversed(metadata.sorted_tables):
+        connection.execute(delete(table))

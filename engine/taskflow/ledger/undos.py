@@ -64,3 +64,8 @@ def queue_undos(db: Session, ids: Sequence[int]) -> None:
     )
     if db.scalar(select(ITS_TURN_TO_UNDO).where(runs.c.id == line[0])):
         announce(db, wake_locked(db, line[:1]))
+
+
+def pass_over_undo(db: Session, workflow: int, undo: int, before: int | None) -> None:
+    """The undo behind this one follows the one before it instead, so that the line keeps its order."""
+    db.execute(update(runs).where(undos_of([workflow]), runs.c.blocked_by == undo).values(blocked_by=before))

@@ -1,8 +1,8 @@
-"""Waking suspended runs. Whoever asks looks at what has committed, so there is no wake-up to lose."""
+"""Queueing runs again. Whoever asks to wake one looks at what has committed, so there is no wake-up to lose."""
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, ScalarSelect, case, false, literal_column, select, update
+from sqlalchemy import ColumnElement, ScalarSelect, case, false, literal_column, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
@@ -83,10 +83,20 @@ def wake_undos(of: list[int]) -> Queued:
 
 
 def wake_locked(db: Session, ids: list[int]) -> Queued:
-    return queue_again(db, among(runs.c.id, "ids", ids) & state_guard(SUSPENDED), reason=None, cause=None)
+    return _queue_again(db, among(runs.c.id, "ids", ids) & state_guard(SUSPENDED), reason=None, cause=None)
 
 
-def queue_again(db: Session, which: ColumnElement[bool], **values: Any) -> list[Row[*tuple[Any, ...]]]:
+def end_delay(db: Session, run_id: int) -> Queued:
+    """Of a queued run that the caller has locked. Nothing is returned if it was due already."""
+    return _queue_again(db, (runs.c.id == run_id) & ~DUE)
+
+
+def queue_afresh(db: Session, which: ColumnElement[bool]) -> Queued:
+    """Give runs that have ended all their tries again. `which` comes from `keep_endings`."""
+    return _queue_again(db, which, failures=0, suspect=False, finished_at=None, expires_at=None, cause=None)
+
+
+def _queue_again(db: Session, which: ColumnElement[bool], **values: Any) -> Queued:
     again = (
         update(runs)
         .where(which)

@@ -21,6 +21,7 @@ from taskflow.database.schema import PREFIX
 from taskflow.hosting import current_host
 from taskflow.jobs.of_tests import OF_A_TEST
 from taskflow.ledger.requests import Request
+from taskflow.ledger.retention import erase_everything, erase_runs_of
 from taskflow.ledger.tables import leases, runs
 from taskflow.migrations import ENGINE
 from taskflow.migrations.tables import metadata
@@ -111,10 +112,9 @@ def _note_insert(_connection: Connection, _cursor: Any, statement: str, *_: Any)
 def _delete_what_tests_made(connection: Connection) -> None:
     """Once someone else has used the ledger too, only runs and leases can be told apart."""
     if _table_in_real_use(connection) is None:
-        for table in reversed(metadata.sorted_tables):
-            connection.execute(delete(table))
+        erase_everything(connection)
     else:
-        connection.execute(delete(runs).where(runs.c.request_id == OF_A_TEST))
+        erase_runs_of(connection, OF_A_TEST)
         connection.execute(delete(leases).where(_of_this_process()))
 
 

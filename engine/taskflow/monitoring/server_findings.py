@@ -1,19 +1,17 @@
 """Whether the database and Redis take writes. Each may answer reads and pings while it does not."""
 
-import secrets
 from collections.abc import Iterator
 
 import redis
-from sqlalchemy import delete, func, insert, select
+from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.database import cause_of, on_postgresql, transaction
 from taskflow.database.errors import sqlstate
-from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.messages.redis_queues import redis_queues
-from taskflow.ledger.tables import DONE, runs
+from taskflow.ledger.probe import write_probe
 
 DATABASE = "database"
 
@@ -27,11 +25,8 @@ def database_finding(error: DBAPIError) -> Finding:
 
 def probe_database() -> None:
     """Raise unless the ledger takes a run, and its disk has room."""
-    # No run has a negative id, and giving one uses up no number.
-    this = {"id": -1 - secrets.randbits(62), "job": "probe", "queue": "probe", "state": DONE}
     with transaction() as db:
-        db.execute(insert(runs).values(**this, created_at=db_now(), run_at=db_now(), finished_at=db_now()))
-        db.execute(delete(runs).where(runs.c.id == this["id"]))
+        write_probe(db)
         if on_postgresql() and db.scalar(select(func.current_setting("temp_file_limit"))) != "0":
             # One row fits into a page that has room left. These do not fit into memory, and need a new file.
             db.execute(select(func.set_config("work_mem", "64kB", True)))

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import pairwise, repeat
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Text, cast, exists, select, update
+from sqlalchemy import ColumnElement, Row, exists, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction, upsert
-from taskflow.database.schema import among, db_now
+from taskflow.database.schema import among
 from taskflow.history import RunFilter, get_run
 from taskflow.hosting import settings
 from taskflow.hosting.concealing import DIGEST_START
@@ -23,8 +23,10 @@ from taskflow.jobs.cancelling import call_back, cancel_tree, locked_run
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.ancestry import ancestors, parts_of
 from taskflow.ledger.announcing import announce
-from taskflow.ledger.backlog import DUE, any_run
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.cancelling import cancel_stale_hooks
 from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.retention import delete_trees
 from taskflow.ledger.steps import Recorded
 from taskflow.ledger.tables import (
     CANCELLED,
@@ -41,12 +43,11 @@ from taskflow.ledger.tables import (
     runs,
 )
 from taskflow.ledger.transitions import lock_run
-from taskflow.ledger.undos import undos_of
-from taskflow.ledger.waking import queue_again, wake_locked
+from taskflow.ledger.undos import pass_over_undo
+from taskflow.ledger.waking import end_delay, queue_afresh, wake_locked
 from taskflow.ledger.workflow_tables import OPEN, steps
 from taskflow.operations.step_control import (
     IS_ACTED_ON,
-    delete_trees,
     forget_steps_from,
     refuse_a_part_that_was_acted_on,
     reopen_steps,
@@ -66,7 +67,7 @@ _FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EX
 def start_now(db: Session, run_id: int) -> None:
     """End a queued run's delay, or its wait for the next try. Limits and pauses still hold for it."""
     locked_run(db, run_id, "started", QUEUED)
-    if not (queued := queue_again(db, (runs.c.id == run_id) & ~DUE)):
+    if not (queued := end_delay(db, run_id)):
         raise Refused(f"Run {run_id} is due already. {get_run(db, run_id).reason}")
     announce(db, queued)
 
@@ -136,9 +137,8 @@ def forget(db: Session, run_id: int) -> None:
         raise Refused(f"Run {run_id} cannot be forgotten until its thread has stopped.")
     if ancestors(db, run_id) and get_run(db, run.parent_id).state not in (DONE, SKIPPED):
         raise Refused(f"Run {run_id} is a part of run {run.parent_id}, which still needs it.")
-    if run.hook_of and run.step_id:  # the undos behind it keep their order
-        behind = undos_of([run.hook_of]) & (runs.c.blocked_by == run_id)
-        db.execute(update(runs).where(behind).values(blocked_by=get_run(db, run_id).blocked_by))
+    if run.hook_of and run.step_id:
+        pass_over_undo(db, run.hook_of, run_id, get_run(db, run_id).blocked_by)
     delete_trees(db, [run_id])
     if run.slot:
         slot = {"schedule": run.schedule, "slot": run.slot, "unstarted": run.attempt == 0}
@@ -259,16 +259,10 @@ def _failed_for(db: Session, run_id: int) -> list[int]:
 def _queue_afresh(db: Session, which: ColumnElement[bool]) -> list[int]:
     which = keep_endings(db, which)
     reopen_steps(db, db.scalars(select(runs.c.id).where(which)).all())
-    queued = queue_again(db, which, failures=0, suspect=False, finished_at=None, expires_at=None, cause=None)
+    queued = queue_afresh(db, which)
     if not (ids := [run.id for run in queued]):
         return []
-    # A hook that has not run yet would report a failure that no longer stands.
-    hooks = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", ids) & runs.c.step_id.is_(None)
-    stale = keep_endings(db, hooks & runs.c.state.in_([QUEUED, FAILED]))
-    reason = "Run " + cast(runs.c.hook_of, Text) + " was retried, so this hook no longer applies."
-    db.execute(
-        update(runs).where(stale).values(state=CANCELLED, reason=reason, cause=None, error=None, finished_at=db_now())
-    )
+    cancel_stale_hooks(db, ids, runs.c.step_id.is_(None) & runs.c.state.in_([QUEUED, FAILED]), "Run {} was retried")
     jobs = known_jobs()
     for run in queued:
         if (job := jobs.get(run.job)) and job.retry_callback:

@@ -20,7 +20,7 @@ from taskflow.jobs.workflow.origins import Origin
 from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
-from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.retention import delete_trees
 from taskflow.ledger.steps import Recorded, recorded_steps
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.undos import undos_of, unfinished_undos
@@ -125,14 +125,6 @@ def forget_step(db: Session, run_id: int, name: str) -> None:
     else:
         raise Refused(f"The step {later!r} came after {name!r}, and stands on its record. {_advice(run_id)}")
     announce(db, wake_locked(db, [run_id]))
-
-
-def delete_trees(db: Session, level: list[int]) -> None:
-    """These runs, with their parts that have ended."""
-    while level:
-        parts = parts_of(db, level)
-        db.execute(delete(runs).where(keep_endings(db, among(runs.c.id, "ids", level))))
-        level = list(db.scalars(select(runs.c.id).where(parts, ~LIVE, ~IS_STOPPING).with_for_update()))
 
 
 def _recorded(db: Session, run_id: int) -> tuple[Any, Sequence[Recorded]]:

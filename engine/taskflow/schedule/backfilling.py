@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 
-from sqlalchemy import ColumnElement, Text, cast, delete, func, select, update
+from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
@@ -14,12 +14,13 @@ from taskflow.base.errors import BadInput, NotFound, Refused
 from taskflow.base.plurals import plural
 from taskflow.database import reading, transaction
 from taskflow.database.belonging import transaction_for
-from taskflow.database.schema import among, db_now
+from taskflow.database.schema import among
 from taskflow.jobs.cancelling import cancel_tree
 from taskflow.jobs.definition import known_jobs
+from taskflow.ledger.cancelling import cancel_stale_hooks, cancel_waiting
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
-from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.requests import record
+from taskflow.ledger.retention import delete_runs
 from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, pruned_until, runs, tags
 from taskflow.ledger.transitions import record_hooks
 from taskflow.schedule import schedule_clock
@@ -77,7 +78,8 @@ def backfill(name: str, start: datetime, end: datetime, *, at_most: int = MAX_BA
             raise Refused(f"By now that is {plural(len(slots), 'slot')}, not {at_most:,}. Nothing was queued.")
         if not slots:
             return []
-        _delete_cancelled(db, cancelled & runs.c.slot.in_(slots))
+        replaced = [run.id for run in delete_runs(db, cancelled & runs.c.slot.in_(slots))]
+        cancel_stale_hooks(db, replaced, runs.c.state == QUEUED, "The slot of run {} was backfilled")
         db.execute(delete(forgotten).where(forgotten.c.schedule == entry.name, forgotten.c.slot.in_(slots)))
         take_out_of_skips(db, entry, slots)
         tag = TAG + secrets.token_hex(4)
@@ -103,8 +105,7 @@ def cancel_backfill(name: str, tag: str | None = None) -> int:
         # A run that has not started has no thread and no parts, so thousands can end in one statement.
         with_callbacks = {name for name, job in known_jobs().items() if job.cancel_callback}
         plain = {each.run_id for each in claims if each.attempt == 0 and each.job not in with_callbacks}
-        ended = {"state": CANCELLED, "reason": _CANCELLED, "finished_at": db_now()}
-        db.execute(update(runs).where(among(runs.c.id, "ids", list(plain))).values(ended))
+        cancel_waiting(db, among(runs.c.id, "ids", list(plain)), _CANCELLED)
         for claim in claims:
             if claim.run_id in plain:
                 record_hooks(db, claim, CANCELLED)
@@ -150,11 +151,3 @@ def _without_a_run(db: Session, entry: Entry, slots: Sequence[datetime]) -> list
 
 def _between(entry: Entry, first: datetime, last: datetime) -> ColumnElement[bool]:
     return (runs.c.schedule == entry.name) & runs.c.slot.between(first, last) & TAKES_SLOT
-
-
-def _delete_cancelled(db: Session, which: ColumnElement[bool]) -> None:
-    """They make way for the new runs of their slots. As after a retry, a hook that has yet to run no longer applies."""
-    ids = db.scalars(delete(runs).where(keep_endings(db, which)).returning(runs.c.id)).all()
-    reason = "The slot of run " + cast(runs.c.hook_of, Text) + " was backfilled, so this hook no longer applies."
-    waiting = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", ids) & (runs.c.state == QUEUED)
-    db.execute(update(runs).where(waiting).values(state=CANCELLED, reason=reason, finished_at=db_now()))

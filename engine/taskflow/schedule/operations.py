@@ -10,6 +10,7 @@ from taskflow.base.redaction import redact
 from taskflow.database import lock, reading, transaction
 from taskflow.database.belonging import transaction_for
 from taskflow.hosting.logs import current_request_id
+from taskflow.ledger.entry_order import unblock, unblock_all
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, set_pause
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import runs
@@ -19,7 +20,6 @@ from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_ba
 from taskflow.schedule.catalogue import entries_named, entry_names, find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle, runnable
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.overlap import unblock, unblock_all
 from taskflow.schedule.past_slots import TRIGGERED
 from taskflow.schedule.pausing import down, pause, resume, up
 from taskflow.schedule.planner import lock_entries

@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from itertools import groupby
+from datetime import datetime, timedelta
+from itertools import chain, groupby
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, bindparam, func, select, update
@@ -13,13 +13,15 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
+from taskflow.database.schema import among, unindexed
+from taskflow.ledger.entry_order import leaders, unblock_older
 from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.requests import Request, record
-from taskflow.ledger.tables import TAKES_SLOT, runs
+from taskflow.ledger.series import Series
+from taskflow.ledger.tables import TAKES_SLOT, runs, stopping
 from taskflow.schedule.catalogue import added_entry
-from taskflow.schedule.decisions import Pass, Start, decide
+from taskflow.schedule.decisions import HICCUP, LiveRun, Pass, Start, decide
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.overlap import blockers, unblock_expired
 from taskflow.schedule.skips import Skips, record_skips
 from taskflow.schedule.tables import entries
 from taskflow.schedule.timing import stored_timing
@@ -99,7 +101,8 @@ def plan_rows(
     if not rows:
         return plan
     defined = {row.name: entry for row in rows if (entry := definition(row))}
-    unblock_expired(db, defined.values(), now)
+    limited = {name: each.block_seconds for name, each in defined.items() if each.block_seconds}
+    unblock_older(db, {name: now - timedelta(seconds=seconds) for name, seconds in limited.items()})
     pauses, live, taken = all_pauses(db), blockers(db, list(defined)), _backfilled(db, list(defined))
     cursors: dict[str, dict[str, Any]] = {}
     for row in rows:
@@ -121,6 +124,21 @@ def plan_rows(
     return plan
 
 
+def blockers(db: Session, names: Sequence[str]) -> dict[str, LiveRun]:
+    """The runs that are live, or whose thread has yet to stop. It reads a few, however long a catch-up is."""
+    leading = db.execute(select(*leaders(entries.c.name)).where(entries.c.name.in_(names))).all()
+    # Read second, since a run passes from the live ones to these.
+    ids = [*filter(None, chain.from_iterable(leading)), *db.scalars(select(stopping.c.run_id))]
+    columns = select(runs.c.schedule, runs.c.id, runs.c.in_turn, runs.c.slot, runs.c.created_at)
+    these = columns.where(among(runs.c.id, "ids", ids), ~runs.c.may_overlap, unindexed(runs.c.schedule).in_(names))
+    found: dict[str, LiveRun] = {}
+    for run in db.execute(these.order_by(runs.c.id)) if ids else ():
+        first = found.setdefault(run.schedule, LiveRun(run.id, catching_up=False))
+        if run.in_turn and run.slot and run.created_at - run.slot > HICCUP:
+            found[run.schedule] = first._replace(catching_up=True)
+    return found
+
+
 def _split(upcoming: Iterator[datetime], now: datetime) -> tuple[list[datetime], datetime | None]:
     """The slots that are due, up to a bound, and the one after them."""
     due: list[datetime] = []
@@ -138,15 +156,16 @@ def _add(
     extends: int | None = row.last_skip
     pairs = [(slot, None if slot in taken else verdict) for slot, verdict in zip(slots, verdicts, strict=True)]
     for verdict, group in groupby(pairs, key=lambda pair: pair[1]):
-        series = [slot for slot, _ in group]
+        alike = [slot for slot, _ in group]
         if isinstance(verdict, Start):
             try:
-                plan.requests += [entry.request(slot, **vars(verdict)) for slot in series]
+                plan.requests += [entry.request(slot, **vars(verdict)) for slot in alike]
             except Exception as error:  # one bad entry stops no other
                 log.exception("Entry %s could not be queued.", entry.name)
                 verdict = Pass(f"Its run could not be queued: {type(error).__name__}. The beat's log says more.")
         if isinstance(verdict, Pass):
-            plan.skips.append(Skips.of(entry, series, verdict, extends, is_last=series[-1] == slots[-1]))
+            series = Series(alike[0], alike[-1], len(alike))
+            plan.skips.append(Skips(entry, series, verdict, extends, is_last=alike[-1] == slots[-1]))
         extends = None
     return extends
 

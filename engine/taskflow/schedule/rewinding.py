@@ -1,14 +1,15 @@
-"""Mending cursors that are in the future, because a clock was ahead when they were moved."""
+"""Rewinding cursors that are in the future, because a clock was ahead when they were moved."""
 
 import logging
 from datetime import datetime
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.clock import iso
 from taskflow.database import reading, transaction
-from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.retention import delete_runs
+from taskflow.ledger.series import Series, set_series
 from taskflow.ledger.tables import QUEUED, SKIPPED, pruned_until, runs, state_is
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.decisions import HICCUP
@@ -45,10 +46,10 @@ def _rewind(db: Session, row: EntryRow, now: datetime) -> None:
     skips = select(runs.c.id, runs.c.slot).where(mine, state_is(SKIPPED), runs.c.last_slot > point)
     for run_id, first in db.execute(skips).all():
         if real := list(timing.slots_within(first, point)):
-            db.execute(update(runs).where(runs.c.id == run_id).values(last_slot=real[-1], slots=len(real)))
+            set_series(db, run_id, Series(first, real[-1], len(real)))
         else:
-            db.execute(delete(runs).where(keep_endings(db, runs.c.id == run_id)))
-    db.execute(delete(runs).where(early, state_is(QUEUED), runs.c.attempt == 0))
+            delete_runs(db, runs.c.id == run_id)
+    delete_runs(db, early & state_is(QUEUED) & (runs.c.attempt == 0))
     db.execute(
         update(pruned_until).where(pruned_until.c.schedule == row.name, pruned_until.c.slot > now).values(slot=now)
     )

@@ -6,13 +6,13 @@ from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading, transaction
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import Ending
-from taskflow.ledger.retention import delete_runs
+from taskflow.ledger.retention import prune_runs
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.decisions import MISSED
 from taskflow.schedule.definitions import forget_removed, store_definitions, unknown_to_the_beats
-from taskflow.schedule.overlap import blockers
+from taskflow.schedule.planner import blockers
 from taskflow.schedule.registry import Schedule
 from taskflow.schedule.why import why
 from taskflow.worker.rescue import rescue
@@ -64,7 +64,7 @@ def test_restarts_and_a_second_beat_give_one_run_even_after_pruning(entry, clock
     clockwork.tick("08:00:20", beat=clockwork.new_beat())
     assert record() == ["08:00"]
     with transaction() as db:
-        delete_runs(db, [all_runs()[0].id])
+        prune_runs(db, [all_runs()[0].id])
     clockwork.tick("14:00", beat=clockwork.new_beat())
     assert record() == []
 
@@ -317,7 +317,7 @@ def test_backfill_never_repeats_a_slot(entry, clockwork):
     assert [each.slot for each in admitted()] == [at("01:00")]
 
     with transaction() as db:
-        delete_runs(db, [each.id for each in all_runs(state="done")])
+        prune_runs(db, [each.id for each in all_runs(state="done")])
     with pytest.raises(Refused, match="up to 2027-01-04T03:00:00Z is pruned"):
         operations.backfill("it", at("03:00"), at("04:00"))
     assert why("it", at("03:00")).verdict == "pruned"

@@ -12,7 +12,7 @@ from taskflow.base.errors import Refused
 from taskflow.database import transaction
 from taskflow.operations import control
 from taskflow.schedule import operations, schedule
-from taskflow.schedule.overlap import blockers
+from taskflow.schedule.planner import blockers
 from taskflow.worker.leaked_locks import release_all_locks
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick

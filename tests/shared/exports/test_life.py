@@ -18,7 +18,7 @@ from shared.storage.owners import this_owner
 from taskflow import clock
 from taskflow.database import reading, transaction
 from taskflow.jobs.attempt import Attempt
-from taskflow.ledger.retention import delete_runs
+from taskflow.ledger.retention import prune_runs
 from taskflow.worker.inline import run_in_caller
 from taskflow.worker.rescue import rescue
 from tests.support.ledger import change, claim, run, work_off
@@ -55,7 +55,7 @@ def files():
 
 def lose(run_id):
     with transaction() as db:
-        delete_runs(db, [run_id])
+        prune_runs(db, [run_id])
 
 
 def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskflow, monkeypatch):

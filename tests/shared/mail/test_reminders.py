@@ -13,7 +13,7 @@ from taskflow import clock, result_of
 from taskflow.database import reading, transaction
 from taskflow.hosting.keys import generate_key
 from taskflow.schedule.operations import trigger
-from taskflow.schedule.overlap import blockers
+from taskflow.schedule.planner import blockers
 from taskflow.worker.inline import run_in_caller
 from tests.support.ledger import all_runs, change, one_attempt, output, run, work_off
 from tests.support.mail_server import text_of
