@@ -20,7 +20,7 @@ from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.failures import FailureGroup, failure_groups
 from taskflow.monitoring.queues import QueueStatus, queue_statuses
-from taskflow.operations import control
+from taskflow.operations import bulk, control
 from taskflow.operations.names import known_queue, proper_name
 from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
@@ -72,14 +72,14 @@ def queue_retry(ids: tuple[str, ...], job: str | None, cause: str | None, step: 
         if job and job.strip() and not proper_name(db, job):
             find_job(job)  # says what may have been meant
     only = typed_filter(job, cause=cause, state=FAILED)
-    return _report("Retried", control.apply_to_all(control.retry, only))
+    return _report("Retried", bulk.apply_to_all(control.retry, only))
 
 
 @command("queue:start")
 @click.argument("ids", metavar="ID...", type=ID, nargs=-1, required=True)
 def queue_start(ids: tuple[int, ...]) -> int:
     """Make delayed runs due now."""
-    return _report("Ended the delay of", control.apply_to_each(control.start_now, ids))
+    return _report("Ended the delay of", bulk.apply_to_each(control.start_now, ids))
 
 
 @command("queue:forget", needs_jobs=False)
@@ -100,7 +100,7 @@ def queue_cancel(ids: tuple[int, ...]) -> int:
             raise Refused(f"The job of run {run_id} did not load, and may have an on_cancel hook. Mend it first.")
         control.cancel(db, run_id)
 
-    return _report("Cancelled", control.apply_to_each(cancel, ids))
+    return _report("Cancelled", bulk.apply_to_each(cancel, ids))
 
 
 @command("queue:pause", needs_jobs=False)
@@ -147,16 +147,16 @@ def _retry_from(run_id: int, name: str, *, yes: bool) -> int:
     if not yes:
         raise Refused("Nothing was changed. To retry without being asked, give --yes.")
     retry = partial(control.retry_from, name=name, previewed=[each.id for each in steps])
-    return _report("Retried", control.apply_to_each(retry, [run_id]))
+    return _report("Retried", bulk.apply_to_each(retry, [run_id]))
 
 
-def _on_failed(action: control.Action, words: Sequence[str]) -> control.Results:
+def _on_failed(action: bulk.Action, words: Sequence[str]) -> bulk.Results:
     if [word.lower() for word in words] == ["all"]:
-        return control.apply_to_all(action, RunFilter(state=FAILED))
-    return control.apply_to_each(action, [ID(word) for word in words])
+        return bulk.apply_to_all(action, RunFilter(state=FAILED))
+    return bulk.apply_to_each(action, [ID(word) for word in words])
 
 
-def _report(verb: str, results: control.Results) -> int:
+def _report(verb: str, results: bulk.Results) -> int:
     done = refused = 0
     with progress_bar(verb) as update:
         for refusal in results:

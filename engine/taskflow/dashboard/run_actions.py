@@ -18,7 +18,7 @@ from taskflow.dashboard.run_search import Search
 from taskflow.database import reading, transaction
 from taskflow.ledger.run_filter import RunFilter
 from taskflow.ledger.tables import CANCELLED, FAILED, LIVE_STATES, runs
-from taskflow.operations import control
+from taskflow.operations import bulk, control
 
 blueprint = Blueprint("run_actions", __name__, url_prefix="/runs")
 #: A request does as much of a large action as fits in this time, and says so.
@@ -28,7 +28,7 @@ MAX_COUNTED = 50_000
 
 
 class Action(NamedTuple):
-    apply: control.Action
+    apply: bulk.Action
     done: str
     states: Sequence[str]
     consequence: str
@@ -96,7 +96,7 @@ def _question(verb: str, search: Search, listing: str) -> Question:
 
 def _apply(action: Action, only: RunFilter, ids: Sequence[int]) -> Response:
     stop_at = time.monotonic() + BULK_SECONDS
-    results = list(control.apply_to_all(action.apply, only, ids, stop_at=stop_at))
+    results = list(bulk.apply_to_all(action.apply, only, ids, stop_at=stop_at))
     done, refusals = results.count(None), list(filter(None, results))
     sentences = [f"{action.done} {plural(done, 'run')}."]
     if refusals:

@@ -1,21 +1,17 @@
 """What an operator does to a run: start, retry, cancel or forget it."""
 
-import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, exists, select
+from sqlalchemy import ColumnElement, Row, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
-from taskflow.database import reading, transaction, upsert
-from taskflow.database.schema import among
-from taskflow.history import RunFilter, get_run
+from taskflow.database import upsert
+from taskflow.history import get_run
 from taskflow.hosting import settings
 from taskflow.hosting.concealing import DIGEST_START
 from taskflow.hosting.keys import key_of
@@ -46,21 +42,10 @@ from taskflow.ledger.transitions import lock_run
 from taskflow.ledger.undos import pass_over_undo
 from taskflow.ledger.waking import end_delay, queue_afresh, wake_locked
 from taskflow.ledger.workflow_tables import OPEN, steps
-from taskflow.operations.step_control import (
-    IS_ACTED_ON,
-    forget_steps_from,
-    refuse_a_part_that_was_acted_on,
-    reopen_steps,
-    steps_from,
-)
+from taskflow.operations.step_control import forget_steps, refuse_a_part_that_was_acted_on, reopen_steps, steps_from
 
-BATCH = 500
-Action = Callable[[Session, int], None]
-#: For each run, why it was refused, or None.
-Results = Iterator[Refused | None]
 #: A gather whose failures the workflow has not survived.
 _FAILS_ITS_RUN = (OPEN & ~steps.c.allows_failures) | steps.c.to_blame
-_IS_A_PART = runs.c.step_id.is_not(None) & runs.c.parent_id.is_not(None)
 _FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EXPIRED)
 
 
@@ -92,12 +77,12 @@ def retry(db: Session, run_id: int, *, ended_by: datetime | None = None) -> None
     refuse_a_part_that_was_acted_on(db, [*resumed, run_id])
     try:
         with db.begin_nested():
-            _queue_afresh(db, runs.c.id.in_([*resumed, run_id]))
+            requeue(db, runs.c.id.in_([*resumed, run_id]))
     except IntegrityError:
         which = f"run {resumed[0]}, which it is a part of" if resumed else "it"
         raise Refused(f"Run {run_id} cannot be retried: another run holds the unique key or slot of {which}.") from None
     try:
-        _retry_parts(db, [run_id])
+        retry_parts(db, [run_id])
     except Refused as refusal:
         raise Refused(
             f"A part of run {run_id} cannot be retried, unless that run is retried --from a step. {refusal}"
@@ -114,9 +99,10 @@ def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] 
     """Forget this step and all after it, and queue the run. With `previewed`, those must be the steps' ids."""
     _failed_for(db, run_id)  # for its locks, which come first
     is_held = _failed_or_held(db, run_id)
-    forgotten_ids = [each.id for each in forget_steps_from(db, run_id, name)]
-    if previewed is not None and forgotten_ids != list(previewed):
+    dropped = steps_from(db, run_id, name)
+    if previewed is not None and [each.id for each in dropped] != list(previewed):
         raise Refused(f"The steps of run {run_id} have changed since they were shown, so it was not retried.")
+    forget_steps(db, run_id, dropped)
     if is_held:
         announce(db, wake_locked(db, [run_id]))
     else:
@@ -145,40 +131,26 @@ def forget(db: Session, run_id: int) -> None:
         db.execute(upsert(forgotten).values(slot).on_conflict_do_nothing())
 
 
-def apply_to_each(action: Action, ids: Iterable[int]) -> Results:
-    """Each in a transaction of its own, so that one refusal stops no other."""
-    for run_id in ids:
-        try:
-            with transaction() as db:
-                action(db, run_id)
-        except Refused as refusal:
-            yield refusal
-        else:
-            yield None
+def requeue(db: Session, which: ColumnElement[bool]) -> list[int]:
+    """The retry itself, of runs for which all has been checked. Returns their ids."""
+    which = keep_endings(db, which)
+    reopen_steps(db, db.scalars(select(runs.c.id).where(which)).all())
+    queued = queue_afresh(db, which)
+    if not (ids := [run.id for run in queued]):
+        return []
+    cancel_stale_hooks(db, ids, runs.c.step_id.is_(None) & runs.c.state.in_([QUEUED, FAILED]), "Run {} was retried")
+    jobs = known_jobs()
+    for run in queued:
+        if (job := jobs.get(run.job)) and job.retry_callback:
+            call_back(db, job, job.retry_callback, locked_run(db, run.id, "retried", QUEUED))
+    announce(db, queued)
+    return ids
 
 
-def apply_to_all(
-    action: Action, only: RunFilter, counted: Sequence[int] | None = None, *, stop_at: float = math.inf
-) -> Results:
-    """Act on the runs that match now, oldest first, or on those of the `counted` ones that still do.
-
-    No transaction begins after `stop_at`, on the monotonic clock.
-    """
-    with reading() as db:
-        conditions = only.conditions(db)
-        if counted is None:
-            counted = db.scalars(select(runs.c.id).where(*conditions).order_by(runs.c.id)).all()
-    one_by_one = partial(retry, ended_by=only.ended_by) if action is retry else action
-    for batch in (counted[start : start + BATCH] for start in range(0, len(counted), BATCH)):
-        if time.monotonic() > stop_at:
-            return
-        retried = _retry_together(batch, conditions) if action is retry else set()
-        yield from repeat(None, len(retried))
-        for run_id in _matching([each for each in batch if each not in retried], conditions):
-            if time.monotonic() > stop_at:
-                return
-            # Acting on an earlier run can change this one: a retry cancels the run's hooks.
-            yield from apply_to_each(one_by_one, _matching([run_id], conditions))
+def retry_parts(db: Session, level: list[int]) -> None:
+    while level:
+        with_its_parent = parts_of(db, level, OPEN) & (runs.c.cause == Cause.PARENT)
+        level = requeue(db, with_its_parent) + requeue(db, parts_of(db, level, _FAILS_ITS_RUN) & _FAILED_PART)
 
 
 def _refuse_stale_arguments(db: Session, run: Row[*tuple[Any, ...]]) -> None:
@@ -194,43 +166,6 @@ def _refuse_stale_arguments(db: Session, run: Row[*tuple[Any, ...]]) -> None:
                 f"Run {run.id} may have stale arguments: its debounce key holds a secret, and cannot be compared with "
                 f"those of the runs since {settings().variable('app_key')} was rotated. Dispatch it anew."
             )
-
-
-def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> set[int]:
-    """With the same few statements for any number. It leaves out the runs that `retry` would have to look into."""
-    these = (among(runs.c.id, "ids", ids), *conditions, runs.c.state.in_([FAILED, CANCELLED]))
-    holder = runs.alias("holder")
-    key_is_held = exists().where(
-        holder.c.job == runs.c.job, holder.c.unique_key == runs.c.unique_key, holder.c.finished_at.is_(None)
-    )
-    try:
-        with transaction() as db:
-            # A workflow is locked before its parts, so that a cancel of it cannot miss them.
-            theirs = db.scalars(select(runs.c.parent_id).where(*these, _IS_A_PART).distinct()).all()
-            going_on = select(runs.c.id).where(among(runs.c.id, "ids", theirs), LIVE | (runs.c.state == DONE))
-            workflows = db.scalars(going_on.with_for_update(skip_locked=True)).all()
-            plain = select(runs.c.id, runs.c.job, runs.c.unique_key).where(
-                *these,
-                runs.c.step_id.is_(None) | among(runs.c.parent_id, "workflows", workflows),
-                ~IS_ACTED_ON,
-                runs.c.hook_of.is_(None) & runs.c.debounce_key.is_(None),
-                runs.c.unique_key.is_(None) | ~key_is_held,
-            )
-            rows = db.execute(plain.with_for_update(skip_locked=True, of=runs)).all()
-            oldest_of_key = {(job, key or run_id): run_id for run_id, job, key in sorted(rows, reverse=True)}
-            retried = _queue_afresh(db, among(runs.c.id, "ids", list(oldest_of_key.values())))
-            _retry_parts(db, retried)
-    except (Refused, IntegrityError):  # one by one, it shows which run that was for
-        return set()
-    return set(retried)
-
-
-def _retry_parts(db: Session, level: list[int]) -> None:
-    while level:
-        with_its_parent = parts_of(db, level, OPEN) & (runs.c.cause == Cause.PARENT)
-        level = _queue_afresh(db, with_its_parent) + _queue_afresh(
-            db, parts_of(db, level, _FAILS_ITS_RUN) & _FAILED_PART
-        )
 
 
 def _failed_or_held(db: Session, run_id: int) -> bool:
@@ -254,23 +189,3 @@ def _failed_for(db: Session, run_id: int) -> list[int]:
             break
         resumed.insert(0, parent)
     return resumed
-
-
-def _queue_afresh(db: Session, which: ColumnElement[bool]) -> list[int]:
-    which = keep_endings(db, which)
-    reopen_steps(db, db.scalars(select(runs.c.id).where(which)).all())
-    queued = queue_afresh(db, which)
-    if not (ids := [run.id for run in queued]):
-        return []
-    cancel_stale_hooks(db, ids, runs.c.step_id.is_(None) & runs.c.state.in_([QUEUED, FAILED]), "Run {} was retried")
-    jobs = known_jobs()
-    for run in queued:
-        if (job := jobs.get(run.job)) and job.retry_callback:
-            call_back(db, job, job.retry_callback, locked_run(db, run.id, "retried", QUEUED))
-    announce(db, queued)
-    return ids
-
-
-def _matching(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> Sequence[int]:
-    with reading() as db:
-        return db.scalars(select(runs.c.id).where(among(runs.c.id, "ids", ids), *conditions).order_by(runs.c.id)).all()

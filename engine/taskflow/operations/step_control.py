@@ -11,12 +11,12 @@ from typing import Any
 from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.base import options
 from taskflow.base.errors import NotFound, Refused
 from taskflow.database.schema import among
 from taskflow.hosting.keys import Undecryptable, seal
 from taskflow.jobs.cancelling import locked_run
 from taskflow.jobs.workflow.origins import Origin
+from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
@@ -52,7 +52,7 @@ def reopen_steps(db: Session, ids: Sequence[int]) -> None:
                     f"Run {run_id} has gone on from the failure of {blamed.name!r} to {acted!r}, so a retry cannot "
                     f"simply try that step again. {_advice(run_id)}"
                 )
-            _forget(db, run_id, [each for each in _from(blamed, recorded) if each.kind != Kind.GATHER])
+            forget_steps(db, run_id, [each for each in _from(blamed, recorded) if each.kind != Kind.GATHER])
     is_last = ~exists().where(
         _later.c.run_id == steps.c.run_id, (_later.c.after >= steps.c.position) | (_later.c.id > steps.c.id)
     )
@@ -89,17 +89,21 @@ def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
     return dropped
 
 
-def forget_steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
-    """The caller has locked the run."""
-    dropped = steps_from(db, run_id, name)
-    _forget(db, run_id, dropped)
-    return dropped
+def forget_steps(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
+    """With their parts, which a later retry would repeat, and the signals that they took, so that they wait anew."""
+    these = among(steps.c.id, "dropped", [each.id for each in dropped])
+    ended = select(runs.c.id).where(parts_of(db, [run_id], these), ~LIVE, ~IS_STOPPING)
+    delete_trees(db, list(db.scalars(ended.with_for_update())))
+    db.execute(delete(steps).where(these))
+    waits = [each for each in dropped if each.kind in SIGNAL_WAITS and each.value]
+    taken = [name for each in waits for name in each.signals or [each.name]]
+    db.execute(delete(signals).where(signals.c.run_id == run_id, among(signals.c.name, "names", taken)))
 
 
 def rename_step(db: Session, run_id: int, old: str, new: str) -> None:
     """Say that a record is that of the step which the code now calls `new`, whatever arguments it has there."""
     recorded = _recorded(db, run_id)[1]
-    step, new = _named(run_id, old, recorded), options.key("A step's name", new)
+    step, new = _named(run_id, old, recorded), step_name(new)
     if any(each.name == new and each is not step for each in recorded):
         raise Refused(f"Run {run_id} has a step {new!r} already.")
     changed = {"name": new}
@@ -119,7 +123,7 @@ def forget_step(db: Session, run_id: int, name: str) -> None:
     if run.state in (FAILED, CANCELLED) and step.undo:
         raise Refused(f"The undo {name!r} has a run by now, which `taskflow runs:show {run_id}` names. Forget that.")
     if not (later := _built_on(step, recorded)):
-        _forget(db, run_id, [step])
+        forget_steps(db, run_id, [step])
     elif run.cause == Cause.RENAMED:
         db.execute(update(steps).where(steps.c.id == step.id).values(origin=None))
     else:
@@ -155,17 +159,6 @@ def _built_on(step: Recorded, recorded: Sequence[Recorded]) -> str | None:
     """The name of a step that has done something since the workflow saw this one end."""
     later = (each for each in recorded if each.kind in ACTS and step.position and each.after >= step.position)
     return next((each.name for each in later), None)
-
-
-def _forget(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
-    """With their parts, which a later retry would repeat, and the signals that they took, so that they wait anew."""
-    these = among(steps.c.id, "dropped", [each.id for each in dropped])
-    ended = select(runs.c.id).where(parts_of(db, [run_id], these), ~LIVE, ~IS_STOPPING)
-    delete_trees(db, list(db.scalars(ended.with_for_update())))
-    db.execute(delete(steps).where(these))
-    waits = [each for each in dropped if each.kind in SIGNAL_WAITS and each.value]
-    taken = [name for each in waits for name in each.signals or [each.name]]
-    db.execute(delete(signals).where(signals.c.run_id == run_id, among(signals.c.name, "names", taken)))
 
 
 def _undo_runs(db: Session, run_id: int, recorded: Sequence[Recorded]) -> dict[int, Any]:

@@ -15,7 +15,7 @@ from taskflow.database import engine, reading, transaction
 from taskflow.history import RunFilter, list_runs
 from taskflow.hosting.keys import generate_key
 from taskflow.hosting.logs import log_context
-from taskflow.operations import control
+from taskflow.operations import bulk, control
 from taskflow.schedule import operations, schedule
 from tests.support.jobs import fail, quick
 from tests.support.ledger import all_runs, change, one_attempt, run, work_off
@@ -166,7 +166,7 @@ def test_retrying_all_takes_as_many_statements_for_many_runs_as_for_few(database
         )
         seen = []
         event.listen(engine(), "before_cursor_execute", lambda *call: seen.append(call[2]))
-        assert list(control.apply_to_all(control.retry, RunFilter(state="failed"))) == [None] * 3 * count
+        assert list(bulk.apply_to_all(control.retry, RunFilter(state="failed"))) == [None] * 3 * count
         return len(seen)
 
     assert statements_for(2) == statements_for(20)

@@ -16,7 +16,7 @@ from taskflow.ledger.pauses import MAINTENANCE, clear_pause, queue_pause, set_pa
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import attempts as attempts_table
 from taskflow.ledger.transitions import finish_all
-from taskflow.operations import control
+from taskflow.operations import bulk, control
 from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, attempts, change, claim, end, expire_leases, run
 
@@ -113,7 +113,7 @@ def test_retry_restores_the_tries_and_withdraws_the_hook(work):
 def test_retrying_all_goes_past_a_refusal(work):
     blocked, free = failed(work, unique="key"), failed(work)
     work.using(unique="key").dispatch()
-    success, refusal = control.apply_to_all(control.retry, RunFilter(state="failed"))
+    success, refusal = bulk.apply_to_all(control.retry, RunFilter(state="failed"))
     assert ("unique key" in str(refusal), success) == (True, None)
     assert (run(blocked).state, run(free).state) == ("failed", "queued")
 
