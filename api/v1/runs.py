@@ -13,7 +13,7 @@ from shared.users.tokens import API, RUNS
 from taskflow.base.errors import Forbidden
 from taskflow.database import reading, transaction
 from taskflow.ledger.tables import LIVE_STATES, RUNNING
-from taskflow.operations.step_history import shown_result
+from taskflow.operations.run_values import shown_result
 
 blueprint = api_blueprint("runs", scopes=(API, RUNS))
 _FOR_ADMINS: Any = {403: "The caller is not an admin."}

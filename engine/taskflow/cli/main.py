@@ -8,8 +8,7 @@ import click
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.base.errors import BadInput, Refused
-from taskflow.cli import enqueue, processes, queue, runs, schedule, setup, workflows
-from taskflow.cli.job_commands import run_command
+from taskflow.cli import job_commands, processes, queue, runs, schedule, setup
 from taskflow.database import cause_of
 from taskflow.hosting import current_host
 from taskflow.hosting.logs import printable
@@ -25,7 +24,7 @@ class Commands(click.Group):
         if found := self.commands.get(cmd_name.lower()) or built_in_commands().get(cmd_name.lower()):
             return found
         load()
-        return run_command(find_job(cmd_name, besides=built_in_commands()))
+        return job_commands.run_command(find_job(cmd_name, besides=built_in_commands()))
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         names = set(self.commands)
@@ -41,7 +40,7 @@ taskflow = Commands(
     help="Background work that never goes missing. Every job is a command too.",
     commands=[
         each
-        for module in (enqueue, processes, queue, runs, schedule, setup, workflows)
+        for module in (job_commands, processes, queue, runs, schedule, setup)
         for each in vars(module).values()
         if isinstance(each, click.Command)
     ],

@@ -1,4 +1,4 @@
-"""Queueing runs, and acting on them."""
+"""The queues, and acting on their runs."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The history of runs."""
+"""The `runs:*` commands: the history of runs, and what a workflow is told."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,19 +8,23 @@ from typing import Any
 import click
 from sqlalchemy.orm import Session
 
+from taskflow.base import options
 from taskflow.base.errors import BadInput, NotFound
 from taskflow.base.masking import masked
 from taskflow.base.plurals import plural
 from taskflow.cli.base import ID, command, json_option, load_what_loads, show, show_json, show_text
 from taskflow.clock import iso, parse_instant
-from taskflow.database import reading
+from taskflow.database import reading, transaction
 from taskflow.database.schema import MAX_ID
 from taskflow.history import PastAttempt, Run, RunFilter, attempts_of, get_run, list_runs, output_of, secrets_of
+from taskflow.jobs.workflow.step import step_name
+from taskflow.ledger.signals import deliver_signal
 from taskflow.ledger.tables import DONE, STATES
 from taskflow.ledger.workflow_tables import Kind
+from taskflow.operations import step_control
 from taskflow.operations.names import known_name, known_queue
-from taskflow.operations.run_values import masked_arguments, masked_result
-from taskflow.operations.step_history import Result, Step, as_text, signals_of, steps_of
+from taskflow.operations.run_values import Result, as_text, masked_arguments, masked_result
+from taskflow.operations.step_history import Step, signals_of, steps_of
 from taskflow.operations.text_table import cell, text_table
 
 
@@ -71,6 +75,38 @@ def runs_show(run_id: int, as_json: bool) -> None:
     _show_workflow(run, steps, signals)
     for attempt in attempts:
         _show_attempt(attempt)
+
+
+# So that a negative number is a value.
+@command("runs:signal", context_settings={"ignore_unknown_options": True}, needs_jobs=False)
+@click.argument("run_id", metavar="ID", type=ID)
+@click.argument("name")
+@click.argument("value", metavar="[JSON]", default="")
+def runs_signal(run_id: int, name: str, value: str) -> None:
+    """Send a signal to a workflow. With no value, its wait gets true."""
+    receipt = deliver_signal(run_id, name, step_control.signal_value(value))
+    click.echo(step_control.after_signal(run_id, options.signal_name(name), receipt))
+
+
+@command("runs:rename-step", needs_jobs=False)
+@click.argument("run_id", metavar="ID", type=ID)
+@click.argument("old")
+@click.argument("new")
+def runs_rename_step(run_id: int, old: str, new: str) -> None:
+    """Give a recorded step the name that the code now has for it. With the same name, accept its new arguments."""
+    with transaction() as db:
+        step_control.rename_step(db, run_id, step_name(old), new)
+    click.echo(f"Renamed the step {old!r} of run {run_id} to {new!r}.")
+
+
+@command("runs:forget-step", needs_jobs=False)
+@click.argument("run_id", metavar="ID", type=ID)
+@click.argument("name")
+def runs_forget_step(run_id: int, name: str) -> None:
+    """Say that a step is gone from the code. To call one again, use `queue:retry --from`."""
+    with transaction() as db:
+        step_control.forget_step(db, run_id, step_name(name))
+    click.echo(f"Forgot the step {name!r} of run {run_id}.")
 
 
 def typed_filter(

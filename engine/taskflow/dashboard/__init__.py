@@ -8,8 +8,7 @@ from jinja2 import BaseLoader
 from taskflow.dashboard import access, failures, jobs, overview, run_actions, runs, schedule
 from taskflow.dashboard.confirming import Question, confirmed
 from taskflow.dashboard.errors import error_page
-from taskflow.dashboard.fields import about_field, asked, posted
-from taskflow.dashboard.forms import back, check_form, csrf_token, own_page, page_cursor
+from taskflow.dashboard.forms import about_field, asked, back, check_form, csrf_token, own_page, page_cursor, posted
 from taskflow.dashboard.pages import Layout, render
 from taskflow.hosting import current_host
 

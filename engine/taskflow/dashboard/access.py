@@ -12,8 +12,7 @@ from werkzeug.local import LocalProxy
 from taskflow.base.calling import call
 from taskflow.base.errors import BadInput, Forbidden, Refused
 from taskflow.dashboard import errors
-from taskflow.dashboard.fields import query_problems
-from taskflow.dashboard.forms import check_form
+from taskflow.dashboard.forms import check_form, query_problems
 from taskflow.database.belonging import APART
 from taskflow.hosting import current_host
 from taskflow.schedule.loading import load

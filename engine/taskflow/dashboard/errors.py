@@ -8,8 +8,7 @@ from werkzeug import Response
 from werkzeug.exceptions import HTTPException
 
 from taskflow.base.errors import BadInput, Forbidden, NotFound, Refused
-from taskflow.dashboard.fields import BadField, keep_form
-from taskflow.dashboard.forms import back, own_page
+from taskflow.dashboard.forms import BadField, back, keep_form, own_page
 from taskflow.dashboard.pages import render
 from taskflow.database import OUTAGES, cause_of
 from taskflow.database.errors import affects_every_row

@@ -1,16 +1,31 @@
-"""The proof that a form came from the dashboard, and the way back to its page."""
+"""Forms: the proof that one came from the dashboard, what was typed into it, and the way back to its page.
+
+A mistake is told beside its field, and the form keeps its values. Templates draw such a field with the macro `field`
+of `parts.html`.
+"""
 
 import hmac
+import json
 import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import TypeVar
 
 from flask import redirect, request, session, url_for
 from werkzeug import Response
 
-from taskflow.base.errors import Forbidden
+from taskflow import clock
+from taskflow.base.errors import BadInput, Forbidden, Refused
 from taskflow.database.schema import MAX_ID
 
 # Apart from the host's own, so that neither shows or spends the other's.
 CSRF, NOTICES = "taskflow.csrf", "taskflow.notices"
+T = TypeVar("T")
+_REFUSED = "taskflow.refused"
+#: The session may be a cookie, which holds 4 kB.
+_MAX_KEPT = 2000
 
 
 def csrf_token() -> str:
@@ -41,3 +56,75 @@ def own_page(path: str | None) -> str:
 def page_cursor(name: str = "before") -> int | None:
     before = request.args.get(name, type=int)
     return before if before and 0 < before <= MAX_ID else None
+
+
+class BadField(BadInput):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(problem)
+        self.name = name
+
+
+@dataclass
+class Typed:
+    """What a form held, and what is wrong with it, by the names of its fields."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def about_field(name: str) -> Iterator[None]:
+    """In a view that is posted to, a refusal from this block is told beside that field."""
+    try:
+        yield
+    except (BadField, Forbidden):
+        raise
+    except Refused as error:
+        raise BadField(name, str(error)) from error
+
+
+def posted(name: str, parse: Callable[[str], T]) -> T:
+    """A posted field. If `parse` refuses it, the view ends, and the form's page says why."""
+    with about_field(name):
+        return parse(request.form.get(name, ""))
+
+
+def asked(name: str, parse: Callable[[str], T]) -> T | None:
+    """A field of the query, or None if it is blank. If `parse` refuses it, it is None too, and the page says why."""
+    text = request.values.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except Refused as error:
+        query_problems()[name] = str(error)
+        return None
+
+
+def optional_time(text: str | None) -> datetime | None:
+    return clock.parse_instant(text) if text else None
+
+
+def query_problems() -> dict[str, str]:
+    problems: dict[str, str] = request.environ.setdefault("taskflow.problems", {})
+    return problems
+
+
+def keep_form(error: Refused) -> bool:
+    """Save the posted form for the next page. False means that it is too long for that."""
+    values = {name: value for name, value in request.form.items() if name not in ("csrf", "back", "confirmed")}
+    form = asdict(Typed(values, {error.name: str(error)} if isinstance(error, BadField) else {}))
+    if fits := len(json.dumps(form)) <= _MAX_KEPT:
+        session[_REFUSED] = {request.script_root + request.path: form}
+    return fits
+
+
+def typed_into(posts_to: str | None) -> Typed:
+    """For the form that posts to this path or, with none, for the one that made the query."""
+    if posts_to is None:
+        return Typed(request.args.to_dict(), query_problems())
+    return Typed(**request.environ.get(_REFUSED, {}).get(posts_to, {}))
+
+
+def take_kept_form() -> None:
+    """From the session to this request, so that only one page shows it."""
+    if _REFUSED in session:
+        request.environ[_REFUSED] = session.pop(_REFUSED)

@@ -72,7 +72,7 @@ def _job_named(typed: str) -> str:
     name = typed.strip()
     if name in known_jobs():
         return name
-    if name and "\0" not in name:
+    if name:
         with reading() as db:
             has_runs = any_run(db, runs.c.job == name) or any_run(db, runs.c.schedule == name)
         if has_runs or read_tallies(ALL_TIME, job=name):

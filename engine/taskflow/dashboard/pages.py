@@ -9,11 +9,10 @@ from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader
 from taskflow.base.plurals import plural
 from taskflow.clock import iso
 from taskflow.dashboard import wording
-from taskflow.dashboard.fields import take_kept_form, typed_into
-from taskflow.dashboard.forms import NOTICES, csrf_token, home
+from taskflow.dashboard.forms import NOTICES, csrf_token, home, take_kept_form, typed_into
 from taskflow.dashboard.timeline import shares
 from taskflow.ledger.endings import counted_as
-from taskflow.operations.step_history import as_text
+from taskflow.operations.run_values import as_text
 
 
 class Layout:

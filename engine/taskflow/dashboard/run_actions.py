@@ -12,8 +12,7 @@ from werkzeug import Response
 
 from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
-from taskflow.dashboard.fields import optional_time, posted
-from taskflow.dashboard.forms import back
+from taskflow.dashboard.forms import back, optional_time, posted
 from taskflow.dashboard.run_search import Search
 from taskflow.database import reading, transaction
 from taskflow.ledger.run_filter import RunFilter

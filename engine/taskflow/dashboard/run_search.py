@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.base.errors import BadInput
-from taskflow.dashboard.fields import asked, query_problems
+from taskflow.dashboard.forms import asked, query_problems
 from taskflow.ledger.run_filter import RunFilter
 from taskflow.ledger.tables import STATES
 from taskflow.operations.names import known_name, known_queue

@@ -5,11 +5,9 @@ from flask import Blueprint, url_for
 from werkzeug import Response
 
 from taskflow.base import options
-from taskflow.base.errors import Refused
 from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
-from taskflow.dashboard.fields import about_field, posted
-from taskflow.dashboard.forms import back, page_cursor
+from taskflow.dashboard.forms import about_field, back, page_cursor, posted
 from taskflow.dashboard.pages import render
 from taskflow.dashboard.run_search import Search
 from taskflow.dashboard.timeline import timeline
@@ -17,11 +15,12 @@ from taskflow.database import reading, transaction
 from taskflow.database.schema import read_clock
 from taskflow.history import Run, attempts_of, get_run, list_runs, runs_caused_by
 from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.signals import deliver_signal, open_waits
 from taskflow.ledger.tables import QUEUED, STATES
 from taskflow.operations import control, step_control
 from taskflow.operations.run_values import brief_arguments, masked_arguments, masked_result
-from taskflow.operations.step_history import NOT_COUNTED, gather_of, signal_value, signals_of, steps_of
+from taskflow.operations.step_history import gather_of, signals_of, steps_of
 from taskflow.schedule.catalogue import zone_of
 
 blueprint = Blueprint("runs", __name__)
@@ -83,17 +82,15 @@ def show(id: int) -> str:
 
 @blueprint.post("/runs/<int(max=999999999999999999):id>/signal")
 def signal(id: int) -> Response:
-    name, value = posted("name", options.signal_name), posted("value", signal_value)
+    name, value = posted("name", options.signal_name), posted("value", step_control.signal_value)
     with about_field("value"):
         receipt = deliver_signal(id, name, value)
-    if not receipt.counted:
-        raise Refused(NOT_COUNTED)
-    return back(f"Sent {name!r} to run {id}. {receipt.remark(name) or ''}".strip())
+    return back(step_control.after_signal(id, name, receipt))
 
 
 @blueprint.post("/runs/<int(max=999999999999999999):id>/retry-from")
 def retry_from(id: int) -> Response:
-    name = _step_name("step")
+    name = posted("step", step_name)
 
     def ask() -> Question:
         with about_field("step"), transaction() as db:
@@ -115,7 +112,7 @@ def retry_from(id: int) -> Response:
 
 @blueprint.post("/runs/<int(max=999999999999999999):id>/rename-step")
 def rename_step(id: int) -> Response:
-    old, new = _step_name("old"), _step_name("new")
+    old, new = posted("old", step_name), posted("new", step_name)
     with transaction() as db:
         step_control.rename_step(db, id, old, new)
     return back(f"Renamed the step {old!r} to {new!r}.")
@@ -123,14 +120,10 @@ def rename_step(id: int) -> Response:
 
 @blueprint.post("/runs/<int(max=999999999999999999):id>/forget-step")
 def forget_step(id: int) -> Response:
-    name = _step_name("name")
+    name = posted("name", step_name)
     with about_field("name"), transaction() as db:
         step_control.forget_step(db, id, name)
     return back(f"Forgot the step {name!r}.")
-
-
-def _step_name(field: str) -> str:
-    return posted(field, lambda text: options.key("A step's name", text))
 
 
 def _suspected_rename(run: Run) -> dict[str, str]:

@@ -9,8 +9,7 @@ from werkzeug import Response
 from taskflow import clock
 from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
-from taskflow.dashboard.fields import BadField, about_field, asked, optional_time, posted
-from taskflow.dashboard.forms import back
+from taskflow.dashboard.forms import BadField, about_field, asked, back, optional_time, posted
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
 from taskflow.database.schema import read_clock

@@ -2,23 +2,39 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import RunFailed
 from taskflow.base.masking import masked
 from taskflow.base.stored_values import as_json
 from taskflow.database.schema import among
 from taskflow.history import UNREADABLE, Run, secrets_of
 from taskflow.hosting.keys import Undecryptable, unseal
+from taskflow.jobs.results import ENDINGS, result_in
 from taskflow.ledger.run_secrets import secrets_by_run
-from taskflow.ledger.tables import runs
-from taskflow.operations.step_history import Result, shown_result, strict_json
+from taskflow.ledger.tables import Cause, runs
 
 #: A listing leaves out arguments that are longer than this as they are stored.
 BRIEF_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Result:
+    #: In JSON's form.
+    value: Any = None
+    #: Why there is none. Only if this is None is `value` what the job returned.
+    missing: str | None = None
+    cause: str | None = None
+    #: Whether one may still come. That can be so of a run that is done.
+    pending: bool = False
+
+    def as_fields(self) -> dict[str, Any]:
+        """`result` is left out while there is none, so that no program takes that for null."""
+        return ({"result": self.value} if self.missing is None else {}) | {"no_result": self.missing}
 
 
 def masked_arguments(db: Session, run: Run) -> dict[str, Any] | str:
@@ -51,6 +67,31 @@ def brief_arguments(db: Session, listed: Sequence[Run]) -> dict[int, str]:
             continue
         lines[run_id] = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
     return lines
+
+
+def shown_result(db: Session, run: Run) -> Result:
+    """Without waiting for it."""
+    row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
+    if row is None or row.pending:
+        returning = run.cause == Cause.RETURNING
+        why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
+        return Result(missing=why, cause=run.cause, pending=True)
+    try:
+        found = result_in(row, typed=False)
+    except Undecryptable:
+        return Result(missing=f"It cannot be read {UNREADABLE}.", cause=row.cause or Cause.NO_RESULT)
+    if isinstance(found, RunFailed):
+        return Result(missing=masked(str(found), secrets_of(db, run.id)), cause=found.cause)
+    return Result(strict_json(found))
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or Infinity, and most parsers refuse them, so they become text."""
+    return json.loads(json.dumps(value), parse_constant=str)
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
 
 
 def _opened(sealed: str | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.base.errors import NotFound, Refused
+from taskflow.base.errors import BadInput, NotFound, Refused
 from taskflow.database.schema import among
 from taskflow.hosting.keys import Undecryptable, seal
 from taskflow.jobs.cancelling import locked_run
@@ -21,6 +21,7 @@ from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.retention import delete_trees
+from taskflow.ledger.signals import TOO_MANY_DIGITS, Receipt
 from taskflow.ledger.steps import Recorded, recorded_steps
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.undos import undos_of, unfinished_undos
@@ -129,6 +130,24 @@ def forget_step(db: Session, run_id: int, name: str) -> None:
     else:
         raise Refused(f"The step {later!r} came after {name!r}, and stands on its record. {_advice(run_id)}")
     announce(db, wake_locked(db, [run_id]))
+
+
+def signal_value(typed: str) -> Any:
+    """What an operator has typed for one. Nothing is True."""
+    try:
+        value = json.loads(typed) if typed.strip() else True
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        if "digits" in str(error):
+            raise BadInput(TOO_MANY_DIGITS) from None
+        raise BadInput('A signal\'s value must be JSON, such as true, 3, "text" in quotes or {"by": 3}.') from None
+    return value
+
+
+def after_signal(run_id: int, name: str, receipt: Receipt) -> str:
+    if not receipt.counted:
+        raise Refused("The signal does not count: the run has had one of that name, or that wait or the run is over.")
+    return f"Sent {name!r} to run {run_id}. {receipt.remark(name) or ''}".strip()
 
 
 def _recorded(db: Session, run_id: int) -> tuple[Any, Sequence[Recorded]]:

@@ -1,27 +1,20 @@
-"""Reading a workflow: its steps, their parts, and its result."""
+"""Reading a workflow: its steps, their parts, and its signals."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from taskflow.base.errors import BadInput, RunFailed
 from taskflow.base.masking import masked
 from taskflow.base.quotations import Quotations
 from taskflow.database.schema import among
-from taskflow.history import UNREADABLE, Run, secrets_of
-from taskflow.hosting.keys import Undecryptable
-from taskflow.jobs.results import ENDINGS, result_in
-from taskflow.ledger.signals import TOO_MANY_DIGITS
-from taskflow.ledger.tables import Cause, runs
+from taskflow.history import secrets_of
+from taskflow.ledger.tables import runs
 from taskflow.ledger.undos import undos_of
 from taskflow.ledger.workflow_tables import SIGNAL_WAITS, Kind, signals, steps
-
-NOT_COUNTED = "The signal does not count: the run has had one of that name, or that wait or the run is over."
 
 
 @dataclass(frozen=True)
@@ -58,21 +51,6 @@ class Step:
 class Gather(NamedTuple):
     run_id: int
     name: str
-
-
-@dataclass(frozen=True)
-class Result:
-    #: In JSON's form.
-    value: Any = None
-    #: Why there is none. Only if this is None is `value` what the job returned.
-    missing: str | None = None
-    cause: str | None = None
-    #: Whether one may still come. That can be so of a run that is done.
-    pending: bool = False
-
-    def as_fields(self) -> dict[str, Any]:
-        """`result` is left out while there is none, so that no program takes that for null."""
-        return ({"result": self.value} if self.missing is None else {}) | {"no_result": self.missing}
 
 
 def steps_of(db: Session, run_id: int, *, limit: int, before: int | None = None) -> list[Step]:
@@ -131,40 +109,3 @@ def gather_of(db: Session, step_id: int | None) -> Gather | None:
     """The step that a part or an undo belongs to. None if there is no such step, or no longer."""
     row = db.execute(select(steps.c.run_id, steps.c.name).where(steps.c.id == step_id)).first() if step_id else None
     return Gather(*row) if row else None
-
-
-def shown_result(db: Session, run: Run) -> Result:
-    """Without waiting for it."""
-    row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
-    if row is None or row.pending:
-        returning = run.cause == Cause.RETURNING
-        why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
-        return Result(missing=why, cause=run.cause, pending=True)
-    try:
-        found = result_in(row, typed=False)
-    except Undecryptable:
-        return Result(missing=f"It cannot be read {UNREADABLE}.", cause=row.cause or Cause.NO_RESULT)
-    if isinstance(found, RunFailed):
-        return Result(missing=masked(str(found), secrets_of(db, run.id)), cause=found.cause)
-    return Result(strict_json(found))
-
-
-def strict_json(value: Any) -> Any:
-    """JSON has no NaN or Infinity, and most parsers refuse them, so they become text."""
-    return json.loads(json.dumps(value), parse_constant=str)
-
-
-def as_text(value: Any) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
-
-
-def signal_value(typed: str) -> Any:
-    """What an operator has typed for one. Nothing is True."""
-    try:
-        value = json.loads(typed) if typed.strip() else True
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError) as error:
-        if "digits" in str(error):
-            raise BadInput(TOO_MANY_DIGITS) from None
-        raise BadInput('A signal\'s value must be JSON, such as true, 3, "text" in quotes or {"by": 3}.') from None
-    return value
