@@ -8,10 +8,10 @@ from taskflow.clock import iso
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.leases import Lease
 from taskflow.schedule import schedule_clock
+from taskflow.schedule.adding import reseal_entries
 from taskflow.schedule.definitions import forget_removed, store_definitions
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.planner import Plan, plan_due
-from taskflow.schedule.resealing import reseal_entries
 from taskflow.schedule.rewinding import rewind_cursors
 
 log = BackgroundLog(__name__)

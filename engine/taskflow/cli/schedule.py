@@ -26,11 +26,10 @@ from taskflow.schedule.backfilling import BIG_BACKFILL, after_backfill, after_ca
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.loading import load
-from taskflow.schedule.local_times import local, local_and_utc, read_time
-from taskflow.schedule.past_slots import past_slots
-from taskflow.schedule.pause_replies import after_pause, after_resume
+from taskflow.schedule.pausing import after_pause, after_resume
+from taskflow.schedule.spelling import local, local_and_utc, read_time
 from taskflow.schedule.timing import Timing, parse_expression
-from taskflow.schedule.why import why, why_as_typed
+from taskflow.schedule.why import past_slots, why, why_as_typed
 from taskflow.worker.until_empty import STOP_WHEN_EMPTY
 
 zone_option = click.option("--timezone", help="Read times that have no offset in this zone, not in the entry's.")

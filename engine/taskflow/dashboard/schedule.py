@@ -18,10 +18,9 @@ from taskflow.schedule import backfilling, operations
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.local_times import local, read_time
-from taskflow.schedule.past_slots import past_slots, place
-from taskflow.schedule.pause_replies import after_pause, after_resume
-from taskflow.schedule.why import why, why_as_typed
+from taskflow.schedule.pausing import after_pause, after_resume
+from taskflow.schedule.spelling import local, read_time
+from taskflow.schedule.why import past_slots, place, why, why_as_typed
 
 blueprint = Blueprint("schedule", __name__)
 PAGE = 25

@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from taskflow import clock
 from taskflow.dashboard.forms import home
-from taskflow.schedule.local_times import local
+from taskflow.schedule.spelling import local
 
 # Not the number of a run that is said to be gone.
 _RUN = re.compile(r"(?<!There is no )(?<!Forgot )\b[Rr]un ([1-9][0-9]{0,17})\b(?![.,:-][0-9]|\.\.\.)")

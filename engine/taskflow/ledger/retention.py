@@ -70,6 +70,10 @@ def prune_runs(db: Session, ids: Sequence[int]) -> None:
         db.connection().execute(statement, [{"schedule": name, "slot": latest[name]} for name in sorted(latest)])
 
 
+def last_pruned_slot(db: Session, entry: str) -> datetime | None:
+    return db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry))
+
+
 def prune_incidents(*, days: int) -> None:
     with transaction() as db:
         db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-days * 86400)))

@@ -1,24 +1,30 @@
-"""Storing an entry while everything runs, or replacing one that was stored so."""
+"""The entries that are stored while everything runs: adding, replacing and resealing them."""
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import delete, update
+from sqlalchemy import bindparam, delete, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput
 from taskflow.base.redaction import redact
+from taskflow.database import reading, transaction
 from taskflow.database.belonging import transaction_for
-from taskflow.hosting.keys import seal
+from taskflow.hosting import settings
+from taskflow.hosting.keys import Undecryptable, has_current_key, seal, unseal
 from taskflow.jobs.definition import Job
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import IS_ADDED, added_entry, added_name_like, sealed_call
 from taskflow.schedule.definitions import change_times, insert_missing, plan_owed
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.planner import EntryRow, lock_entries
+from taskflow.schedule.planner import MAX_ENTRIES, EntryRow, lock_entries
 from taskflow.schedule.registry import Schedule, schedule
 from taskflow.schedule.tables import entries
+
+# An entry that was replaced meanwhile keeps its new command.
+_RESEAL = update(entries).where(entries.c.name == bindparam("entry"), entries.c.command == bindparam("old"))
 
 
 def add(
@@ -45,6 +51,22 @@ def add(
                 raise BadInput(f"An entry named {entry.name!r} exists already. To change it, use `replace`.")
             for row in lock_entries(db, entries.c.name == (taken or entry.name), wait=True):
                 return _replace(db, row, entry, command)
+
+
+def reseal_entries() -> None:
+    """Move them to the current key. Runs are pruned in time, but an entry would need its old key for good."""
+    if not settings().app_previous_keys:
+        return
+    with reading() as db:
+        rows = db.execute(select(entries.c.name, entries.c.command).where(IS_ADDED).order_by(entries.c.name)).all()
+    changes = []
+    for name, sealed in rows:
+        with suppress(Undecryptable):  # its slots and `doctor` say so
+            if not has_current_key(sealed):
+                changes.append({"entry": name, "old": sealed, "command": seal(unseal(sealed))})
+    for start in range(0, len(changes), MAX_ENTRIES):
+        with transaction() as db:
+            db.connection().execute(_RESEAL, changes[start : start + MAX_ENTRIES])
 
 
 def _checked(

@@ -20,17 +20,17 @@ from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.cancelling import cancel_stale_hooks, cancel_waiting
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.requests import record
-from taskflow.ledger.retention import delete_runs
-from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, pruned_until, runs, tags
+from taskflow.ledger.retention import delete_runs, last_pruned_slot
+from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, runs, tags
 from taskflow.ledger.transitions import record_hooks
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import runnable
 from taskflow.schedule.definitions import insert_missing
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.local_times import local
 from taskflow.schedule.planner import lock_entries
 from taskflow.schedule.skips import take_out_of_skips
+from taskflow.schedule.spelling import local
 from taskflow.schedule.tables import entries
 
 MAX_BACKFILL = 10_000
@@ -140,7 +140,7 @@ def _without_a_run(db: Session, entry: Entry, slots: Sequence[datetime]) -> list
     deleted = select(forgotten.c.slot).where(forgotten.c.schedule == entry.name, ~forgotten.c.unstarted)
     taken = {*db.scalars(ran), *db.scalars(deleted)}
     # Read second: if a prune deleted runs before the first read, this one sees how far it went.
-    pruned = db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry.name))
+    pruned = last_pruned_slot(db, entry.name)
     if pruned and slots[0] <= pruned:
         raise Refused(
             f"The history of {entry.name!r} up to {local(pruned, entry.timing.zone)} is pruned, so a backfill could "

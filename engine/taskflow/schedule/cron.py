@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -87,7 +87,7 @@ def occurrences(fields: str, zone: ZoneInfo, after: datetime) -> Iterator[Occurr
             second_pass.append(Occurrence(second, wall))
 
 
-def readings(wall: datetime, zone: ZoneInfo) -> tuple[datetime, datetime]:
+def readings(wall: datetime, zone: tzinfo) -> tuple[datetime, datetime]:
     """A wall time by the offsets before and after a clock change: equal, repeated or (reversed) skipped."""
     return wall.replace(tzinfo=zone, fold=0).astimezone(UTC), wall.replace(tzinfo=zone, fold=1).astimezone(UTC)
 

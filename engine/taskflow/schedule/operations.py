@@ -20,10 +20,10 @@ from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_ba
 from taskflow.schedule.catalogue import entries_named, entry_names, find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle, runnable
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.past_slots import TRIGGERED
 from taskflow.schedule.pausing import down, pause, resume, up
 from taskflow.schedule.planner import lock_entries
 from taskflow.schedule.tables import entries
+from taskflow.schedule.why import TRIGGERED
 
 __all__ = [
     "INTERRUPT", "Listing", "add", "backfill", "cancel_backfill", "clear_cache", "describe", "down", "interrupt",

@@ -1,6 +1,6 @@
 """Pauses and maintenance mode. They work when the jobs do not load, which is when an operator needs them most."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from datetime import datetime
 
@@ -14,12 +14,14 @@ from taskflow.database.transactions import open_transaction
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, set_pause
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
-from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle
+from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle
 from taskflow.schedule.entry import Entry, Target
 from taskflow.schedule.planner import EntryRow, definition_of, plan_named
 from taskflow.schedule.registry import schedule
 from taskflow.schedule.tables import entries
 from taskflow.schedule.timing import stored_timing
+
+_NAMED = 5
 
 
 def pause(name: str | None = None, *, by_owner: bool = False) -> bool:
@@ -30,7 +32,7 @@ def pause(name: str | None = None, *, by_owner: bool = False) -> bool:
     with transaction_for("A pause of the schedule") as db:
         if name is None:
             return set_pause(db, _whole_pause(by_owner))
-        return set_pause(db, entry_pause(name_meant(db, name), by_owner=by_owner))
+        return set_pause(db, entry_pause(_name_meant(db, name), by_owner=by_owner))
 
 
 def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
@@ -38,7 +40,7 @@ def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
     if name is None:
         return _end_pause(_whole_pause(by_owner))
     with transaction_for("The end of an entry's pause") as db:
-        meant = name_meant(db, name)
+        meant = _name_meant(db, name)
         return _end_pause(entry_pause(meant, by_owner=by_owner), only=meant)
 
 
@@ -51,18 +53,53 @@ def up() -> bool:
     return _end_pause(MAINTENANCE)
 
 
-def paused_entries(pauses: Mapping[str, datetime]) -> list[str]:
+def after_pause(name: str | None, *, changed: bool) -> str:
+    """What to tell the operator: what holds now, which may be less than was asked for."""
+    state = "is paused." if changed else "was paused already."
+    with reading() as db:
+        if name is not None:
+            return f"{_name_meant(db, name)} {state}"
+        pauses = all_pauses(db)
+    exempt = [each.name for each in _loaded_entries().values() if not present_obstacle(each, pauses)]
+    return f"The schedule {state}" + (f" Exempt from that: {_some(exempt)}." if exempt else "")
+
+
+def after_resume(name: str | None, *, changed: bool) -> str:
+    with reading() as db:
+        pauses = all_pauses(db)
+        if name is None:
+            text = "The schedule continues." if changed else "The schedule was not paused."
+            if MAINTENANCE in pauses:
+                text = "The schedule is not paused now, but maintenance mode skips its slots until `taskflow up`."
+            paused = _paused_entries(pauses)
+            return text + (f" Still paused by name: {_some(paused)}." if paused else "")
+        name = _name_meant(db, name)
+        try:
+            obstacle = present_obstacle(find_entry(db, name), pauses)
+        except Refused:  # its code did not load, and only that says whether it is exempt
+            obstacle = "The schedule is paused." if SCHEDULE_PAUSE in pauses else None
+    if obstacle:
+        own = f"The pause of {name} is lifted" if changed else f"{name} has no pause of its own"
+        return f"{own}, but its slots are still skipped. {obstacle}"
+    return f"{name} continues." if changed else f"{name} was not paused."
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
+
+
+def _paused_entries(pauses: Mapping[str, datetime]) -> list[str]:
     """Those that an operator has paused by name."""
     prefix = entry_pause("")
     return sorted(each.removeprefix(prefix) for each in pauses if each.startswith(prefix))
 
 
-def name_meant(db: Session, name: str) -> str:
+def _name_meant(db: Session, name: str) -> str:
     try:
         return find_entry(db, name).name
     except Refused:
         # The database may know an entry that this process could not load.
-        if meant := meant_by(name, [*db.scalars(select(entries.c.name)), *paused_entries(all_pauses(db))]):
+        if meant := meant_by(name, [*db.scalars(select(entries.c.name)), *_paused_entries(all_pauses(db))]):
             return meant
         raise
 
@@ -80,13 +117,13 @@ def _end_pause(name_of_pause: str, *, only: str | None = None) -> bool:
         due = select(entries.c.name).where(entries.c.next_slot <= now).order_by(entries.c.name)
         names = db.scalars(due if only is None else due.where(entries.c.name == only)).all()
     if name_of_pause in pauses:
-        defined = loaded_entries()
+        defined = _loaded_entries()
         plan_named(names, lambda row: _held_back(row, defined, pauses), now, wait=True)
     with transaction_for("The end of a pause") as db:
         return clear_pause(db, name_of_pause)
 
 
-def loaded_entries() -> Mapping[str, Entry]:
+def _loaded_entries() -> Mapping[str, Entry]:
     try:
         return schedule.entries()
     except Refused:

@@ -89,7 +89,7 @@ def _series_without(entry: Entry, row: Row[*tuple[Any, ...]], leaving: set[datet
 
 def _row(skips: Skips) -> dict[str, object]:
     entry = skips.entry
-    # A process that only lifts a pause may not have loaded even the engine's jobs.
+    # A process that only ends a pause may not have loaded even the engine's jobs.
     job = entry.job if entry.target.job or CALL_JOB in known_jobs() else None
     return {
         "job": job.name if job else CALL_JOB,

@@ -1,16 +1,30 @@
-"""Durations, dates, times of day and weekdays, as people write them."""
+"""Durations, weekdays and times as people write them. An entry's are in its zone, whose clocks skip and repeat."""
 
 import re
-from datetime import UTC, date, datetime, time, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 
 from taskflow import clock
 from taskflow.base.errors import BadInput
+from taskflow.schedule.cron import readings
 
 DAY_NAMES = ("Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 _UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(
     r"(\d{1,9}(?:\.\d{1,3})?)(w(?:eeks?)?|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
 )
+
+
+class UnclearTime(BadInput):
+    """The clocks skipped that time, or showed it twice."""
+
+    def __init__(self, wall: datetime, zone: tzinfo) -> None:
+        self.readings = readings(wall, zone)
+        earlier, later = (each.astimezone(zone).isoformat(" ") for each in sorted(self.readings))
+        if self.readings[0] < self.readings[1]:
+            problem = f"came twice in {zone}, as the clocks went back. Write {earlier} or {later}."
+        else:
+            problem = f"does not exist in {zone}, as the clocks went forward. Write a time such as {later}."
+        super().__init__(f"{wall} {problem}")
 
 
 def parse_duration(given: str | int | timedelta) -> int:
@@ -58,8 +72,8 @@ def parse_since(given: date | str) -> date:
             raise BadInput(f"since must be from 1900 to 8999, not {given}.")
         return given
     instant = clock.parse_instant(given, UTC).replace(microsecond=0)
-    if instant == clock.parse_instant(given, timezone(timedelta(hours=-1))).replace(microsecond=0):
-        return instant  # the zone made no difference, so the text has an offset
+    if _has_offset(given):
+        return instant
     return instant.replace(tzinfo=None) if ":" in given or instant.time() != time() else instant.date()
 
 
@@ -70,3 +84,49 @@ def parse_day(given: int | str) -> int:
         if text in (str(number), str(number or 7)) or (len(text) >= 3 and f"{name.lower()}s".startswith(text)):
             return number
     raise BadInput(f"{given!r} is not a weekday. Use 0 (Sunday) to 6, or a name.")
+
+
+def local(instant: datetime, zone: tzinfo) -> str:
+    """`2027-01-04 07:30:00 JST`. An entry in UTC spells its times as the rest of TaskFlow does."""
+    return clock.iso(instant) if is_utc(zone) else f"{instant.astimezone(zone):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def local_and_utc(instant: datetime, zone: tzinfo) -> str:
+    return clock.iso(instant) if is_utc(zone) else f"{local(instant, zone)} ({clock.iso(instant)})"
+
+
+def is_utc(zone: tzinfo) -> bool:
+    return str(zone) in ("UTC", "Etc/UTC")
+
+
+def read_time(text: str, zone: tzinfo, *, otherwise: tzinfo | None = None) -> datetime:
+    """Read what `clock.parse_instant` does, and what `local` spells.
+
+    A time with neither an offset nor one of the zone's abbreviations is in `otherwise`, or else in the zone.
+    """
+    rest, abbreviation = _without_abbreviation(text)
+    if not abbreviation:
+        zone = otherwise or zone
+    instant = clock.parse_instant(rest, zone)
+    if not abbreviation and (_has_offset(text) or clock.parse_day(text)):
+        return instant
+    wall = clock.parse_instant(rest).replace(tzinfo=None)
+    both = [wall.replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
+    meant = {each.astimezone(UTC) for each in both if abbreviation in ("", str(each.tzname()).upper())}
+    if not meant:
+        raise BadInput(f"{zone} was on {both[0].tzname()} then, not {abbreviation}. Leave that out, or give an offset.")
+    if len(meant) > 1:
+        raise UnclearTime(wall, zone)
+    return meant.pop()
+
+
+def _has_offset(text: str) -> bool:
+    """Of a time that can be read. With an offset, the zone makes no difference."""
+    return clock.parse_instant(text) == clock.parse_instant(text, timezone(timedelta(minutes=1)))
+
+
+def _without_abbreviation(text: str) -> tuple[str, str]:
+    """Only a time of day can have one, and UTC is an offset."""
+    rest, _, last = " ".join(text.split()).rpartition(" ")
+    is_one = ":" in rest and last.isalpha() and 3 <= len(last) <= 5 and last.upper() != "UTC"
+    return (rest, last.upper()) if is_one else (text, "")

@@ -1,4 +1,4 @@
-"""A plain answer to "why didn't it run?", for any entry and any time."""
+"""What became of an entry's slots: its history, and a plain answer to "why didn't it run?" for any time."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, tzinfo
@@ -9,17 +9,19 @@ from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.database import reading
+from taskflow.database.schema import among
 from taskflow.history import Run, read_runs
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.pauses import all_pauses
+from taskflow.ledger.retention import last_pruned_slot
 from taskflow.ledger.tables import (
     DONE,
     LIVE_STATES,
     SKIPPED,
+    TAKES_NO_SLOT,
     TAKES_SLOT,
     Cause,
     forgotten,
-    pruned_until,
     runs,
     state_is,
 )
@@ -28,11 +30,12 @@ from taskflow.schedule.backfilling import TAG
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import HICCUP, present_obstacle
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.local_times import UnclearTime, local, local_and_utc, read_time
+from taskflow.schedule.spelling import UnclearTime, local, local_and_utc, read_time
 from taskflow.schedule.tables import entries
 
 #: No zone has moved its clocks by more, short of changing the date.
 _CLOCK_CHANGE = timedelta(hours=3)
+TRIGGERED = TAKES_NO_SLOT & runs.c.slot.is_(None) & runs.c.cause.is_distinct_from(Cause.BACKFILLED.value)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,23 @@ class Answer:
     verdict: str
     explanation: str
     run_id: int | None = None
+
+
+def past_slots(db: Session, entry: str, *, limit: int, before: datetime | None = None) -> list[Run]:
+    """Each once, latest first, whenever it came to run. Pass the `place` of a page's last run as `before` for more."""
+    slot, created_at = runs.c.slot, runs.c.created_at
+    ids: list[int] = []
+    # Each kind is in this order in an index.
+    for kind, time in ((TAKES_SLOT, slot), (TAKES_NO_SLOT & slot.is_not(None), slot), (TRIGGERED, created_at)):
+        latest = select(runs.c.id).where(runs.c.schedule == entry, kind, *([time < before] if before else []))
+        ids += db.scalars(latest.order_by(slot.desc(), runs.c.id.desc()).limit(limit))
+    found = read_runs(db, among(runs.c.id, "ids", ids), limit=len(ids)) if ids else []
+    return sorted(found, key=place, reverse=True)[:limit]
+
+
+def place(run: Run) -> datetime:
+    """A triggered run has no slot, and stands where it was asked for."""
+    return run.slot or run.created_at
 
 
 def why(name: str, at: datetime | None = None) -> Answer:
@@ -132,7 +152,7 @@ class _Inquiry:
         return Answer(self.entry.name, at, verdict, text, run.id)
 
     def _unrecorded(self, at: datetime) -> Answer:
-        pruned = self.db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == self.entry.name))
+        pruned = last_pruned_slot(self.db, self.entry.name)
         was_forgotten = select(forgotten).where(forgotten.c.schedule == self.entry.name, forgotten.c.slot == at)
         beat_alive = bool(live_processes(self.db, BEAT))
         if deleted := self.db.execute(was_forgotten).first():

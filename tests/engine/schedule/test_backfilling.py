@@ -10,8 +10,7 @@ from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.backfilling import live_backfills
-from taskflow.schedule.past_slots import past_slots, place
-from taskflow.schedule.why import why
+from taskflow.schedule.why import past_slots, place, why
 from tests.support.ledger import all_runs, claim, end, run, work_off
 
 

@@ -3,7 +3,7 @@ import pytest
 from taskflow import clock, job
 from taskflow.base.errors import BadInput
 from taskflow.schedule import schedule
-from taskflow.schedule.local_times import local, read_time
+from taskflow.schedule.spelling import local, read_time
 
 NEW_YORK = clock.parse_zone("America/New_York")
 
