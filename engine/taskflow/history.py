@@ -192,7 +192,7 @@ class _Waits:
     """Works out what a queued run waits for. It is not stored, so it cannot go stale."""
 
     def __init__(self, db: Session) -> None:
-        self._switches = all_pauses(db)
+        self._pauses = all_pauses(db)
         self._workers = live_processes(db, WORKER)
         self._threads = Threads(db)
 
@@ -206,9 +206,9 @@ class _Waits:
             return "Has expired, and will be skipped."
         if run.delayed:
             return f"Waits until {iso(run.run_at)}."
-        if queue_pause(run.queue) in self._switches:
+        if queue_pause(run.queue) in self._pauses:
             return f"Waits because the queue {run.queue} is paused."
-        if MAINTENANCE in self._switches and not run.in_maintenance:
+        if MAINTENANCE in self._pauses and not run.in_maintenance:
             return "Waits for the end of maintenance mode."
         if not serving:
             return f"Waits because no worker serves the queue {run.queue}."

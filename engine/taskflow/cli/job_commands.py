@@ -131,5 +131,5 @@ def _report(run: Run) -> None:
         show_text(f"Run {run.id} is {run.state}. {run.reason or ''}".strip())
     if not run.finished_at:
         sync = settings().queue_connection == "sync"
-        carrier = "With the sync driver, whoever signals it" if sync else "A worker"
-        click.echo(f"{carrier} carries it on. Follow it with `taskflow runs:show {run.id}`.")
+        who = "With the sync driver, whoever signals it" if sync else "A worker"
+        click.echo(f"{who} carries it on. Follow it with `taskflow runs:show {run.id}`.")

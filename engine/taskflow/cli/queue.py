@@ -18,8 +18,7 @@ from taskflow.jobs.definition import find_job, known_jobs
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 from taskflow.ledger.tables import FAILED
-from taskflow.monitoring.failures import FailureGroup, failure_groups
-from taskflow.monitoring.queues import QueueStatus, queue_statuses
+from taskflow.monitoring.summaries import FailureGroup, QueueStatus, failure_groups, queue_statuses
 from taskflow.operations import bulk, control
 from taskflow.operations.names import known_queue, proper_name
 from taskflow.operations.text_table import text_table

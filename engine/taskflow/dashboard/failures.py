@@ -2,7 +2,7 @@ from flask import Blueprint
 
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
-from taskflow.monitoring.failures import failure_groups
+from taskflow.monitoring.summaries import failure_groups
 
 blueprint = Blueprint("failures", __name__)
 GROUPS = 100

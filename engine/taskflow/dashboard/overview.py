@@ -11,10 +11,9 @@ from taskflow.database import reading, transaction
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, queue_pause, set_pause
-from taskflow.monitoring.activity import recent_activity
 from taskflow.monitoring.findings import current_findings
 from taskflow.monitoring.metrics import exposition
-from taskflow.monitoring.queues import queue_statuses
+from taskflow.monitoring.summaries import queue_statuses, recent_activity
 from taskflow.schedule import operations
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
 
@@ -46,7 +45,7 @@ def index() -> str:
 
 
 @blueprint.post("/queues/<any(pause, resume):action>")
-def switch_queue(action: str) -> Response:
+def pause_or_resume_queue(action: str) -> Response:
     queue = request.form["queue"]
     with transaction() as db:
         (set_pause if action == "pause" else clear_pause)(db, queue_pause(queue))

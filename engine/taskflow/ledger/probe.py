@@ -2,15 +2,21 @@
 
 import secrets
 
-from sqlalchemy import delete, insert
-from sqlalchemy.orm import Session
+from sqlalchemy import delete, func, insert, select
 
+from taskflow.database import on_postgresql, transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger.tables import DONE, runs
 
 
-def write_probe(db: Session) -> None:
+def probe_database() -> None:
+    """Raise unless the ledger takes a run, and its disk has room."""
     # No run has a negative id, and giving one uses up no number.
     this = {"id": -1 - secrets.randbits(62), "job": "probe", "queue": "probe", "state": DONE}
-    db.execute(insert(runs).values(**this, created_at=db_now(), run_at=db_now(), finished_at=db_now()))
-    db.execute(delete(runs).where(runs.c.id == this["id"]))
+    with transaction() as db:
+        db.execute(insert(runs).values(**this, created_at=db_now(), run_at=db_now(), finished_at=db_now()))
+        db.execute(delete(runs).where(runs.c.id == this["id"]))
+        if on_postgresql() and db.scalar(select(func.current_setting("temp_file_limit"))) != "0":
+            # One row fits into a page that has room left. These do not fit into memory, and need a new file.
+            db.execute(select(func.set_config("work_mem", "64kB", True)))
+            db.execute(select(func.count()).select_from(func.generate_series(1, 3000)))

@@ -71,7 +71,8 @@ def prune_runs(db: Session, ids: Sequence[int]) -> None:
 
 
 def last_pruned_slot(db: Session, entry: str) -> datetime | None:
-    return db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry))
+    slot: datetime | None = db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry))
+    return slot
 
 
 def prune_incidents(*, days: int) -> None:

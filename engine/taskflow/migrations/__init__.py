@@ -26,18 +26,15 @@ def include_name(name: str | None, kind: str, _parents: object) -> bool:
 
 def migrate() -> list[str]:
     """Apply what is pending, all or nothing, and return its descriptions. Concurrent calls take turns."""
-    for _ in range(TRIES - 1):
+    tries_left = TRIES
+    while True:
         try:
-            return _migrate_once()
+            with migrating() as connection:
+                return upgrade(connection)
         except DBAPIError as error:
-            if not is_contention(error):  # a process that is still at work can deadlock with it
+            tries_left -= 1
+            if not (tries_left and is_contention(error)):  # a process that is still at work can deadlock with it
                 raise
-    return _migrate_once()
-
-
-def _migrate_once() -> list[str]:
-    with migrating() as connection:
-        return upgrade(connection)
 
 
 def upgrade(connection: Connection) -> list[str]:

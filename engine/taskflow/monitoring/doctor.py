@@ -1,4 +1,4 @@
-"""`taskflow doctor`: checks of an installation, each with the way to mend it."""
+"""`taskflow doctor`: checks of an installation, each with its remedy."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,10 +24,9 @@ from taskflow.ledger.leases import BEAT, WORKER, clock_ahead, live_processes
 from taskflow.ledger.tables import FAILED, QUEUED, SUSPENDED, ended_as, runs, state_is
 from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings
-from taskflow.monitoring.findings import beat_findings
+from taskflow.monitoring.findings import beat_findings, database_finding, database_findings, redis_findings
 from taskflow.monitoring.recorded_steps import unreadable_steps
 from taskflow.monitoring.sealed_data import unreadable_data
-from taskflow.monitoring.server_findings import database_finding, database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.definitions import unknown_to_the_beats
@@ -104,14 +103,6 @@ def _migrations() -> Problems:
             yield f"Migrations are pending: {'; '.join(pending)}.", "Run `taskflow migrate`."
     except Refused as error:
         yield str(error), "Run the doctor from that version."
-
-
-def _writes() -> Problems:
-    return _told(database_findings())
-
-
-def _broker() -> Problems:
-    return _told(redis_findings())
 
 
 def _told(findings: Iterable[Finding]) -> Problems:
@@ -206,8 +197,8 @@ _CHECKS = [
     Check("settings", _settings, needs_database=False),
     Check("database", _database, needs_database=False),
     Check("migrations", _migrations),
-    Check("writes", _writes),
-    Check("broker", _broker, needs_database=False),
+    Check("writes", lambda: _told(database_findings())),
+    Check("broker", lambda: _told(redis_findings()), needs_database=False),
     Check("clock", _clock),
     Check("workers", _workers),
     Check("beats", _beats),

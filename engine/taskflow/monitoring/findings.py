@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
+import redis
 from sqlalchemy import exists, func, select
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow.base.plurals import plural
-from taskflow.database import reading
+from taskflow.database import cause_of, on_postgresql, reading
+from taskflow.database.errors import sqlstate
 from taskflow.database.schema import db_now
-from taskflow.hosting import current_host
+from taskflow.hosting import current_host, settings
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.leases import BEAT, live_processes
+from taskflow.ledger.messages.redis_queues import redis_queues
+from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tables import DONE, FAILED, ended_as, runs, state_is
 from taskflow.monitoring.alerts import webhook_findings
-from taskflow.monitoring.server_findings import database_findings, redis_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.monitoring.workflow_findings import workflow_findings
 from taskflow.schedule import schedule, schedule_clock
@@ -46,6 +50,32 @@ def other_findings() -> list[Finding]:
             *_blocked_entries(db, started_only=unserved),
             *current_host().findings(db),
         ]
+
+
+def database_finding(error: DBAPIError) -> Finding:
+    answered = bool(sqlstate(error)) and not error.connection_invalidated
+    title = "The database refuses work" if answered or not on_postgresql() else "The database is unreachable"
+    remedy = "Bring it back, or mend what it names. Every process reconnects, and nothing that was accepted is lost."
+    return Finding("database", title, f"{title}: {cause_of(error)}", remedy)
+
+
+def database_findings() -> Iterator[Finding]:
+    """Like Redis, it may answer reads and pings while it takes no writes."""
+    try:
+        probe_database()
+    except DBAPIError as error:
+        yield database_finding(error)
+
+
+def redis_findings() -> Iterator[Finding]:
+    try:
+        if settings().queue_connection == "redis":
+            redis_queues().probe()
+    except Exception as error:
+        away = isinstance(error, redis.ConnectionError | redis.TimeoutError)
+        title = "Redis is unreachable" if away else "Redis refuses work"
+        remedy = "Bring Redis back, empty if need be, or correct its URL. Until then workers poll the database."
+        yield Finding("redis", title, f"{title}: {error}", remedy)
 
 
 def beat_findings(db: Session) -> Iterator[Finding]:
@@ -91,8 +121,8 @@ def _failing_entries(db: Session) -> list[tuple[str, int]]:
     """A nightly entry has not recovered just because its failure is an hour old."""
     failed = ended_as(FAILED) & runs.c.schedule.in_(select(entries.c.name))
     last = select(runs.c.schedule, func.max(runs.c.id).label("id")).where(failed).group_by(runs.c.schedule).subquery()
-    mended = exists().where(runs.c.schedule == last.c.schedule, runs.c.id > last.c.id, state_is(DONE))
-    return [(name, run_id) for name, run_id in db.execute(select(last).where(~mended).order_by(last.c.id.desc()))]
+    recovered = exists().where(runs.c.schedule == last.c.schedule, runs.c.id > last.c.id, state_is(DONE))
+    return [(name, run_id) for name, run_id in db.execute(select(last).where(~recovered).order_by(last.c.id.desc()))]
 
 
 def _blocked_entries(db: Session, *, started_only: bool) -> Iterator[Finding]:

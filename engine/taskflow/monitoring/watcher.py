@@ -9,12 +9,12 @@ from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.hosting import current_host, settings
 from taskflow.ledger.leases import BEAT, WORKER, Lease, live_processes
+from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tallies import roll_up
 from taskflow.monitoring.alerts import alert_recipients, send_notices
-from taskflow.monitoring.findings import other_findings
+from taskflow.monitoring.findings import database_finding, other_findings
 from taskflow.monitoring.incidents import reconcile
 from taskflow.monitoring.outage import OutageReporter
-from taskflow.monitoring.server_findings import database_finding, probe_database
 
 DEADLINE_SECONDS = 30
 DETAILS_SECONDS = 60

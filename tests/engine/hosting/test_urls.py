@@ -19,7 +19,7 @@ from taskflow.database import reading
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger.messages.redis_queues import Message, redis_queues
-from taskflow.monitoring.server_findings import redis_findings
+from taskflow.monitoring.findings import redis_findings
 from tests.support.servers import Postgres, Redis, need
 from tests.support.site import ROOT, configure
 from tests.support.waiting import free_port
