@@ -19,7 +19,7 @@ from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.summaries import FailureGroup, QueueStatus, failure_groups, queue_statuses
-from taskflow.operations import bulk, control
+from taskflow.operations import bulk, control, step_control
 from taskflow.operations.names import known_queue, proper_name
 from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
@@ -136,7 +136,7 @@ def up() -> None:
 
 def _retry_from(run_id: int, name: str, *, yes: bool) -> int:
     with transaction() as db:
-        steps = control.preview_retry_from(db, run_id, name)
+        steps = step_control.steps_from(db, run_id, name)
     click.echo(
         f"Run {run_id} will forget {plural(len(steps), 'step')}, with their parts and signals, and take them again:"
     )

@@ -94,7 +94,7 @@ def retry_from(id: int) -> Response:
 
     def ask() -> Question:
         with about_field("step"), transaction() as db:
-            steps = control.preview_retry_from(db, id, name)
+            steps = step_control.steps_from(db, id, name)
         shown = {f"{place}. {each.kind.capitalize()}": each.name for place, each in enumerate(steps[:STEPS], 1)}
         return Question(
             f"Retry run {id} from {name!r}?",

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Connection, Row, case, delete, select
+from sqlalchemy import ColumnElement, Connection, Row, delete, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import transaction, upsert
-from taskflow.database.schema import among, db_now, metadata
-from taskflow.ledger.ancestry import IS_GATHERED, parts_of
+from taskflow.database.schema import among, db_now, later, metadata
+from taskflow.ledger.ancestry import IS_GATHERED, ended_parts, parts_of
 from taskflow.ledger.endings import OUTCOMES, keep_endings
 from taskflow.ledger.incident_tables import incidents
-from taskflow.ledger.tables import FAILED, IS_STOPPING, LIVE, forgotten, pruned_until, runs, starts, state_is
+from taskflow.ledger.tables import FAILED, forgotten, pruned_until, runs, starts, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
 from taskflow.ledger.undos import IS_BEING_UNDONE
 
@@ -30,7 +30,7 @@ def delete_trees(db: Session, level: list[int]) -> None:
     while level:
         parts = parts_of(db, level)
         delete_runs(db, among(runs.c.id, "ids", level))
-        level = list(db.scalars(select(runs.c.id).where(parts, ~LIVE, ~IS_STOPPING).with_for_update()))
+        level = ended_parts(db, parts)
 
 
 def prune_history(*, days: int, failed_days: int) -> int:
@@ -65,8 +65,8 @@ def prune_runs(db: Session, ids: Sequence[int]) -> None:
             latest[schedule] = max(slot, latest.get(schedule, slot))
     if latest:
         row = upsert(pruned_until)
-        later = case((row.excluded.slot > pruned_until.c.slot, row.excluded.slot), else_=pruned_until.c.slot)
-        statement = row.on_conflict_do_update(index_elements=[pruned_until.c.schedule], set_={"slot": later})
+        further = {"slot": later(row.excluded.slot, pruned_until.c.slot)}
+        statement = row.on_conflict_do_update(index_elements=[pruned_until.c.schedule], set_=further)
         db.connection().execute(statement, [{"schedule": name, "slot": latest[name]} for name in sorted(latest)])
 
 

@@ -23,21 +23,7 @@ from taskflow.ledger.backlog import any_run
 from taskflow.ledger.cancelling import cancel_stale_hooks
 from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.retention import delete_trees
-from taskflow.ledger.steps import Recorded
-from taskflow.ledger.tables import (
-    CANCELLED,
-    DONE,
-    FAILED,
-    HOLDS,
-    IS_STOPPING,
-    LIVE,
-    QUEUED,
-    SKIPPED,
-    SUSPENDED,
-    Cause,
-    forgotten,
-    runs,
-)
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, Cause, forgotten, runs
 from taskflow.ledger.transitions import lock_run
 from taskflow.ledger.undos import pass_over_undo
 from taskflow.ledger.waking import end_delay, queue_afresh, wake_locked
@@ -89,22 +75,15 @@ def retry(db: Session, run_id: int, *, ended_by: datetime | None = None) -> None
         ) from None
 
 
-def preview_retry_from(db: Session, run_id: int, name: str) -> list[Recorded]:
-    """The steps that `retry_from` would forget. It changes nothing."""
-    _failed_or_held(db, run_id)
-    return steps_from(db, run_id, name)
-
-
 def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] | None = None) -> None:
     """Forget this step and all after it, and queue the run. With `previewed`, those must be the steps' ids."""
     _failed_for(db, run_id)  # for its locks, which come first
-    is_held = _failed_or_held(db, run_id)
     dropped = steps_from(db, run_id, name)
     if previewed is not None and [each.id for each in dropped] != list(previewed):
         raise Refused(f"The steps of run {run_id} have changed since they were shown, so it was not retried.")
     forget_steps(db, run_id, dropped)
-    if is_held:
-        announce(db, wake_locked(db, [run_id]))
+    if held := wake_locked(db, [run_id]):
+        announce(db, held)
     else:
         retry(db, run_id)
 
@@ -166,14 +145,6 @@ def _refuse_stale_arguments(db: Session, run: Row[*tuple[Any, ...]]) -> None:
                 f"Run {run.id} may have stale arguments: its debounce key holds a secret, and cannot be compared with "
                 f"those of the runs since {settings().variable('app_key')} was rotated. Dispatch it anew."
             )
-
-
-def _failed_or_held(db: Session, run_id: int) -> bool:
-    """Locks the run, and returns whether it is held."""
-    run = locked_run(db, run_id, "retried from a step", FAILED, CANCELLED, SUSPENDED)
-    if run.state == SUSPENDED and run.cause not in HOLDS:
-        raise Refused(f"Run {run_id} is suspended, and has not failed. To retry it from a step, cancel it first.")
-    return bool(run.state == SUSPENDED)
 
 
 def _failed_for(db: Session, run_id: int) -> list[int]:

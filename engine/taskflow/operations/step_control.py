@@ -17,13 +17,13 @@ from taskflow.hosting.keys import Undecryptable, seal
 from taskflow.jobs.cancelling import locked_run
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.step import step_name
-from taskflow.ledger.ancestry import parts_of
+from taskflow.ledger.ancestry import ended_parts, parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.retention import delete_trees
 from taskflow.ledger.signals import TOO_MANY_DIGITS, Receipt
 from taskflow.ledger.steps import Recorded, recorded_steps
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, HOLDS, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.undos import undos_of, unfinished_undos
 from taskflow.ledger.waking import wake_locked
 from taskflow.ledger.workflow_tables import ACTS, IS_UNDO, OPEN, SIGNAL_WAITS, Kind, signals, steps
@@ -73,7 +73,10 @@ def refuse_a_part_that_was_acted_on(db: Session, ids: Sequence[int]) -> None:
 
 
 def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
-    """The step and all that came after it, which a retry from there forgets."""
+    """The step and all that came after it, which a retry from there forgets. It locks the run, and changes nothing."""
+    run = locked_run(db, run_id, "retried from a step", FAILED, CANCELLED, SUSPENDED)
+    if run.state == SUSPENDED and run.cause not in HOLDS:
+        raise Refused(f"Run {run_id} is suspended, and has not failed. To retry it from a step, cancel it first.")
     recorded = recorded_steps(db, run_id)
     first = _named(run_id, name, recorded)
     dropped = _from(first, recorded)
@@ -93,8 +96,7 @@ def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
 def forget_steps(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
     """With their parts, which a later retry would repeat, and the signals that they took, so that they wait anew."""
     these = among(steps.c.id, "dropped", [each.id for each in dropped])
-    ended = select(runs.c.id).where(parts_of(db, [run_id], these), ~LIVE, ~IS_STOPPING)
-    delete_trees(db, list(db.scalars(ended.with_for_update())))
+    delete_trees(db, ended_parts(db, parts_of(db, [run_id], these)))
     db.execute(delete(steps).where(these))
     waits = [each for each in dropped if each.kind in SIGNAL_WAITS and each.value]
     taken = [name for each in waits for name in each.signals or [each.name]]
