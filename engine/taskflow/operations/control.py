@@ -10,7 +10,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
-from taskflow.database import upsert
+from taskflow.database import after_commit, upsert
 from taskflow.history import get_run
 from taskflow.hosting import settings
 from taskflow.hosting.concealing import DIGEST_START
@@ -23,6 +23,7 @@ from taskflow.ledger.backlog import any_run
 from taskflow.ledger.cancelling import cancel_stale_hooks
 from taskflow.ledger.endings import keep_endings
 from taskflow.ledger.retention import delete_trees
+from taskflow.ledger.start_window import outwait_cancels
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, Cause, forgotten, runs
 from taskflow.ledger.transitions import lock_run
 from taskflow.ledger.undos import pass_over_undo
@@ -91,6 +92,7 @@ def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] 
 def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> None:
     """End a live run and its live parts. If one is running, its worker interrupts the job within a second."""
     cancel_tree(db, run_id, reason)
+    after_commit(db, outwait_cancels)
 
 
 def forget(db: Session, run_id: int) -> None:

@@ -73,7 +73,7 @@ def shown_result(db: Session, run: Run) -> Result:
     """Without waiting for it."""
     row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
     if row is None or row.pending:
-        returning = run.cause == Cause.RETURNING
+        returning = row and row.awaits_result
         why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
         return Result(missing=why, cause=run.cause, pending=True)
     try:
