@@ -17,6 +17,7 @@ from taskflow.history import RunFilter, get_run
 from taskflow.jobs.definition import find_job, known_jobs
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
+from taskflow.ledger.start_window import waiting_once
 from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.summaries import FailureGroup, QueueStatus, failure_groups, queue_statuses
 from taskflow.operations import bulk, control, step_control
@@ -157,7 +158,7 @@ def _on_failed(action: bulk.Action, words: Sequence[str]) -> bulk.Results:
 
 def _report(verb: str, results: bulk.Results) -> int:
     done = refused = 0
-    with progress_bar(verb) as update:
+    with waiting_once(), progress_bar(verb) as update:
         for refusal in results:
             done, refused = done + (refusal is None), refused + (refusal is not None)
             update(done, None)

@@ -16,6 +16,7 @@ from taskflow.dashboard.forms import back, optional_time, posted
 from taskflow.dashboard.run_search import Search
 from taskflow.database import reading, transaction
 from taskflow.ledger.run_filter import RunFilter
+from taskflow.ledger.start_window import waiting_once
 from taskflow.ledger.tables import CANCELLED, FAILED, LIVE_STATES, runs
 from taskflow.operations import bulk, control
 
@@ -95,7 +96,8 @@ def _question(verb: str, search: Search, listing: str) -> Question:
 
 def _apply(action: Action, only: RunFilter, ids: Sequence[int]) -> Response:
     stop_at = time.monotonic() + BULK_SECONDS
-    results = list(bulk.apply_to_all(action.apply, only, ids, stop_at=stop_at))
+    with waiting_once():
+        results = list(bulk.apply_to_all(action.apply, only, ids, stop_at=stop_at))
     done, refusals = results.count(None), list(filter(None, results))
     sentences = [f"{action.done} {plural(done, 'run')}."]
     if refusals:

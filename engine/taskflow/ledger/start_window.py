@@ -4,6 +4,9 @@ So whoever cancels or pauses has only to wait out that time, and a short job's s
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from sqlalchemy import exists, func, select
 
@@ -13,6 +16,7 @@ from taskflow.ledger.leases import WORKER
 from taskflow.ledger.tables import leases, runs, stopping
 
 START_SECONDS = 0.5
+_put_off = ContextVar("put_off", default=False)
 
 
 def outwait_pause() -> None:
@@ -24,6 +28,8 @@ def outwait_pause() -> None:
 
 def outwait_cancels() -> None:
     """After cancels have committed. Only a run that was claimed just before them makes it wait."""
+    if _put_off.get():
+        return
     claimed_at = select(runs.c.started_at).where(runs.c.id == stopping.c.run_id).scalar_subquery()
     with reading() as db:
         latest, now = db.execute(
@@ -31,3 +37,14 @@ def outwait_cancels() -> None:
         ).one()
     if latest:
         time.sleep(min(max(START_SECONDS - (now - latest).total_seconds(), 0), START_SECONDS))
+
+
+@contextmanager
+def waiting_once() -> Iterator[None]:
+    """Around many cancels. While it waited after each, the workers would start the next."""
+    token = _put_off.set(True)
+    try:
+        yield
+    finally:
+        _put_off.reset(token)
+    outwait_cancels()

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from taskflow import clock
 from taskflow.base.errors import BadInput, NotFound, Refused
 from taskflow.base.plurals import plural
-from taskflow.database import reading, transaction
+from taskflow.database import after_commit, reading, transaction
 from taskflow.database.belonging import transaction_for
 from taskflow.database.schema import among
 from taskflow.jobs.cancelling import cancel_tree
@@ -21,6 +21,7 @@ from taskflow.ledger.cancelling import cancel_stale_hooks, cancel_waiting
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.requests import record
 from taskflow.ledger.retention import delete_runs, last_pruned_slot
+from taskflow.ledger.start_window import outwait_cancels
 from taskflow.ledger.tables import CANCELLED, LIVE, QUEUED, TAKES_SLOT, forgotten, runs, tags
 from taskflow.ledger.transitions import record_hooks
 from taskflow.schedule import schedule_clock
@@ -111,6 +112,7 @@ def cancel_backfill(name: str, tag: str | None = None) -> int:
                 record_hooks(db, claim, CANCELLED)
             else:
                 cancel_tree(db, claim.run_id, _CANCELLED)
+        after_commit(db, outwait_cancels)
     return len(claims)
 
 

@@ -20,7 +20,7 @@ from taskflow.ledger.pauses import MAINTENANCE, queue_pause, set_pause
 from taskflow.ledger.tables import IS_STOPPING, runs
 from taskflow.ledger.tallies import roll_up
 from taskflow.monitoring.job_figures import figures_by_job
-from taskflow.operations import bulk, control
+from taskflow.operations import control
 from taskflow.worker import prefetch
 from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
@@ -226,12 +226,14 @@ def test_slow_queue_has_its_turn_amid_a_backlog_of_short_jobs(driver, warm):
 
 
 @pytest.mark.parametrize("how", ["cancel", queue_pause("default"), MAINTENANCE])
-def test_nothing_starts_once_a_cancel_or_a_pause_has_answered(database, warm, how):
+def test_nothing_starts_once_a_cancel_or_a_pause_has_answered(database, warm, taskflow, how):
     worker = warm()
     ids, ran_before = quick.using().dispatch_many([{}] * 4), notes("quick")
     first = take(worker)  # this one has a thread, which has yet to call it
     if how == "cancel":
-        assert list(bulk.apply_to_each(control.cancel, ids)) == [None] * 4
+        before = worker.now
+        taskflow("queue:cancel", *ids)
+        assert worker.now - before <= 1000, "it has waited once"
     else:
         with transaction() as db:
             set_pause(db, how)
