@@ -9,8 +9,7 @@ from werkzeug import Response
 from taskflow import clock
 from taskflow.base.plurals import plural
 from taskflow.dashboard.confirming import Question, confirmed
-from taskflow.dashboard.fields import BadField, about_field, asked, optional_time, posted
-from taskflow.dashboard.forms import back
+from taskflow.dashboard.forms import BadField, about_field, asked, back, optional_time, posted
 from taskflow.dashboard.pages import render
 from taskflow.database import reading
 from taskflow.database.schema import read_clock
@@ -19,10 +18,9 @@ from taskflow.schedule import backfilling, operations
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.local_times import local, read_time
-from taskflow.schedule.past_slots import past_slots, place
-from taskflow.schedule.pause_replies import after_pause, after_resume
-from taskflow.schedule.why import why, why_as_typed
+from taskflow.schedule.pausing import after_pause, after_resume
+from taskflow.schedule.spelling import local, read_time
+from taskflow.schedule.why import past_slots, place, why, why_as_typed
 
 blueprint = Blueprint("schedule", __name__)
 PAGE = 25

@@ -11,5 +11,5 @@ from taskflow.ledger.signals import Receipt as Receipt
 from taskflow.ledger.signals import deliver_signal as deliver_signal
 from taskflow.ledger.transitions import lock_run as lock_run
 from taskflow.operations.control import cancel as cancel
-from taskflow.operations.step_history import shown_result as shown_result
+from taskflow.operations.run_values import shown_result as shown_result
 from taskflow.operations.text_tables import text_table as text_table

@@ -10,8 +10,7 @@ from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.backfilling import live_backfills
-from taskflow.schedule.past_slots import past_slots, place
-from taskflow.schedule.why import why
+from taskflow.schedule.why import past_slots, place, why
 from tests.support.ledger import all_runs, claim, end, run, work_off
 
 
@@ -99,7 +98,7 @@ def test_one_action_cancels_a_backfill_and_what_had_not_started_can_be_backfille
     end(claim(done))
     claim(running)
     with reading() as db:
-        first, second = live_backfills(db, schedule.find("it"))
+        first, second = live_backfills(db, schedule.entries()["it"])
     assert (first.left, first.first, first.last, second.left) == (3, at(2), at(4), 2)
 
     assert operations.cancel_backfill("it", first.tag) == 3
