@@ -20,7 +20,7 @@ from taskflow.beat.planning import Beat
 from taskflow.cli.main import built_in_commands
 from taskflow.cli.main import taskflow as engines_commands
 from taskflow.database import reading
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.schedule import schedule
 from taskflow.schedule.registry import Schedule
