@@ -39,7 +39,7 @@ def breaking() -> None:
 def mourn(error: Exception) -> None:
     print("mourned", error)
 
-@job("wait", tries=1)
+@job("wait", tries=2)
 def waiting() -> None:
     Path("waiting.notes").write_text("in")
     while not Path("waiting.released").exists():

@@ -72,10 +72,10 @@ def brief_arguments(db: Session, listed: Sequence[Run]) -> dict[int, str]:
 def shown_result(db: Session, run: Run) -> Result:
     """Without waiting for it."""
     row = db.execute(ENDINGS.where(runs.c.id == run.id)).first() if run.finished_at else None
+    if row and row.pending and row.awaits_result:
+        return Result(missing="It has committed its work, and has yet to return.", cause="returning", pending=True)
     if row is None or row.pending:
-        returning = row and row.awaits_result
-        why = "It has committed its work, and has yet to return." if returning else "It has not ended yet."
-        return Result(missing=why, cause=run.cause, pending=True)
+        return Result(missing="It has not ended yet.", cause=run.cause, pending=True)
     try:
         found = result_in(row, typed=False)
     except Undecryptable:
