@@ -2,10 +2,10 @@
 
 from taskflow.base.errors import PartsFailed, Permanent, Postpone, RunFailed, Skip
 from taskflow.hosting import Host, adopt
-from taskflow.jobs.attempt import current_run
 from taskflow.jobs.broker import broker
+from taskflow.jobs.current_run import current_run
 from taskflow.jobs.definition import Job, job
-from taskflow.jobs.workflow import Part
+from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.announcing import drivers
 from taskflow.ledger.signals import send_signal
 from taskflow.operations.results import result_of

@@ -15,6 +15,7 @@ from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
 from taskflow import Part, Permanent, Skip, clock, current_run, job
 from taskflow.database import lock, reading, transaction
+from taskflow.jobs.attempt import current_attempt
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, has_pause
 from taskflow.operations.text_table import text_table
 from taskflow.schedule import operations
@@ -30,12 +31,12 @@ MAX_SHOWN = 500
 def remind(hours: Annotated[float, Field(gt=0, le=24 * 366)] = 24) -> Tally:
     """Mail each assignee their tasks that are due within this many hours."""
     run = current_run()
-    if run.slot and run.claim.schedule == DEFAULT_ENTRY and default_timing():
+    if run.slot and current_attempt().claim.schedule == DEFAULT_ENTRY and default_timing():
         with transaction() as db:
             _keep_an_entry_for_each_choice(db)  # also mends one that was removed by hand
         return _gather(_daily_mails(User.reminder_time.is_(None)))
     until = (run.slot or clock.now()) + timedelta(hours=hours)
-    return _send_now(until) if run.by_hand else _gather(_extra_mails(until))
+    return _send_now(until) if current_attempt().by_hand else _gather(_extra_mails(until))
 
 
 @job("tasks:remind-at", internal=True)
@@ -141,7 +142,7 @@ def _send_now(until: datetime) -> Tally:
 
 
 def _shown(assignees: list[Assignee]) -> list[Assignee]:
-    shown = assignees if current_run().by_hand else assignees[:MAX_SHOWN]
+    shown = assignees if current_attempt().by_hand else assignees[:MAX_SHOWN]
     rows = [(each.name, each.tasks, each.email) for each in shown]
     print(text_table(["Assignee", "Tasks", "Address"], rows) if rows else "No tasks are due soon.")
     if more := len(assignees) - len(shown):

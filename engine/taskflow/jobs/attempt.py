@@ -1,5 +1,6 @@
-"""An attempt in progress: what `current_run()` gives a job, and how it is ended from outside."""
+"""An attempt in progress: what its process keeps about it, and how it is ended, from inside or from outside."""
 
+import asyncio
 import math
 import os
 import threading
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from datetime import datetime
+from typing import Any
 
 from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
@@ -22,11 +23,11 @@ from taskflow.database.belonging import session_to_complete
 from taskflow.database.early_commits import on_early_commit, refusing_commits
 from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
-from taskflow.database.schema import MAX_ID
 from taskflow.database.transactions import NOT_THE_CHILDS
 from taskflow.jobs.output import Output
-from taskflow.jobs.workflow import Workflow
+from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
+from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import end_attempt
 
@@ -35,7 +36,17 @@ UNWIND_SECONDS = 3
 _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 
-class Attempt(Workflow):
+class Attempt:
+    #: The job's function, without its decorators.
+    function: Any = None
+    #: For tests, which then show whatever differs between passes.
+    one_step_a_pass = False
+    # Each of these is made when it is first needed, so that other jobs pay nothing.
+    workflow: Pass | None = None
+    #: What `current_run()` gives.
+    view: Any = None
+    _secrets: list[str] | None = None
+
     def __init__(
         self, claim: Claim, on_end: Callable[["Attempt"], None], *, by_hand: bool = False, is_fresh: bool = False
     ) -> None:
@@ -61,16 +72,16 @@ class Attempt(Workflow):
         self.may_return = False
         #: What the job fails with, whatever it goes on to catch, return or raise.
         self.fault: Permanent | None = None
+        #: How much is done, and of how much.
+        self.progress: tuple[int | None, int | None] = (None, None)
         self._on_end = on_end
-        self._progress: tuple[int | None, int | None] = (None, None)
         self._lock = threading.Lock()
         self._thread: int | None = None
         self._cancel_task: Callable[[], object] | None = None
+        self._callers_loop: asyncio.AbstractEventLoop | None = None
 
     def __repr__(self) -> str:
         return f"<run {self.id}, attempt {self.attempt}>"
-
-    # For the job.
 
     @property
     def id(self) -> int:
@@ -80,35 +91,16 @@ class Attempt(Workflow):
     def attempt(self) -> int:
         return self.claim.attempt
 
-    @property
-    def slot(self) -> datetime | None:
-        """The time that the schedule meant this run for, however late it starts."""
-        return self.claim.slot
-
-    @property
-    def parent_id(self) -> int | None:
-        """The run that dispatched this one."""
-        return self.claim.parent_id
-
-    def progress(self, done: int, *, of: int | None = None) -> None:
-        """Cheap enough for a loop: the latest value is saved about once a second."""
-        if not (0 <= done <= MAX_ID and 0 <= (of or 0) <= MAX_ID):
-            raise ValueError("Progress is counted from 0.")
-        self._progress = (int(done), self._progress[1] if of is None else int(of))
-
     @contextmanager
     def completing(self, session: AnySession | None = None) -> Iterator[Session]:
-        """Commit the block's writes together with the run's finish, so that they happen exactly once.
-
-        It commits the app's own session, or the one that is given, with all that it holds.
-        """
         if self.stored or open_transaction():
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
         try:
             with transaction(session_to_complete() if session is None else session) as db:
                 with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db):
                     yield db
-                self.refuse_to_finish_early()
+                if self.workflow:
+                    self.workflow.refuse_to_finish_early()
                 if uncommitted(besides=db):
                     raise Permanent(
                         "completing() ended while another session of the app's had changes that were not committed. "
@@ -118,8 +110,6 @@ class Attempt(Workflow):
                     self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
         finally:
             self.committing = self.stored is not None
-
-    # For the queue itself.
 
     @property
     def running(self) -> bool:
@@ -139,6 +129,29 @@ class Attempt(Workflow):
     def overdue_at(self) -> float:
         return self.began + (self.claim.timeout or MAX_SECONDS)
 
+    @property
+    def has_undos(self) -> bool:
+        return bool(self.workflow and self.workflow.has_undos)
+
+    def overdue_step(self) -> Outcome | None:
+        return self.workflow.overdue_step() if self.workflow else None
+
+    def excused_by_an_outage(self) -> Outcome | None:
+        return self.workflow.excused_by_an_outage() if self.workflow else None
+
+    def as_workflow(self) -> Pass:
+        if self.workflow is None:
+            self.workflow = Pass(self, self.function, self._callers_loop, one_step_a_pass=self.one_step_a_pass)
+        return self.workflow
+
+    def secrets(self) -> list[str]:
+        """Those of its arguments, and of what its steps and signals have given so far."""
+        if self._secrets is None:
+            self._secrets = secrets_in_sealed(self.claim.arguments)
+        if self.workflow:
+            self._secrets += self.workflow.new_secrets()
+        return self._secrets
+
     def end_in(self, db: Session, outcome: Outcome) -> None:
         """From the job's own thread, end the attempt in this transaction. If it is over already, stop the job."""
         self.committing = True
@@ -154,7 +167,7 @@ class Attempt(Workflow):
         after_commit(db, note)
 
     def report(self) -> Report:
-        return Report(self.output.text(), *self._progress)
+        return Report(self.output.text(), *self.progress)
 
     def perform(self, body: Callable[[], object]) -> None:
         """Call the job. Only in here can an interruption be raised."""
@@ -230,8 +243,7 @@ def running_attempt() -> Attempt | None:
     return _current.get()
 
 
-def current_run() -> Attempt:
-    """The run that the calling job is executing."""
+def current_attempt() -> Attempt:
     if attempt := _current.get():
         return attempt
     raise RuntimeError("current_run() works only inside a run. In a test, dispatch the job with the sync driver.")

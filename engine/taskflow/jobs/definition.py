@@ -17,14 +17,14 @@ from taskflow.database.joining import AnySession
 from taskflow.history import failure_of
 from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
-from taskflow.jobs.attempt import Attempt, current_run
+from taskflow.jobs.attempt import Attempt, current_attempt
 from taskflow.jobs.broker import LedgerMessage, broker
 from taskflow.jobs.dispatch import Dispatcher
 from taskflow.jobs.executor import execute
 from taskflow.jobs.labels import Labels
 from taskflow.jobs.limit_keys import limit_key
 from taskflow.jobs.using import Using, labels_in, request_fields
-from taskflow.jobs.workflow import Part
+from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
 
@@ -115,7 +115,7 @@ class Job(dramatiq.Actor[P, Any]):
         self._check_callback(function, "error")
 
         def tell(*_: Any, **arguments: Any) -> None:
-            call(function, failure_of(current_run().claim.hook_of), **self._wanted(function, arguments))
+            call(function, failure_of(current_attempt().claim.hook_of), **self._wanted(function, arguments))
 
         name = f"{self.name}:on_failure"
         self.failure_hook = Job(self.fn, name, queue=self.queue_name, priority=self.run_priority, internal=True)

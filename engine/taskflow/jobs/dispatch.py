@@ -13,7 +13,7 @@ from taskflow.hosting.logs import current_request_id
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
 from taskflow.jobs.tracing import trace_dispatch
-from taskflow.jobs.workflow import Part
+from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, record, record_alone
 
 P = ParamSpec("P")

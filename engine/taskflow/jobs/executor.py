@@ -44,7 +44,7 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
         try:
             arguments = signature.load(unseal(claim.arguments))
         except (Undecryptable, BadArguments) as error:
-            if not (held := attempt.hold_if_under_way("Its arguments cannot be read", str(error))):
+            if not (held := attempt.as_workflow().hold_if_under_way("Its arguments cannot be read", str(error))):
                 raise
             returned = held
             return
@@ -53,11 +53,11 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
         try:
             value = signature.call(function, arguments)
         except BaseException as error:
-            if not (stopped := attempt.end_the_pass(error)):
+            if not (stopped := attempt.workflow and attempt.workflow.end(error)):
                 raise
             returned = stopped
         else:
-            returned = attempt.end_the_pass(None) or _done_with(value, signature)
+            returned = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
         if returned.ending is not Ending.DONE and (returned.cause or returned.ending is not Ending.SUSPENDED):
             raise Suspended(returned)  # it was cut short, so it is no fault of the job's if it has not committed
 
@@ -67,7 +67,7 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
             attempt.perform(body)
     except BaseException as error:
         outcome = _outcome_of(error, attempt)
-        if attempt.fails_for_good:
+        if attempt.workflow and attempt.workflow.fails_for_good:
             outcome = replace(outcome, ending=Ending.PERMANENT)
         if attempt.stored and outcome.traceback:
             attempt.output.write(f"The run had completed when this was raised:\n{outcome.traceback}")

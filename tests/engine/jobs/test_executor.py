@@ -116,6 +116,17 @@ def test_effect_commits_with_the_finish_or_not_at_all():
     assert "too late to matter" in output(run_id)
 
 
+def test_current_run_shows_nothing_of_the_workers():
+    seen = []
+    job("looks")(lambda: seen.extend([current_run(), current_run()])).dispatch()
+
+    of_any_job = {"id", "attempt", "slot", "parent_id", "progress", "completing"}
+    of_steps = {"step", "commit", "using", "gather", "call", "undo", "cursor", "renamed", "removed"}
+    waits = {"sleep", "wait_for", "wait_for_any"}
+    assert seen[0] is seen[1]
+    assert {name for name in dir(seen[0]) if not name.startswith("_")} == of_any_job | of_steps | waits
+
+
 def test_timeout_interrupts_a_job_that_swallows_exceptions():
     ended = run(spin.dispatch())
     assert (ended.state, ended.attempt, ended.reason) == ("failed", 2, "The attempt timed out after 0.5 s.")

@@ -16,6 +16,7 @@ from shared.migrations import migrate
 from shared.storage import StorageError, storage
 from taskflow import current_run, job
 from taskflow.database import transaction
+from taskflow.jobs.attempt import current_attempt
 from taskflow.ledger.claims import Ending, Outcome, Report
 from taskflow.operations.control import cancel
 from taskflow.schedule import operations, schedule
@@ -151,7 +152,7 @@ def test_worker_that_died_after_completing_is_followed_by_a_failure(database):
 def test_timed_out_run_writes_what_it_printed():
     def hangs():
         prints()
-        current_run().end(Outcome(Ending.FAILED, "The attempt timed out."))
+        current_attempt().end(Outcome(Ending.FAILED, "The attempt timed out."))
 
     schedule.call(hangs).name("it").daily().append_output_to("out")
     assert (triggered().state, storage().read("out")) == ("failed", NUMBERS + BINARY)
@@ -161,7 +162,7 @@ def test_cancelled_or_skipped_run_leaves_the_file_alone(clockwork):
     def is_cancelled():
         with transaction() as db:
             cancel(db, current_run().id)
-        current_run().end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
+        current_attempt().end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
 
     storage().write("out", [b"old"])
     schedule.call(is_cancelled).name("it").hourly().when(False).send_output_to("out")

@@ -13,6 +13,7 @@ from sqlalchemy import text
 from taskflow import Permanent, clock, current_run, job
 from taskflow.database import engine, transaction
 from taskflow.database.service_loop import ServiceLoop
+from taskflow.jobs.attempt import current_attempt
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import IS_STOPPING
@@ -100,7 +101,7 @@ def test_run_is_timed_from_its_start_to_its_end_and_not_from_its_claim_to_its_st
         if how == "failing":
             raise Permanent
         if how == "printing":
-            current_run().output.write("hello")
+            current_attempt().output.write("hello")
         if how == "completing":
             with current_run().completing():
                 pass

@@ -20,7 +20,7 @@ from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.objects import state_of
 from taskflow.jobs.workflow.origins import Origin, digest_of_call
 from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, checked, origin_with
-from taskflow.jobs.workflow.passes import Passes
+from taskflow.jobs.workflow.passes import Pass
 from taskflow.jobs.workflow.step import step_name
 from taskflow.jobs.workflow.undos import Undo
 from taskflow.jobs.workflow.waits import AnySignalWait, SignalWait, Sleep, end_of, length_of, signal_names
@@ -46,7 +46,10 @@ class Calls:
         return self._workflow._call(Kind.COMMIT, name, function, args, kwargs, self._policy, sys._getframe(1))
 
 
-class Workflow(Passes):
+class Workflow:
+    def __init__(self, current_pass: Callable[[], Pass]) -> None:
+        self._pass = current_pass
+
     def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Call the function once in this run, and keep its value."""
         return self._call(Kind.STEP, name, function, args, kwargs, _PLAIN, sys._getframe(1))
@@ -65,7 +68,7 @@ class Workflow(Passes):
         timeout: Duration | None = None,
     ) -> Calls:
         """For one step: tries of its own, 2 and 8 seconds apart by default, and a timeout for each."""
-        with self._replay():
+        with self._pass().replay:
             if backoff is not None and tries is None:
                 raise BadInput("A step's backoff needs its tries, as in run.using(tries=5, backoff=10).")
             policy = Policy(
@@ -80,61 +83,61 @@ class Workflow(Passes):
 
         With `allow_failures`, a `RunFailed` stands for each that has none. Without, that raises `PartsFailed`.
         """
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             origin, name = _origin(caller := sys._getframe(1)), step_name(name)
             if isinstance(given, list | tuple):
                 origin = origin_with(given := checked(name, given), origin)
             action = Gather(replay, replay.reach(name, Kind.GATHER, origin), given, allow_failures)
-        return self._take(action, caller)
+        return self._pass().take(action, caller)
 
     def call(self, name: str, part: Part, /) -> Any:
         """A gather of one."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             origin = origin_with(checked(name := step_name(name), [part]), _origin(caller := sys._getframe(1)))
             action = GatherOfOne(replay, replay.reach(name, Kind.GATHER, origin), [part], False)
-        return self._take(action, caller)
+        return self._pass().take(action, caller)
 
     def undo(self, name: str, part: Part, /) -> Any:
         """Have the part run if this run fails for good or is cancelled, to take back the step before this."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             origin = origin_with(checked(name := step_name(name), [part]), _origin(caller := sys._getframe(1)))
             action = Undo(replay, replay.reach(name, Kind.UNDO, origin._replace(callee="undo")), part)
-        taken = self._take(action, caller)
+        taken = self._pass().take(action, caller)
         return taken and asyncio.ensure_future(taken)  # so that it stands even if nobody awaits it
 
     def sleep(self, name: str, until: Duration | datetime, /) -> Any:
         """Wait for this long from the first pass, or until this time."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             action = Sleep(replay, replay.reach(step_name(name), Kind.SLEEP, None), end_of("sleep", until))
-        return self._take(action, sys._getframe(1))
+        return self._pass().take(action, sys._getframe(1))
 
     def wait_for(self, name: str, /, timeout: Duration | datetime = _MONTH) -> Any:
         """The value of the signal with this name, or None if it did not come in time."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             step = replay.reach(options.signal_name(name), Kind.SIGNAL, None)
             action = SignalWait(replay, step, end_of("timeout", timeout))
-        return self._take(action, sys._getframe(1))
+        return self._pass().take(action, sys._getframe(1))
 
     def wait_for_any(self, name: str, signals: Sequence[str], /, timeout: Duration | datetime = _MONTH) -> Any:
         """The name and the value of the first of these signals to come, or None if none did in time."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             step = replay.reach(step_name(name), Kind.ANY_SIGNAL, None)
             action = AnySignalWait(replay, step, end_of("timeout", timeout), signal_names(signals))
-        return self._take(action, sys._getframe(1))
+        return self._pass().take(action, sys._getframe(1))
 
     def cursor(self, name: str, /, start: Any = None) -> Cursor:
         """A place in a loop that outlasts the attempt. It is not awaited."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             return Cursor(replay, replay.reach(step_name(name), Kind.CURSOR, _origin(sys._getframe(1))), start)
 
     def renamed(self, old: str, new: str) -> None:
         """Have the step `new` take the record of `old`, in runs that have one. Call it before either."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             replay.records.rename(step_name(old), step_name(new))
 
     def removed(self, name: str) -> None:
         """Say that this step is gone, and that no new step is its successor."""
-        with (replay := self._replay()):
+        with (replay := self._pass().replay):
             replay.records.rename(step_name(name), None)
 
     def _call(
@@ -147,16 +150,17 @@ class Workflow(Passes):
         policy: Policy,
         caller: FrameType,
     ) -> Any:
-        with (replay := self._replay()):
+        current = self._pass()
+        with (replay := current.replay):
             name = step_name(name)
             if not callable(function):
                 raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
-            given = Arguments(function, args, kwargs, caller, self.function, supplied=kind == Kind.COMMIT)
+            given = Arguments(function, args, kwargs, caller, current.function, supplied=kind == Kind.COMMIT)
             digest = digest_of_call(function, args, kwargs) if replay.records.has_digests else None
             origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, state_of(given.objects))
             step = replay.reach(name, kind, origin)
             action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, policy)
-        return self._take(action, caller)
+        return current.take(action, caller)
 
 
 def _origin(caller: FrameType, *call: Any) -> Origin:

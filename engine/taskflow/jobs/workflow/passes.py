@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -12,48 +12,54 @@ from taskflow.base.calling import running_loop
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.blame import blame
+from taskflow.jobs.workflow.journal import Owner
 from taskflow.jobs.workflow.replay import Raised, Replay, away
 from taskflow.jobs.workflow.sequencer import Sequencer
 from taskflow.jobs.workflow.step import CALLS, Step
-from taskflow.ledger.claims import Claim, Outcome
+from taskflow.ledger.claims import Outcome
 from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.workflow_tables import Kind
 
 
-class Passes:
-    claim: Claim
-    owned_at: float
-    stored: str | None
-    #: The job's function, without its decorators.
-    function: Any = None
-    #: For tests, which then show whatever differs between passes.
-    one_step_a_pass = False
+class Pass:
     #: Whether the job has raised a recorded failure, which its further tries would only replay.
     fails_for_good = False
-    #: A plain job may be executed by async code, as with the sync driver. That does not make it async.
-    _callers_loop: asyncio.AbstractEventLoop | None = None
-    # Made at the first step, so that other jobs pay nothing.
-    _pass: Replay | None = None
-    _sequencer: Sequencer | None = None
-    _secrets: list[str] | None = None
-    _coroutines: dict[Step, Coroutine[Any, Any, Any]]
+
+    def __init__(
+        self, owner: Owner, function: Any, callers_loop: asyncio.AbstractEventLoop | None, *, one_step_a_pass: bool
+    ) -> None:
+        """A plain job may be executed from the `callers_loop`, as with the sync driver. That does not make it async."""
+        self.replay = Replay(owner, one_step_a_pass=one_step_a_pass)
+        self.function = function
+        self._owner, self._callers_loop = owner, callers_loop
+        self._sequencer: Sequencer | None = None
+        self._coroutines: dict[Step, Coroutine[Any, Any, Any]] = {}
+
+    def take(self, action: Action, caller: FrameType) -> Any:
+        if (loop := running_loop()) in (None, self._callers_loop):
+            return action.take()
+        if action.step.inside:
+            coroutine = action.take_inside_another()
+        else:
+            if not self._sequencer or self._sequencer.loop is not loop:
+                self._sequencer = Sequencer(action.replay, caller.f_globals.get("__name__", "").partition(".")[0])
+            coroutine = self._sequencer.take(action)
+        self._coroutines[action.step] = coroutine
+        return coroutine
 
     def refuse_to_finish_early(self) -> None:
         """As the job completes. It raises `Suspended` if the run must not be done."""
-        if (replay := self._pass) is None:
-            return
-        with replay:
+        with (replay := self.replay):
             if names := [each.name for each in replay.under_way.copy() if self._is_left_behind(each)]:
                 raise Permanent(f"{min(names)!r} was never awaited. In async code, write `await run.…`.")
             if replay.one_step_a_pass:
                 replay.refuse_to_leave_out_a_step()
-            if not self.stored:
+            if not self._owner.stored:
                 replay.journal.save()
 
-    def end_the_pass(self, error: BaseException | None) -> Outcome | None:
+    def end(self, error: BaseException | None) -> Outcome | None:
         """The job has returned, or raised this. If its pass was stopped, this gives or raises what counts instead."""
-        if (replay := self._pass) is None:
-            return None
+        replay = self.replay
         try:
             if isinstance(error, Interrupted):
                 return None
@@ -62,7 +68,7 @@ class Passes:
             with suppress(Suspended), replay:
                 if error is None:
                     self.refuse_to_finish_early()
-                elif isinstance(error, Exception) and not self.stored:
+                elif isinstance(error, Exception) and not self._owner.stored:
                     self.fails_for_good = blame(replay, error)
         finally:
             replay.is_over = True
@@ -75,53 +81,33 @@ class Passes:
 
     def hold_if_under_way(self, reason: str, detail: str) -> Outcome | None:
         """For what would fail any other run. A workflow with recorded steps has effects to stand by, so it waits."""
-        with suppress(Suspended), (replay := self._replay()):
+        with suppress(Suspended), (replay := self.replay):
             if replay.records:
                 replay.hold(reason, detail)
         return replay.stopped if isinstance(replay.stopped, Outcome) else None
 
     def overdue_step(self) -> Outcome | None:
         """From any thread. How to end the attempt, if a step has passed its own timeout."""
-        for deadline, outcome in self._pass.deadlines.copy().values() if self._pass else ():
+        for deadline, outcome in self.replay.deadlines.copy().values():
             if time.monotonic() > deadline:
                 return outcome()
         return None
 
     def excused_by_an_outage(self) -> Outcome | None:
         """How to end an attempt that has run out of time, if the engine has spent some of that on the database."""
-        journal = self._pass.journal if self._pass else None
-        is_excused = journal and journal.met_an_outage and len(journal.lost_commits) < 2
+        journal = self.replay.journal
+        is_excused = journal.met_an_outage and len(journal.lost_commits) < 2
         return away("Waiting for it took up its time.") if is_excused else None
 
     @property
     def has_undos(self) -> bool:
-        return bool(self._pass and any(step.kind == Kind.UNDO for step in self._pass.reached.copy().values()))
+        return any(step.kind == Kind.UNDO for step in self.replay.reached.copy().values())
 
-    def secrets(self) -> list[str]:
-        """Those of its arguments, and of what its steps and signals have given so far."""
-        if self._secrets is None:
-            self._secrets = secrets_in_sealed(self.claim.arguments)
+    def new_secrets(self) -> Iterator[str]:
+        """Those that its steps and signals have given since it was last asked."""
         with suppress(IndexError):
-            while self._pass and (step := self._pass.unsearched.popleft()):
-                self._secrets += secrets_in_sealed(step.recorded.value if step.recorded else None, name=step.name)
-        return self._secrets
-
-    def _replay(self) -> Replay:
-        if self._pass is None:
-            self._coroutines, self._pass = {}, Replay(self, one_step_a_pass=self.one_step_a_pass)
-        return self._pass
-
-    def _take(self, action: Action, caller: FrameType) -> Any:
-        if (loop := running_loop()) in (None, self._callers_loop):
-            return action.take()
-        if action.step.inside:
-            coroutine = action.take_inside_another()
-        else:
-            if not self._sequencer or self._sequencer.loop is not loop:
-                self._sequencer = Sequencer(action.replay, caller.f_globals.get("__name__", "").partition(".")[0])
-            coroutine = self._sequencer.take(action)
-        self._coroutines[action.step] = coroutine
-        return coroutine
+            while step := self.replay.unsearched.popleft():
+                yield from secrets_in_sealed(step.recorded.value if step.recorded else None, name=step.name)
 
     def _is_left_behind(self, step: Step) -> bool:
         """One whose task was cancelled before it began is not, nor a wait that has lost a race."""

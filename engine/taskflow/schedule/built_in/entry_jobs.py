@@ -15,7 +15,7 @@ from taskflow.history import Run, get_run, output_of
 from taskflow.hosting import current_host
 from taskflow.hosting.current import dashboard_link
 from taskflow.hosting.mail import OutputMail
-from taskflow.jobs.attempt import Attempt, current_run
+from taskflow.jobs.attempt import Attempt, current_attempt
 from taskflow.jobs.definition import job
 from taskflow.jobs.executor import before_job
 from taskflow.ledger.claims import Ending, Outcome
@@ -46,11 +46,12 @@ def execute(entry: str) -> None:
     defined = _defined(entry)
     if (command := defined.target.shell) is None:
         raise Permanent(f"The entry {redact(entry)!r} no longer runs a shell command.")
-    run = current_run()
+    attempt = current_attempt()
     # Not left to whoever shows the output, since by then the entry may have another password.
-    run.output.passwords = defined.passwords
+    attempt.output.passwords = defined.passwords
     # Empty rather than unset, so that a run with no slot never inherits one.
-    run_shell(command, {"TASKFLOW_SLOT": clock.iso(run.slot) if run.slot else "", "TASKFLOW_RUN_ID": str(run.id)})
+    slot = clock.iso(attempt.claim.slot) if attempt.claim.slot else ""
+    run_shell(command, {"TASKFLOW_SLOT": slot, "TASKFLOW_RUN_ID": str(attempt.id)})
 
 
 @job(AFTER_JOB, internal=True)
@@ -92,11 +93,11 @@ def _before(attempt: Attempt) -> None:
         return
     entry = _defined(str(attempt.claim.schedule))
     # A triggered run has no slot: someone asked for it, whatever its conditions say.
-    if attempt.slot and (reason := _excluded(entry, attempt) or _unmet_condition(entry)):
+    if attempt.claim.slot and (reason := _excluded(entry, attempt) or _unmet_condition(entry)):
         with transaction() as db:
             attempt.end_in(db, Outcome(Ending.SKIPPED, reason, cause=Cause.MISSED if reason is EXCLUDED else None))
             if attempt.attempt == 1:
-                absorb_previous(db, entry, attempt.id, attempt.slot, reason)
+                absorb_previous(db, entry, attempt.id, attempt.claim.slot, reason)
         raise Skip(reason)
     for function in entry.before:
         _try(f"The before hook {name_of(function)}", function)
@@ -145,7 +146,7 @@ def _try(name: str, step: Callable[[], object]) -> str | None:
 
 def _followed_run() -> tuple[Run, str]:
     with reading() as db:
-        run = get_run(db, current_run().claim.hook_of or 0)
+        run = get_run(db, current_attempt().claim.hook_of or 0)
         return run, output_of(db, run.id)
 
 
@@ -154,7 +155,7 @@ def _defined(name: str) -> Entry:
         return entry
     name = redact(name)
     with reading() as db:
-        age = clock.now() - get_run(db, current_run().id).created_at
+        age = clock.now() - get_run(db, current_attempt().id).created_at
     if age.total_seconds() > DEPLOY_SECONDS:
         raise Permanent(f"No worker that took this run in an hour defines the entry {name!r}.")
-    raise Postpone(f"this worker does not define the entry {name!r}.", seconds=min(current_run().attempt, 30))
+    raise Postpone(f"this worker does not define the entry {name!r}.", seconds=min(current_attempt().attempt, 30))

@@ -1,0 +1,47 @@
+"""What `current_run()` gives a job. The methods for steps are in `workflow/api.py`."""
+
+from contextlib import AbstractContextManager
+from datetime import datetime
+
+from sqlalchemy.orm import Session
+
+from taskflow.database.joining import AnySession
+from taskflow.database.schema import MAX_ID
+from taskflow.jobs.attempt import Attempt, current_attempt
+from taskflow.jobs.workflow.api import Workflow
+
+
+class CurrentRun(Workflow):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt.as_workflow)
+        self._attempt = attempt
+        self.id = attempt.id
+        self.attempt = attempt.attempt
+        #: The time that the schedule meant this run for, however late it starts.
+        self.slot: datetime | None = attempt.claim.slot
+        #: The run that dispatched this one.
+        self.parent_id = attempt.claim.parent_id
+
+    def __repr__(self) -> str:
+        return repr(self._attempt)
+
+    def progress(self, done: int, *, of: int | None = None) -> None:
+        """Cheap enough for a loop: the latest value is saved about once a second."""
+        if not (0 <= done <= MAX_ID and 0 <= (of or 0) <= MAX_ID):
+            raise ValueError("Progress is counted from 0.")
+        self._attempt.progress = (int(done), self._attempt.progress[1] if of is None else int(of))
+
+    def completing(self, session: AnySession | None = None) -> AbstractContextManager[Session]:
+        """Commit the block's writes together with the run's finish, so that they happen exactly once.
+
+        It commits the app's own session, or the one that is given, with all that it holds.
+        """
+        return self._attempt.completing(session)
+
+
+def current_run() -> CurrentRun:
+    """The run that the calling job is executing."""
+    attempt = current_attempt()
+    run: CurrentRun = attempt.view or CurrentRun(attempt)
+    attempt.view = run
+    return run
