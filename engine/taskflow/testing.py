@@ -1,7 +1,7 @@
 """A pytest plugin, with one fixture: `ledger`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -13,27 +13,23 @@ from sqlalchemy import Engine, event, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
-from taskflow.base.errors import Refused, Skip
+from taskflow.base.errors import Refused
 from taskflow.beat.planning import Beat
 from taskflow.database import host_sessions, reading
 from taskflow.database.host_work import is_active, open_sessions
-from taskflow.database.joining import before_writing, is_joined, prepare_to_write
+from taskflow.database.joining import is_joined, prepare_to_write
 from taskflow.history import Run, RunFilter, attempts_of, get_run, list_runs
-from taskflow.hosting import Host, adopt, current_host
+from taskflow.hosting import Host, adopt, current_host, under_test
 from taskflow.hosting.keys import unseal
-from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job, known_jobs
-from taskflow.jobs.executor import before_job
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.pauses import NOT_PAUSED
-from taskflow.ledger.requests import Request, before_record
 from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
 from taskflow.migrations import for_tests, migrate, pending_migrations
 from taskflow.schedule import schedule
-from taskflow.schedule.entry import EXEC_JOB
 from taskflow.schedule.loading import load
 from taskflow.schedule.tables import entries
 from taskflow.worker.inline import attempt_in_caller, monitored
@@ -104,6 +100,19 @@ class Ledger:
             clock.shift += max(min([until, *_coming()]) - clock.now(), timedelta())
 
 
+class _Plugin:
+    def before_writing(self, db: Session | None) -> None:
+        if _emptied_afterwards:
+            if db:
+                host_sessions.note_bind(db)
+        elif current_host().under_test:
+            for_tests.make_usable(db)
+
+    def forbids_a_shell(self, entry: str | None) -> bool:
+        """A shell command reaches the real world, whatever database the test has."""
+        return bool(_emptied_afterwards or current_host().under_test) and entry not in _may_use_a_shell
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Before any conftest can make an app, so that tests without `ledger` are kept apart too."""
@@ -116,12 +125,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     stack.callback(for_tests.clean_up_all)
     event.listen(Session, "after_begin", host_sessions.note_begin)
     stack.callback(event.remove, Session, "after_begin", host_sessions.note_begin)
-    before_writing.append(_before_writing)
-    stack.callback(before_writing.remove, _before_writing)
-    before_record.append(_before_record)
-    stack.callback(before_record.remove, _before_record)
-    before_job.insert(0, _skip_shell_commands)  # before the entry's hooks are called, or its files are opened
-    stack.callback(before_job.remove, _skip_shell_commands)
+    under_test.plugin = _Plugin()
+    stack.callback(setattr, under_test, "plugin", None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -186,26 +191,6 @@ def _refuse_to_work_beside_the_tests_writes() -> None:
             "Commit the session first, or roll it back."
         )
     prepare_to_write()
-
-
-def _before_writing(db: Session | None) -> None:
-    if _emptied_afterwards:
-        if db:
-            host_sessions.note_bind(db)
-    elif current_host().under_test:
-        for_tests.make_usable(db)
-
-
-def _before_record(requests: Sequence[Request]) -> tuple[Sequence[Request], None]:
-    return (for_tests.mark(requests) if current_host().under_test else requests), None
-
-
-def _skip_shell_commands(attempt: Attempt) -> None:
-    """A shell command reaches the real world, whatever database the test has."""
-    claim = attempt.claim
-    under_test = _emptied_afterwards or current_host().under_test
-    if claim.job == EXEC_JOB and under_test and claim.schedule not in _may_use_a_shell:
-        raise Skip("A test executes no shell command unless it has called ledger.allow_shell().")
 
 
 def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:

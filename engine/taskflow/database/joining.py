@@ -1,10 +1,8 @@
 """Joining a session that is the host's, so that a run commits with the host's own changes."""
 
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from weakref import WeakSet
 
 from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.orm import Session, scoped_session
@@ -16,8 +14,7 @@ from taskflow.database.host_work import is_active, open_sessions, uncommitted
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
-from taskflow.hosting import current_host
-from taskflow.hosting.current import on_new_host
+from taskflow.hosting import current_host, under_test
 
 AnySession = Session | scoped_session[Any]
 
@@ -26,11 +23,7 @@ _WHICH_LEDGER = text(
     "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text, "
     "to_regclass('taskflow_runs')::oid::text"
 )
-#: For the pytest plugin. Each is given the host's session, or None for a transaction of TaskFlow's own.
-before_writing: list[Callable[[Session | None], None]] = []
 _JOINED = "taskflow.joined"
-_checked: WeakSet[Engine] = WeakSet()
-on_new_host.append(_checked.clear)
 
 
 def joined(given: AnySession) -> Session:
@@ -43,8 +36,8 @@ def joined(given: AnySession) -> Session:
     current_host().check_caller()
     _refuse_autocommit(db.connection())
     refuse_another_database(db.connection())
-    for observer in before_writing:
-        observer(db)
+    if under_test.plugin:
+        under_test.plugin.before_writing(db)
     _refuse_another_bind(db)
     db.info[_JOINED] = db.get_transaction()
     return db
@@ -80,8 +73,8 @@ def prepare_to_write() -> None:
     """Before a transaction of TaskFlow's own."""
     current_host().check_caller()
     _refuse_to_wait_for_the_host()
-    for observer in before_writing:
-        observer(None)
+    if under_test.plugin:
+        under_test.plugin.before_writing(None)
 
 
 def _refuse_to_wait_for_the_host() -> None:
@@ -130,15 +123,15 @@ def _refuse_another_bind(db: Session) -> None:
 def refuse_another_database(theirs: Connection) -> None:
     if theirs.dialect.name == "sqlite":
         give_a_clock(theirs.engine)
-    if theirs.engine in _checked:
+    if theirs.engine in (pool := current_pool()).twins:
         return
-    ours = current_pool().reader
+    ours = pool.reader
     if theirs.dialect.name != ours.dialect.name or identity(theirs) != _identity_of_ours(ours):
         raise BadInput(
             f"That session is on {theirs.engine.url.database}, which is not the database that holds TaskFlow's "
             f"tables ({ours.url.database}). No worker would see its runs."
         )
-    _checked.add(theirs.engine)
+    pool.twins.add(theirs.engine)
 
 
 def identity(connection: Connection) -> object:

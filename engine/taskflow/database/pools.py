@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -16,7 +16,7 @@ from taskflow.database.postgresql import postgresql_engine
 from taskflow.database.sqlite import sqlite_engine
 from taskflow.database.sqlite_files import guard_files
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.current import on_new_host
+from taskflow.hosting.current import per_host
 
 _pools: WeakSet["Pool"] = WeakSet()
 _chosen: ContextVar["Pool | None"] = ContextVar("pool", default=None)
@@ -29,7 +29,7 @@ class Pool:
     """
 
     def __init__(self, deadline: float | None = None, *, plan_once: bool = False) -> None:
-        host = current_host()
+        self.deadline, host = deadline, current_host()
         theirs = None if "database_url" in settings().model_fields_set else host.engine
         if host.under_test and host.engine and not theirs and not has_creator(host.engine):
             theirs = host.engine  # the variable may be left over in a shell, and name a real database
@@ -52,6 +52,8 @@ class Pool:
         self.used_at = 0.0
         if deadline:
             event.listen(self.writer, "checkout", lambda *_: setattr(self, "used_at", awake_seconds()))
+        #: The host's engines that are known to reach the same ledger.
+        self.twins: WeakSet[Engine] = WeakSet()
         _pools.add(self)
 
     @contextmanager
@@ -68,7 +70,7 @@ class Pool:
         self.writer.dispose()
 
 
-@cache
+@per_host
 def shared_pool() -> Pool:
     return Pool()
 
@@ -85,23 +87,10 @@ def on_postgresql() -> bool:
     return engine().dialect.name == "postgresql"
 
 
-def close_idle_connections() -> None:
-    for pool in list(_pools):
-        pool.close()
-
-
-def _forget() -> None:
-    close_idle_connections()
-    shared_pool.cache_clear()
-
-
-on_new_host.append(_forget)
-
-
 def _before_fork() -> None:
-    # Only the shared pool: a job that forks must not take their connections from the service loops.
-    if shared_pool.cache_info().currsize:
-        shared_pool().close()
+    for pool in list(_pools):
+        if not pool.deadline:  # a job that forks must not take their connections from the service loops
+            pool.close()
 
 
 def _after_fork() -> None:

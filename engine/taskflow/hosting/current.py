@@ -5,9 +5,11 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from functools import wraps
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
 
 from taskflow.base.errors import BadInput, Refused
 from taskflow.base.redaction import redact
@@ -17,9 +19,11 @@ from taskflow.hosting.variables import Settings
 APP_VARIABLE = "TASKFLOW_APP"
 #: An installed package can name its host under this entry point, in place of TASKFLOW_APP.
 ENTRY_POINT = "taskflow.app"
-#: Each forgets something that was made from the last host's settings.
-on_new_host: list[Callable[[], None]] = []
+T = TypeVar("T")
 _host: Host | None = None
+#: What has been made for that host, by the function that made it.
+_belongings: dict[object, Any] = {}
+_UNMADE = object()
 _kept = False
 
 
@@ -27,8 +31,20 @@ def adopt(host: Host) -> None:
     """Make this the process's host, in place of any other."""
     global _host, _kept
     _host, _kept = host, False
-    for forget in on_new_host:
-        forget()
+    while _belongings:
+        if close := getattr(_belongings.popitem()[1], "close", None):
+            close()
+
+
+def per_host(make: Callable[[], T]) -> Callable[[], T]:
+    """As `functools.cache`, for what is made from a host's settings. It goes with its host, closed if it can be."""
+
+    @wraps(make)
+    def made() -> T:
+        found: T = _belongings.get(make, _UNMADE)
+        return _belongings.setdefault(make, make()) if found is _UNMADE else found
+
+    return made
 
 
 def keep_host() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
@@ -20,7 +20,7 @@ from taskflow.base.forks import ForkEndsHere
 from taskflow.base.options import MAX_SECONDS
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
-from taskflow.database.early_commits import on_early_commit, refusing_commits
+from taskflow.database.early_commits import refusing_commits
 from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.transactions import NOT_THE_CHILDS
@@ -97,7 +97,7 @@ class Attempt:
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
         try:
             with transaction(session_to_complete() if session is None else session) as db:
-                with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db):
+                with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, self.fail_with):
                     yield db
                 if self.workflow:
                     self.workflow.refuse_to_finish_early()
@@ -166,6 +166,11 @@ class Attempt:
 
         after_commit(db, note)
 
+    def fail_with(self, fault: Permanent) -> NoReturn:
+        """From the job's own code. A job that caught an ordinary exception would be done without its writes."""
+        self.fault = fault
+        raise Interrupted
+
     def report(self) -> Report:
         return Report(self.output.text(), *self.progress)
 
@@ -227,16 +232,6 @@ class Attempt:
 
 # A forked child is a program of its own, which must not end its parent's attempt.
 os.register_at_fork(after_in_child=lambda: _current.set(None))
-
-
-def _stop_the_job(fault: Permanent) -> None:
-    """A job that caught an ordinary exception would be done without its writes."""
-    if attempt := _current.get():
-        attempt.fault = fault
-        raise Interrupted
-
-
-on_early_commit.append(_stop_the_job)
 
 
 def running_attempt() -> Attempt | None:

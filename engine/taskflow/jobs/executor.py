@@ -9,8 +9,11 @@ from typing import Any
 
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
 from taskflow.base.masking import masked
+from taskflow.base.seams import Seam
+from taskflow.hosting import current_host
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.hosting.logs import log_context
+from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.contexts import host_context
@@ -25,8 +28,8 @@ _PACKAGE = f"{Path(__file__).parents[1]}/"
 _AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py")
 _DONE = Outcome(Ending.DONE, report=Report())
 
-#: Called as part of each attempt, before its job. The schedule's conditions live here, and raise `Skip`.
-before_job: list[Callable[[Attempt], None]] = []
+#: What a run's entry wants done before its job. Its conditions raise `Skip`.
+entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
 
 
 def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
@@ -48,8 +51,9 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
                 raise
             returned = held
             return
-        for step in before_job:
-            step(attempt)
+        if claim.request_id == OF_A_TEST and not current_host().under_test:
+            raise Skip("A test dispatched this run, so only a test may execute it.")
+        entry_preparation.call(attempt)
         try:
             value = signature.call(function, arguments)
         except BaseException as error:

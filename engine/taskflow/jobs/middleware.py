@@ -13,7 +13,7 @@ from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.broker import LEDGER, broker, sealed_options
 from taskflow.ledger.claims import Ending, Outcome
-from taskflow.ledger.requests import Recorded, Request, before_record
+from taskflow.ledger.requests import Recorded, Request
 
 KEPT_FROM_STARTING = Outcome(Ending.SKIPPED, "Dramatiq middleware kept the job from starting.")
 
@@ -47,7 +47,7 @@ def process(attempt: Attempt) -> None:
         broker.emit_after(verb, message)
 
 
-def _tell_of_new_runs(requests: Sequence[Request]) -> tuple[Sequence[Request], Recorded | None]:
+def tell_of_new_runs(requests: Sequence[Request]) -> tuple[Sequence[Request], Recorded | None]:
     """What middleware adds to a message's options is kept for its attempts."""
     if not any(map(_watches_enqueues, broker.middleware)):
         return requests, None
@@ -80,6 +80,3 @@ def _opened(options: str | None) -> dict[str, Any]:
     with suppress(Undecryptable):  # then the arguments are too, which the attempt reports
         return dict(json.loads(unseal(options))) if options else {}
     return {}
-
-
-before_record.append(_tell_of_new_runs)

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Row
 from sqlalchemy.orm import Session
 
+from taskflow.base.seams import Seam
 from taskflow.database import after_commit
 from taskflow.hosting import settings
 from taskflow.ledger.messages.publisher import publisher
@@ -13,6 +14,8 @@ from taskflow.ledger.messages.redis_queues import Message
 
 #: Each row has the run's id, queue, run_at, priority, created_at and awaits_limit.
 Queued = Sequence[Row[*tuple[Any, ...]]]
+#: Executes the runs in the caller.
+sync_driver: Seam[Callable[[Queued], None]] = Seam()
 
 
 def announce(db: Session, queued: Queued) -> None:
@@ -21,8 +24,12 @@ def announce(db: Session, queued: Queued) -> None:
 
 
 def announce_now(queued: Queued) -> None:
-    if driver := drivers.get(settings().queue_connection):
-        driver(queued)
+    """The `database` driver does nothing, since its workers poll the ledger."""
+    driver = settings().queue_connection
+    if driver == "redis":
+        _publish(queued)
+    elif driver == "sync":
+        sync_driver.call(queued)
 
 
 def _publish(queued: Queued) -> None:
@@ -30,7 +37,3 @@ def _publish(queued: Queued) -> None:
     due = [run for run in queued if run.run_at <= run.created_at]
     ready = [Message(run.id, run.queue, run.run_at, run.priority) for run in due if not run.awaits_limit]
     publisher().submit(ready, awaits_limit=len(ready) < len(due))
-
-
-#: The `database` driver needs none, since its workers poll the ledger.
-drivers: dict[str, Callable[[Queued], None]] = {"redis": _publish}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
 from functools import partial
 from itertools import groupby
@@ -25,9 +25,12 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Session
 
+from taskflow.base.seams import Seam
 from taskflow.database import after_commit, on_postgresql, transaction, upsert
 from taskflow.database.autocommit import execute_alone
 from taskflow.database.schema import Instant, db_now, earlier, later
+from taskflow.hosting import current_host
+from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.ledger.announcing import announce, announce_now
 from taskflow.ledger.key_rotation import lock_key, other_holder, respell_debounced
 from taskflow.ledger.tables import HOLDS_KEY, TAKES_NEWER_ARGUMENTS, runs, tags
@@ -89,8 +92,8 @@ TURN_GATE = "turn:"
 
 #: Called with the runs' ids, once they have committed.
 Recorded = Callable[[Sequence[int]], None]
-#: Sees each batch of requests before it is inserted, and may change them. Dramatiq's middleware is called from here.
-before_record: list[Callable[[Sequence[Request]], tuple[Sequence[Request], Recorded | None]]] = []
+#: Dramatiq's middleware sees each batch of requests before it is inserted, and may change them.
+enqueue_middleware: Seam[Callable[[Sequence[Request]], tuple[Sequence[Request], Recorded | None]]] = Seam()
 
 # These are given as offsets from the database's clock, or are no columns at all.
 _TIMING: dict[str, Any] = {
@@ -143,8 +146,8 @@ _to_json = json.JSONEncoder(default=str).encode
 def record(db: Session, requests: Sequence[Request], *, announced: bool = True) -> list[int]:
     """Insert runs, to be announced when `db` commits. A request whose key is held gets the holder's id."""
     ids: list[int] = []
-    requests, waiting = _observed(requests)
-    for recorded in waiting:
+    requests, recorded = _observed(requests)
+    if recorded:
         after_commit(db, partial(recorded, ids))
     queued: list[Row[*tuple[Any, ...]]] = []
     for keyed, group in groupby(requests, key=lambda request: bool(request.unique_key or request.debounce_key)):
@@ -170,20 +173,20 @@ def record_alone(requests: Sequence[Request]) -> list[int]:
     ):
         with transaction() as db:
             return record(db, requests)
-    requests, waiting = _observed(requests)
+    requests, recorded = _observed(requests)
     [run] = execute_alone(_INSERT_FROM_JSON, _as_json(requests))
-    for recorded in waiting:
+    if recorded:
         recorded([run.id])
     announce_now([run])
     return [run.id]
 
 
-def _observed(requests: Sequence[Request]) -> tuple[Sequence[Request], list[Recorded]]:
-    waiting = []
-    for observer in before_record if requests else ():
-        requests, recorded = observer(requests)
-        waiting += [recorded] if recorded else []
-    return requests, waiting
+def _observed(requests: Sequence[Request]) -> tuple[Sequence[Request], Recorded | None]:
+    if not requests:
+        return requests, None
+    if current_host().under_test:
+        requests = [replace(each, request_id=OF_A_TEST) for each in requests]
+    return enqueue_middleware.call(requests)
 
 
 def _as_json(requests: Sequence[Request]) -> dict[str, str]:

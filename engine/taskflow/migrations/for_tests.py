@@ -3,9 +3,7 @@
 import os
 import re
 import socket
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,7 @@ from taskflow.database.host_engine import has_creator
 from taskflow.database.joining import identity, refuse_another_database
 from taskflow.database.schema import PREFIX
 from taskflow.hosting import current_host
-from taskflow.jobs.of_tests import OF_A_TEST
-from taskflow.ledger.requests import Request
+from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.ledger.tables import leases, runs
 from taskflow.migrations import ENGINE
 from taskflow.migrations.tables import metadata
@@ -33,10 +30,6 @@ _checked: set[object] = set()
 _added_to: set[str] = set()
 #: Their rows go with their runs.
 _OF_RUNS = {each for each in metadata.sorted_tables for key in each.foreign_keys if key.references(runs)} - {runs}
-
-
-def mark(requests: Sequence[Request]) -> list[Request]:
-    return [replace(each, request_id=OF_A_TEST) for each in requests]
 
 
 def refuse_another_than_the_apps() -> None:

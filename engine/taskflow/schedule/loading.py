@@ -4,21 +4,20 @@ import importlib
 import logging
 import sys
 import traceback
-from functools import cache
 from pathlib import Path
 
 import dramatiq
 
 from taskflow.base.errors import BadInput, Refused
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.current import adopt_named, keep_host, load_env_files, on_new_host
+from taskflow.hosting.current import adopt_named, keep_host, load_env_files, per_host
 from taskflow.hosting.logs import configure_logging, enable_loggers
 from taskflow.jobs.broker import broker
 from taskflow.jobs.definition import known_jobs
 from taskflow.schedule import schedule
 
 
-@cache
+@per_host
 def load() -> None:
     """Import the engine's own jobs and entries, then the host's, and check the whole schedule."""
     host = current_host()
@@ -27,7 +26,6 @@ def load() -> None:
         with host.context():
             importlib.import_module("taskflow.schedule.built_in.entry_jobs")
             importlib.import_module("taskflow.schedule.built_in.entries")
-            importlib.import_module("taskflow.jobs.of_tests")
             host.load()
             for name in modules:
                 importlib.import_module(name)
@@ -40,10 +38,6 @@ def load() -> None:
         job.signature.check()
     schedule.entries()
     schedule.close()
-
-
-on_new_host.append(load.cache_clear)
-on_new_host.append(schedule.open)
 
 
 def enter_process(app: str | None = None) -> None:

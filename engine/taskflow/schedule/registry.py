@@ -8,6 +8,7 @@ from taskflow import clock
 from taskflow.base.errors import BadInput
 from taskflow.base.redaction import MASK, passwords_in, redact
 from taskflow.hosting import current_host, settings
+from taskflow.hosting.current import per_host
 from taskflow.jobs.definition import Job
 from taskflow.schedule.builder import Builder, checked_function, job_target, name_of
 from taskflow.schedule.commands import command_line, read_command
@@ -82,7 +83,6 @@ class Schedule:
         self._definitions: list[Definition] = []
         self._open_groups: list[Group] = []
         self._entries: dict[str, Entry] | None = None
-        self._closed = False
 
     def job(self, job: Job[...] | str, /, **arguments: Any) -> Definition:
         name = job if isinstance(job, str) else getattr(job, "name", name_of(job))
@@ -147,13 +147,13 @@ class Schedule:
 
     def close(self) -> None:
         """Loading is over. No beat or worker would learn of what this process defined from here on."""
-        self._closed = True
+        _closed().add(self)
 
     def open(self) -> None:
-        self._closed = False
+        _closed().discard(self)
 
     def refuse_if_closed(self, name: str, done: str) -> None:
-        if self._closed:
+        if self in _closed():
             raise BadInput(
                 f"Entry {redact(name)[:MAX_NAME]!r} cannot be {done} after loading, since no beat would see that. "
                 f"Do it at the top level of a module that {settings().variable('modules')} names, or of a job's file. "
@@ -165,6 +165,12 @@ class Schedule:
         self._definitions.append(Definition(name, target, self._open_groups, self))
         self._entries = None
         return self._definitions[-1]
+
+
+@per_host
+def _closed() -> set[Schedule]:
+    """Another host has modules of its own to load."""
+    return set()
 
 
 schedule = Schedule()

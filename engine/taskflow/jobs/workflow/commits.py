@@ -55,7 +55,7 @@ class Commit(Call):
                     if not on_postgresql():
                         db.connection()  # waiting for the write lock is no part of the function
                     is_the_functions = True
-                    with self.calling(), refusing_commits(db):
+                    with self.calling(), refusing_commits(db, self.journal.owner.fail_with):
                         value = call(self.function, db, *self._arguments.args, **self._arguments.kwargs)
                         db.flush()
                     is_the_functions = False

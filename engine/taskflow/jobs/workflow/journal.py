@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Permanent
 from taskflow.database import OUTAGES, after_commit, open_transaction
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.errors import outlast_outage
@@ -36,9 +37,13 @@ MANY_ROWS_SECONDS = 900
 
 
 class Owner(Protocol):
+    """What a pass needs of its attempt."""
+
     claim: Claim
     owned_at: float
     stored: str | None
+
+    def fail_with(self, fault: Permanent) -> NoReturn: ...
 
 
 class Journal:

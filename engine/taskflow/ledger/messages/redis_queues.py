@@ -7,7 +7,6 @@ it again is harmless, which is all that recovering from a loss takes.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from functools import cache
 from typing import NamedTuple
 
 import redis
@@ -15,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from taskflow.hosting import settings
-from taskflow.hosting.current import on_new_host
+from taskflow.hosting.current import per_host
 from taskflow.hosting.keys import subkey
 
 #: Notified in place of a queue's name when runs wait at a gate.
@@ -113,7 +112,7 @@ class RedisQueues:
         return f"{self.prefix}queue:{queue}"
 
 
-@cache
+@per_host
 def redis_queues() -> RedisQueues:
     client = redis.Redis.from_url(
         str(settings().redis_url),
@@ -122,6 +121,3 @@ def redis_queues() -> RedisQueues:
         retry=Retry(NoBackoff(), 0),
     )
     return RedisQueues(client, subkey("redis").hex()[:8])
-
-
-on_new_host.append(redis_queues.cache_clear)
