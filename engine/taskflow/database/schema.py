@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -25,6 +25,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+T = TypeVar("T")
 NAMING = {
     "pk": "%(table_name)s_pkey",
     "fk": "%(table_name)s_%(column_0_N_name)s_fkey",
@@ -56,25 +57,32 @@ class Instant(TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
-class _DatabaseNow(FunctionElement[datetime]):
+class _Spelled(FunctionElement[T]):
+    """An expression that each database spells in its own way. `{0}` is its first argument, of the SQL `{type}`."""
+
+    inherit_cache = True
+    on_postgresql: str
+    on_sqlite: str
+
+
+@compiles(_Spelled)
+def _spell(element: _Spelled[Any], compiler: SQLCompiler, **options: Any) -> str:
+    spelling = element.on_postgresql if compiler.dialect.name == "postgresql" else element.on_sqlite
+    arguments = list(element.clauses)
+    kind = arguments[0].type.compile(compiler.dialect) if "{type}" in spelling else None
+    return spelling.format(*(compiler.process(each, **options) for each in arguments), type=kind)
+
+
+class _DatabaseNow(_Spelled[datetime]):
     type = Instant()
     inherit_cache = True
+    on_postgresql = "(statement_timestamp() + make_interval(secs => {0}))"
+    on_sqlite = "taskflow_now({0})"  # which `sqlite.py` defines on every connection that needs it
 
 
 def db_now(plus_seconds: float | ColumnElement[Any] = 0) -> ColumnElement[datetime]:
     """The time on the database's clock: the only one that all hosts share."""
     return _DatabaseNow(plus_seconds)
-
-
-@compiles(_DatabaseNow, "postgresql")
-def _postgresql_now(element: _DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
-    return f"(statement_timestamp() + make_interval(secs => {compiler.process(element.clauses, **options)}))"
-
-
-@compiles(_DatabaseNow)
-def _sqlite_now(element: _DatabaseNow, compiler: SQLCompiler, **options: Any) -> str:
-    # `sqlite.py` defines this function on every connection that needs it.
-    return f"taskflow_now({compiler.process(element.clauses, **options)})"
 
 
 def later(first: ColumnElement[Any], second: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -86,23 +94,15 @@ def earlier(first: ColumnElement[Any], second: ColumnElement[Any]) -> ColumnElem
     return case((first < second, first), else_=func.coalesce(second, first))
 
 
-class _EpochMilliseconds(FunctionElement[int]):
+class _EpochMilliseconds(_Spelled[int]):
     type = BigInteger()
     inherit_cache = True
+    on_postgresql = "CAST(date_part('epoch', {0}) * 1000 AS BIGINT)"
+    on_sqlite = "CAST((julianday({0}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)"
 
 
 def epoch_milliseconds(instant: ColumnElement[Any]) -> ColumnElement[int]:
     return _EpochMilliseconds(instant)
-
-
-@compiles(_EpochMilliseconds, "postgresql")
-def _postgresql_milliseconds(element: _EpochMilliseconds, compiler: SQLCompiler, **options: Any) -> str:
-    return f"CAST(date_part('epoch', {compiler.process(element.clauses, **options)}) * 1000 AS BIGINT)"
-
-
-@compiles(_EpochMilliseconds)
-def _sqlite_milliseconds(element: _EpochMilliseconds, compiler: SQLCompiler, **options: Any) -> str:
-    return f"CAST((julianday({compiler.process(element.clauses, **options)}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)"
 
 
 def read_clock(db: Session) -> datetime:
@@ -122,8 +122,10 @@ class _List(TypeDecorator[Sequence[Any]]):
         return "{" + ",".join(items) + "}"
 
 
-class _Among(FunctionElement[bool]):
+class _Among(_Spelled[bool]):
     inherit_cache = True
+    on_postgresql = "({0} = ANY ((SELECT CAST({1} AS {type}[]))::{type}[]))"  # as a subquery, it is parsed once
+    on_sqlite = "({0} IN (SELECT value FROM json_each({1})))"
 
 
 def among(value: ColumnElement[Any], parameter: str, listed: Sequence[Any] = ()) -> ColumnElement[bool]:
@@ -131,40 +133,16 @@ def among(value: ColumnElement[Any], parameter: str, listed: Sequence[Any] = ())
     return _Among(value, bindparam(parameter, listed, type_=_List()))
 
 
-@compiles(_Among, "postgresql")
-def _postgresql_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
-    value, listed = element.clauses
-    kind = value.type.compile(compiler.dialect)
-    left, right = compiler.process(value, **options), compiler.process(listed, **options)
-    return f"({left} = ANY ((SELECT CAST({right} AS {kind}[]))::{kind}[]))"  # as a subquery, it is parsed once
-
-
-@compiles(_Among)
-def _sqlite_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
-    value, listed = (compiler.process(each, **options) for each in element.clauses)
-    return f"({value} IN (SELECT value FROM json_each({listed})))"
-
-
-class _LookUp(FunctionElement[str]):
+class _LookUp(_Spelled[str]):
     type = Text()
     inherit_cache = True
+    on_postgresql = "((SELECT CAST({1} AS JSONB)) ->> ({0}))"  # as a subquery, it is parsed once for all rows
+    on_sqlite = "json_extract({1}, '$.' || {0})"
 
 
 def look_up(key: ColumnElement[str], parameter: str) -> ColumnElement[str]:
     """The text for this key in a mapping that is bound as JSON, or NULL."""
     return _LookUp(key, bindparam(parameter, type_=Text))
-
-
-@compiles(_LookUp, "postgresql")
-def _postgresql_look_up(element: _LookUp, compiler: SQLCompiler, **options: Any) -> str:
-    key, mapping = (compiler.process(each, **options) for each in element.clauses)
-    return f"((SELECT CAST({mapping} AS JSONB)) ->> ({key}))"  # as a subquery, it is parsed once for all rows
-
-
-@compiles(_LookUp)
-def _sqlite_look_up(element: _LookUp, compiler: SQLCompiler, **options: Any) -> str:
-    key, mapping = (compiler.process(each, **options) for each in element.clauses)
-    return f"json_extract({mapping}, '$.' || {key})"
 
 
 def unindexed(text: ColumnElement[str]) -> ColumnElement[str]:
