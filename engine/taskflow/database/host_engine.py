@@ -16,6 +16,7 @@ from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, Engine, event
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.errors import BadInput
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
@@ -71,13 +72,11 @@ def allow_asking(engine: Engine) -> None:
 def connect_arguments(engine: Engine) -> Arguments:
     """What the engine would give its driver now, after all its `connect_args` and listeners. It does not connect."""
     allow_asking(engine)
-    token = _asking.set(engine)
     try:
-        engine.pool.recreate().connect().invalidate()
+        with Bound(_asking, engine):
+            engine.pool.recreate().connect().invalidate()
     except _Told as told:
         return told.args
-    finally:
-        _asking.reset(token)
     raise BadInput("The app's engine makes its own connections. Set TASKFLOW_DATABASE_URL to the same database.")
 
 

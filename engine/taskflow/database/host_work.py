@@ -1,8 +1,7 @@
 """The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
@@ -10,6 +9,7 @@ from weakref import WeakSet, ref
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Skip
 from taskflow.database.writes import (
     connections_of,
@@ -110,14 +110,9 @@ def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False)
     ]
 
 
-@contextmanager
-def counting_the_closed() -> Iterator[None]:
+def counting_the_closed() -> AbstractContextManager[None]:
     """In this block, changes stay `uncommitted` when they are dropped, as by the end of `with Session(engine)`."""
-    token = _closed.set([])
-    try:
-        yield
-    finally:
-        _closed.reset(token)
+    return Bound(_closed, [])
 
 
 def _watch_close(begun: Session | Connection) -> None:

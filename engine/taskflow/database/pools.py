@@ -1,8 +1,7 @@
 """The process's connections: one pool that jobs and requests share, and one for each service loop of its upkeep."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine, event, make_url
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import awake_seconds
 from taskflow.database.host_engine import allow_asking, connect_like, has_creator, url_of
 from taskflow.database.postgresql import postgresql_engine
@@ -56,14 +56,9 @@ class Pool:
         self.twins: WeakSet[Engine] = WeakSet()
         _pools.add(self)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Have `transaction` and `reading` take their connections from here."""
-        token = _chosen.set(self)
-        try:
-            yield
-        finally:
-            _chosen.reset(token)
+        return Bound(_chosen, self)
 
     def close(self) -> None:
         """Close the connections that are idle. It can be used again."""

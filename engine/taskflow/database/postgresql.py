@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_en
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import InvalidatePoolError, OperationalError
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import Deadline
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.poolers import BACKEND_PID, POOLED, suit_a_pooler
@@ -77,11 +78,8 @@ def _prepare(dbapi_connection: Any, record: Any) -> None:
 
 def connection_in_a_hurry(engine: Engine) -> PoolProxiedConnection:
     """One that was just in use is not tested with a trip, so the caller needs a deadline of its own."""
-    token = _in_a_hurry.set(True)
-    try:
+    with Bound(_in_a_hurry, True):
         return engine.raw_connection()
-    finally:
-        _in_a_hurry.reset(token)
 
 
 def _note_use(_dbapi_connection: Any, record: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import holds_up
+from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
 from taskflow.database.commit_actions import OwnSession
@@ -70,14 +71,9 @@ def opened(db: Session) -> Iterator[None]:
         _open.reset(token)
 
 
-@contextmanager
-def set_aside() -> Iterator[None]:
+def set_aside() -> AbstractContextManager[None]:
     """The block is outside whatever transaction is open."""
-    token = _open.set(None)
-    try:
-        yield
-    finally:
-        _open.reset(token)
+    return Bound(_open, None)
 
 
 def _take_sqlite_lock(connection: Connection) -> None:

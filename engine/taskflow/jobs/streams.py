@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from taskflow.base.context_vars import Bound
 from taskflow.hosting.logs import RunFormatter
 from taskflow.jobs.output import Output
 
@@ -145,7 +146,7 @@ class _LogToOutput(logging.Handler):
                 self.handleError(record)
         # Being there must not silence the warnings of a program that has set up no log.
         if logging.root.handlers == [self] and logging.lastResort and record.levelno >= logging.lastResort.level:
-            with _leading_to(None):
+            with Bound(_current, None):
                 logging.lastResort.handle(record)
 
 
@@ -156,27 +157,18 @@ _LOG_TO_OUTPUT.setFormatter(RunFormatter())
 @contextmanager
 def captured(output: Output) -> Iterator[None]:
     if not isinstance(vars(sys)["stderr"], _Switch):
-        with _leading_to(None):
+        with Bound(_current, None):
             sys.__class__ = _Sys
             sys.stdout, sys.stderr = sys.stdout, sys.stderr
     if _LOG_TO_OUTPUT not in logging.root.handlers:
         logging.root.addHandler(_LOG_TO_OUTPUT)
-    with _leading_to(output):
+    with Bound(_current, output):
         try:
             yield
         except BaseException as error:
             output.close(error)
             raise
         output.close(None)
-
-
-@contextmanager
-def _leading_to(output: Output | None) -> Iterator[None]:
-    token = _current.set(output)
-    try:
-        yield
-    finally:
-        _current.reset(token)
 
 
 def _open_the_pipe() -> None:

@@ -6,7 +6,7 @@ import math
 import select
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -14,6 +14,7 @@ from itertools import accumulate, takewhile
 from types import MappingProxyType
 from typing import TextIO
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.redaction import MASK, redact
 from taskflow.hosting import settings
 
@@ -21,14 +22,9 @@ _context: ContextVar[Mapping[str, object]] = ContextVar("log_context", default=M
 _OF_EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
-@contextmanager
-def log_context(**fields: object) -> Iterator[None]:
+def log_context(**fields: object) -> AbstractContextManager[None]:
     """Add fields to every line logged inside the block. Runs dispatched there keep its `request_id`."""
-    token = _context.set({**_context.get(), **{name: each for name, each in fields.items() if each}})
-    try:
-        yield
-    finally:
-        _context.reset(token)
+    return Bound(_context, {**_context.get(), **{name: each for name, each in fields.items() if each}})
 
 
 def current_request_id() -> str | None:
@@ -132,11 +128,8 @@ _gathered: ContextVar[dict[_Handler, list[str]] | None] = ContextVar("gathered_l
 def written_together() -> Iterator[None]:
     """Write what the block logs at its end. Each write lets go of the GIL, which busy jobs are slow to give back."""
     gathered: dict[_Handler, list[str]] = {}
-    token = _gathered.set(gathered)
-    try:
+    with Bound(_gathered, gathered):
         yield
-    finally:
-        _gathered.reset(token)
     for handler, lines in gathered.items():
         handler.acquire()
         try:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
+from taskflow.base.context_vars import Bound
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.pickling import named_in_pickles, pickled, signed, unpickled, verified
@@ -31,11 +32,8 @@ def dump_exception(error: BaseException) -> str:
 def load_exception(stored: str, on_use: OnUse) -> BaseException:
     if stored.startswith("["):
         return _from_json(*json.loads(stored))
-    token = _on_use.set(on_use)
-    try:
+    with Bound(_on_use, on_use):
         error: BaseException = unpickled(verified(stored))
-    finally:
-        _on_use.reset(token)
     return error
 
 
