@@ -26,35 +26,27 @@ class Action(ABC):
     def __init__(self, replay: Replay, step: Step) -> None:
         self.replay, self.journal, self.step = replay, replay.journal, step
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        """Outside the pass's door, so that the step's own failure is the workflow's to catch."""
+        self.replay.under_way.discard(self.step)
+        if kind is None and self.step.failure is not None:
+            raise self.step.failure
+
     def take(self) -> Any:
         """For code that is not async."""
-        step = self.step
-        try:
-            with self.replay:
-                if pending := None if step.is_replayed else self.advance():
-                    self.suspend_alone(pending)
-                value = self.finish()
-                if self.replay.one_step_a_pass and not self.replay.under_way:
-                    self.replay.start_again_if_due()
-        finally:
-            self.replay.under_way.discard(step)
-        if step.failure is not None:
-            raise step.failure
-        return value
+        with self, self.replay:
+            value = self._finish_unless(None if self.step.is_replayed else self.advance())
+            if self.replay.one_step_a_pass and not self.replay.under_way:
+                self.replay.start_again_if_due()
+            return value
 
     async def take_inside_another(self) -> Any:
         """For async code in a step's function. Only the end of that step matters to the order of a pass."""
-        step = self.step
-        try:
-            with self.replay:
-                if pending := None if step.is_replayed else await self.advance_async():
-                    self.suspend_alone(pending)
-                value = self.finish()
-        finally:
-            self.replay.under_way.discard(step)
-        if step.failure is not None:
-            raise step.failure
-        return value
+        with self, self.replay:
+            return self._finish_unless(None if self.step.is_replayed else await self.advance_async())
 
     def advance(self) -> Pending | None:
         """Get as far as it can now. It blocks. None means that it has ended."""
@@ -98,14 +90,6 @@ class Action(ABC):
         step.cancelled = True
         self.replay.release(step)
 
-    def suspend_alone(self, pending: Pending) -> None:
-        step = self.step
-        beside = [each for each in self.replay.under_way.copy() if each is not step and each.kind not in WAITS]
-        if other := step.inside or next(iter(beside), None):
-            raise Permanent(inside_a_step(step.name, step.kind, other))
-        self.replay.prepare_to_suspend([pending])
-        self.replay.suspend([pending])
-
     @contextmanager
     def reading(self, what: str = "value") -> Iterator[None]:
         try:
@@ -114,6 +98,17 @@ class Action(ABC):
             kind = "step" if self.step.kind == Kind.COMMIT else self.step.kind
             self.replay.hold(f"The recorded {what} of the {kind} {self.step.name!r} cannot be read", f"It {error}.")
 
+    def _finish_unless(self, pending: Pending | None) -> Any:
+        """Outside a sequencer, a step that has to wait suspends the run."""
+        if pending is None:
+            return self.finish()
+        step = self.step
+        beside = [each for each in self.replay.under_way.copy() if each is not step and each.kind not in WAITS]
+        if other := step.inside or next(iter(beside), None):
+            raise Permanent(inside_a_step(step.name, step.kind, other))
+        self.replay.prepare_to_suspend([pending])
+        self.replay.suspend([pending])
+
     def _go_on_unless_over(self) -> Pending | None:
         return None if self.step.cancelled or self.step.has_ended else self.go_on()
 
@@ -121,8 +116,8 @@ class Action(ABC):
     def go_on(self) -> Pending | None:
         """It is repeated after an outage."""
 
-    @abstractmethod
-    def result(self) -> Any: ...
+    def result(self) -> Any:
+        return None
 
     def when_cancelled(self, db: Session) -> dict[str, Any]:
         return {}

@@ -19,10 +19,9 @@ from taskflow.jobs.workflow.cursors import Cursor
 from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.objects import state_of
 from taskflow.jobs.workflow.origins import Origin, digest_of_call
-from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, checked, origin_with
+from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, Undo, checked, origin_with
 from taskflow.jobs.workflow.passes import Pass
 from taskflow.jobs.workflow.step import step_name
-from taskflow.jobs.workflow.undos import Undo
 from taskflow.jobs.workflow.waits import AnySignalWait, SignalWait, Sleep, end_of, length_of, signal_names
 from taskflow.ledger.workflow_tables import Kind
 
@@ -32,34 +31,38 @@ _PLAIN = Policy()
 
 
 class Calls:
-    """What `run.using` returns."""
+    """The steps that call a function. `run.using` returns these alone, with another policy."""
 
-    def __init__(self, workflow: "Workflow", policy: Policy) -> None:
-        self._workflow, self._policy = workflow, policy
-
-    def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self._workflow._call(Kind.STEP, name, function, args, kwargs, self._policy, sys._getframe(1))
-
-    def commit(
-        self, name: str, function: Callable[Concatenate[Session, P], Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Any:
-        return self._workflow._call(Kind.COMMIT, name, function, args, kwargs, self._policy, sys._getframe(1))
-
-
-class Workflow:
-    def __init__(self, current_pass: Callable[[], Pass]) -> None:
-        self._pass = current_pass
+    def __init__(self, current_pass: Callable[[], Pass], policy: Policy = _PLAIN) -> None:
+        self._pass, self._policy = current_pass, policy
 
     def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Call the function once in this run, and keep its value."""
-        return self._call(Kind.STEP, name, function, args, kwargs, _PLAIN, sys._getframe(1))
+        return self._call(Kind.STEP, name, function, args, kwargs)
 
     def commit(
         self, name: str, function: Callable[Concatenate[Session, P], Any], /, *args: P.args, **kwargs: P.kwargs
     ) -> Any:
         """A step that calls `function(db, …)`, whose writes commit together with it, and so happen exactly once."""
-        return self._call(Kind.COMMIT, name, function, args, kwargs, _PLAIN, sys._getframe(1))
+        return self._call(Kind.COMMIT, name, function, args, kwargs)
 
+    def _call(
+        self, kind: Kind, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        current, caller = self._pass(), sys._getframe(2)
+        with (replay := current.replay):
+            name = step_name(name)
+            if not callable(function):
+                raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
+            given = Arguments(function, args, kwargs, caller, current.function, supplied=kind == Kind.COMMIT)
+            digest = digest_of_call(function, args, kwargs) if replay.records.has_digests else None
+            origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, state_of(given.objects))
+            step = replay.reach(name, kind, origin)
+            action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, self._policy)
+        return current.take(action, caller)
+
+
+class Workflow(Calls):
     def using(
         self,
         *,
@@ -76,7 +79,7 @@ class Workflow:
                 options.backoff((2, 8) if backoff is None else backoff),
                 None if timeout is None else length_of("timeout", timeout),
             )
-        return Calls(self, policy)
+        return Calls(self._pass, policy)
 
     def gather(self, name: str, given: Iterable[Part], /, *, allow_failures: bool = False) -> Any:
         """Queue the parts, wait until all have ended, and return their results in order.
@@ -139,28 +142,6 @@ class Workflow:
         """Say that this step is gone, and that no new step is its successor."""
         with (replay := self._pass().replay):
             replay.records.rename(step_name(name), None)
-
-    def _call(
-        self,
-        kind: Kind,
-        name: str,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        policy: Policy,
-        caller: FrameType,
-    ) -> Any:
-        current = self._pass()
-        with (replay := current.replay):
-            name = step_name(name)
-            if not callable(function):
-                raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
-            given = Arguments(function, args, kwargs, caller, current.function, supplied=kind == Kind.COMMIT)
-            digest = digest_of_call(function, args, kwargs) if replay.records.has_digests else None
-            origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, state_of(given.objects))
-            step = replay.reach(name, kind, origin)
-            action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, policy)
-        return current.take(action, caller)
 
 
 def _origin(caller: FrameType, *call: Any) -> Origin:

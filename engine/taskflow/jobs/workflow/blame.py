@@ -5,11 +5,9 @@ import traceback
 from collections.abc import Iterator
 
 from taskflow.base.errors import Postpone, Skip
-from taskflow.database.bounded import bounded_transaction
 from taskflow.jobs.workflow.exceptions import MAX_NESTING, leading_to
 from taskflow.jobs.workflow.replay import Replay
 from taskflow.jobs.workflow.step import Step
-from taskflow.ledger.steps import change_steps, lock_as_owner
 
 
 def blame(replay: Replay, error: Exception) -> bool:
@@ -21,15 +19,15 @@ def blame(replay: Replay, error: Exception) -> bool:
     is_postponed = isinstance(error, Postpone)
     if again := [step for step, _ in causes if _is_the_last(replay, step) and (is_postponed or not step.has_tries)]:
         reopened = {"finished_at": None, "position": None, "value": None} | ({"failures": 0} if is_postponed else {})
-        _change(replay, again, **reopened)
+        replay.journal.change(([step.key for step in again], reopened))
         return False
     if is_postponed:
         replay.hold(
             f"It postpones itself for the failure of {causes[0][0].name!r}, which stands, since other steps have come "
             "after it. To call a step again later, give it tries of its own, or raise Postpone inside it."
         )
-    if blamed := [step for step, on_purpose in causes if on_purpose]:
-        _change(replay, blamed, to_blame=True)
+    if blamed := [step.key for step, on_purpose in causes if on_purpose]:
+        replay.journal.change((blamed, {"to_blame": True}))
     return bool(blamed)
 
 
@@ -60,12 +58,3 @@ def _is_the_last(replay: Replay, step: Step) -> bool:
     afters = [each.after for each in replay.reached.values() if each.recorded and each is not step]
     afters += [each.after for each in replay.records.unreached.values()]
     return bool(max(afters, default=0) < position)
-
-
-def _change(replay: Replay, steps: list[Step], **values: object) -> None:
-    def change() -> None:
-        with bounded_transaction() as db:
-            lock_as_owner(db, claim := replay.journal.owner.claim)
-            change_steps(db, claim, [step.key for step in steps], **values)
-
-    replay.journal.reliably(change)

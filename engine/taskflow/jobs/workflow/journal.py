@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -19,6 +19,7 @@ from taskflow.jobs.workflow.step import Step
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.steps import (
     Recorded,
+    change_steps,
     confirm_owner,
     lock_as_owner,
     record_call,
@@ -109,6 +110,17 @@ class Journal:
             if claim.failures:
                 renew_tries(db, claim)
             after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at, True))
+
+    def change(self, *changes: tuple[Collection[str], dict[str, Any]]) -> None:
+        """Each has the names of some rows, and the values to give them."""
+
+        def change() -> None:
+            with bounded_transaction() as db:
+                lock_as_owner(db, self.owner.claim)
+                for names, values in changes:
+                    change_steps(db, self.owner.claim, list(names), **values)
+
+        self.reliably(change)
 
     def save(self, *, everything: bool = False) -> None:
         """Before anything is built on what the workflow has seen, so that every later pass sees the same."""

@@ -1,4 +1,4 @@
-"""Fanning out: queueing a step's parts, and reading how they ended."""
+"""The steps that take parts: queueing those, reading how they ended, and keeping one as an undo."""
 
 import json
 from collections import defaultdict
@@ -13,7 +13,7 @@ from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
-from taskflow.base.errors import PartsFailed, Permanent, RunFailed
+from taskflow.base.errors import BadInput, PartsFailed, Permanent, RunFailed
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.schema import among, db_now
 from taskflow.hosting import settings
@@ -32,7 +32,7 @@ from taskflow.ledger.backlog import any_run
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Request, record
 from taskflow.ledger.tables import DONE, LIVE, LIVE_STATES, SKIPPED, runs
-from taskflow.ledger.undos import unfinished_undos
+from taskflow.ledger.undos import stored_undo, unfinished_undos
 from taskflow.ledger.waking import last_live_part
 from taskflow.ledger.workflow_tables import steps
 
@@ -61,8 +61,8 @@ def origin_with(parts: Sequence[Part], origin: Origin) -> Origin:
     for place, part in enumerate(parts):
         for name, value in part.arguments.items():
             columns[f"{name} of {part.request.job}"] += (place, value)
-    jobs = sorted({part.request.job for part in parts})
-    counted = {"parts, in number": len(parts), f"parts, in their order as {', '.join(jobs)}": _jobs(parts)}
+    jobs = [part.request.job for part in parts]
+    counted = {"parts, in number": len(parts), f"parts, in their order as {', '.join(sorted(set(jobs)))}": jobs}
     return origin._replace(callee="parts", arguments=fingerprints(columns | counted))
 
 
@@ -190,6 +190,21 @@ class GatherOfOne(Gather):
         return super().result()[0]
 
 
+class Undo(Action):
+    """Records a part, which the ledger queues if the run ends badly."""
+
+    def __init__(self, replay: Replay, step: Step, part: Part) -> None:
+        super().__init__(replay, step)
+        self._request = request = part.request
+        if request.delay or request.at or request.expires_at or request.expires_in:
+            raise BadInput(f"The undo {step.name!r} runs when its turn comes, so it takes no delay, at or expires.")
+
+    def go_on(self) -> None:
+        undo, position = stored_undo(self._request), self.replay.place(self.step)
+        with bounded_transaction() as db:
+            self.journal.record(db, self.step, undo=undo, finished_at=db_now(), position=position)
+
+
 def recorded_endings(sealed: str) -> dict[str, Any]:
     """0.2.0 kept only the failures, as a list."""
     kept = json.loads(unseal(sealed))
@@ -203,7 +218,3 @@ def _ending(row: Row[*tuple[Any, ...]]) -> Any:
 
 def _failures(endings: list[Any]) -> list[tuple[Any, ...]]:
     return [each.args for each in endings if isinstance(each, RunFailed)]
-
-
-def _jobs(parts: Sequence[Part]) -> list[str]:
-    return [part.request.job for part in parts]

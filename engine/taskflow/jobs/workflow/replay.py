@@ -13,14 +13,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from taskflow.base.errors import BadInput, Interrupted, Permanent, Suspended
 from taskflow.database import OUTAGES, cause_of, open_transaction
-from taskflow.database.bounded import bounded_transaction
 from taskflow.hosting.keys import Undecryptable
 from taskflow.jobs.workflow.journal import Journal, Owner
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.records import Records
 from taskflow.jobs.workflow.step import CALLS, WAITS, Pending, Step
 from taskflow.ledger.claims import Ending, Outcome, Wait
-from taskflow.ledger.steps import change_steps, lock_as_owner
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.workflow_tables import Kind
 
@@ -153,14 +151,15 @@ class Replay:
 
     def hold(self, reason: str, detail: str | None = None, *, cause: Cause = Cause.HELD) -> NoReturn:
         """The reason is stored in clear, and the detail is encrypted."""
-        self.stop(held(reason, detail, cause))
+        self.stop(Outcome(Ending.SUSPENDED, reason, detail, cause=cause, delay=HOLD_SECONDS))
 
     def prepare_to_suspend(self, pending: Sequence[Pending]) -> None:
         self.journal.save(everything=True)
         first = _gatherer(pending)
         awaited = {each.step.key for each in pending if first and each is not first}
         if awaited != self.records.awaited:
-            self.journal.reliably(lambda: self._mark_as_awaited(awaited))
+            self.journal.change((self.records.awaited - awaited, {"awaited": False}), (awaited, {"awaited": True}))
+            self.records.awaited = awaited
 
     def suspend(self, pending: Sequence[Pending]) -> NoReturn:
         """Until any of them is over. `prepare_to_suspend` comes first."""
@@ -203,13 +202,6 @@ class Replay:
             self._taken = max(self._taken, self.records.last_position) + 1
             return self._taken
 
-    def _mark_as_awaited(self, names: set[str]) -> None:
-        with bounded_transaction() as db:
-            lock_as_owner(db, claim := self.journal.owner.claim)
-            change_steps(db, claim, list(self.records.awaited - names), awaited=False)
-            change_steps(db, claim, list(names), awaited=True)
-        self.records.awaited = names
-
     def _misuse(self, name: str, kind: Kind, outer: Step | None) -> str | None:
         if self.journal.owner.stored:
             return f"The {kind} {name!r} comes after completing(), which has ended the run."
@@ -230,10 +222,6 @@ def _gatherer(pending: Sequence[Pending]) -> Pending | None:
     return min(
         gathering, key=lambda each: bool(each.step.recorded and each.step.recorded.id == each.gathering), default=None
     )
-
-
-def held(reason: str, detail: str | None = None, cause: Cause = Cause.HELD) -> Outcome:
-    return Outcome(Ending.SUSPENDED, reason, detail, cause=cause, delay=HOLD_SECONDS)
 
 
 def away(cause: str) -> Outcome:

@@ -39,9 +39,6 @@ class Sleep(Action):
             self.journal.record(db, self.step, finished_at=ended, position=self.replay.place(self.step))
         return None
 
-    def result(self) -> None:
-        return None
-
 
 class SignalWait(Action):
     """For the signal that has the step's name."""
