@@ -45,21 +45,26 @@ def transaction_for(what: str, db: AnySession | None = None, *, at_once: bool = 
 @contextmanager
 def callers_transaction(what: str, db: AnySession | None = None, *, at_once: bool = False) -> Iterator[Session | None]:
     """As `transaction_for`, but None stands for a new one, to a caller that can do with a single statement."""
-    if at_once and db is not None:
-        raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
-    if db is None and not open_transaction():
+    given = chosen_session(db, at_once=at_once)
+    if given is None and not open_transaction():
         current_host().check_caller(dispatching=True)
     if at_once:
         with _apart(what) as own:
             yield own
         return
-    found = joined(db) if db is not None else _found_by_itself(what)
+    found = given or _found_by_itself(what)
     if found is None or isinstance(found, OwnSession):
         yield found
         return
     with unflushed(found):
         yield found
     log_if_dropped(found, what)
+
+
+def chosen_session(db: AnySession | None, *, at_once: bool) -> Session | None:
+    if at_once and db is not None:
+        raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
+    return None if db is None else joined(db)
 
 
 def session_to_complete() -> Session | None:

@@ -55,13 +55,11 @@ def follow_transactions(engine: Engine) -> None:
         event.listen(Session, "before_flush", _forget_the_merged)
 
 
-def all_sessions() -> list[Session]:
+def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """The one that the host names, and any others that are in a transaction."""
     named = current_host().session()
-    return [
-        *filter(None, [named]),
-        *(each for each in _begun(False) if isinstance(each, Session) and each is not named),
-    ]
+    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
+    return others if named is None else [named, *others]
 
 
 def expire_unchanged(db: Session) -> None:
@@ -74,9 +72,7 @@ def expire_unchanged(db: Session) -> None:
 
 def open_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """Those that are in a transaction."""
-    named = current_host().session()
-    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
-    return [each for each in (named, *others) if each is not None and each.in_transaction()]
+    return [each for each in all_sessions(of_other_tasks=of_other_tasks) if each.in_transaction()]
 
 
 def bare_connections(*, of_other_tasks: bool = False) -> list[Connection]:

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, scoped_session
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
-from taskflow.database.host_work import is_active, open_sessions, uncommitted
+from taskflow.database.host_work import is_active, open_sessions
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
@@ -62,11 +62,6 @@ def can_join(db: Session) -> bool:
 def unflushed(db: Session) -> AbstractContextManager[object]:
     """A flush would hide the host's new objects from its own `before_commit` listeners."""
     return nullcontext() if isinstance(db, OwnSession) else db.no_autoflush
-
-
-def host_has_changes() -> bool:
-    """Whether the host's code holds anything that only its commit would keep."""
-    return bool(uncommitted())
 
 
 def prepare_to_write() -> None:

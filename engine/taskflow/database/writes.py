@@ -74,9 +74,7 @@ _watched: WeakSet[Dialect] = WeakSet()
 
 
 def watch_writes(engine: Engine) -> None:
-    """Before other threads use the engine."""
-    if is_watched(engine):
-        return
+    """Once, before other threads use the engine."""
     _watched.add(engine.dialect)
     event.listen(engine, "begin", _begin)
     event.listen(engine, "savepoint", _begin_savepoint)

@@ -13,6 +13,7 @@ from taskflow.base import options
 from taskflow.base.calling import call, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
+from taskflow.database.belonging import chosen_session
 from taskflow.database.joining import AnySession
 from taskflow.history import failure_of
 from taskflow.hosting.keys import seal
@@ -92,7 +93,9 @@ class Job(dramatiq.Actor[P, Any]):
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields, labels = (request_fields(chosen), labels_in(chosen)) if chosen else ({}, None)
         request = partial(self.request, labels=labels) if labels else self.request
-        return Dispatcher.choosing(self.signature, request, fields, db=db, at_once=at_once)
+        if session := chosen_session(db, at_once=at_once):
+            session.flush()  # so that new rows have their ids when the arguments are read
+        return Dispatcher(self.signature, request, session, fields, at_once)
 
     def message_with_options(self, **given: Any) -> dramatiq.Message[Any]:
         return LedgerMessage.of(super().message_with_options(**given))

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, ParamSpec, Self
+from typing import Any, Generic, ParamSpec
 
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput
 from taskflow.database.belonging import callers_transaction
-from taskflow.database.joining import AnySession, joined
 from taskflow.hosting.logs import current_request_id
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
@@ -27,24 +26,7 @@ class Dispatcher(Generic[P]):
     request: Callable[[Mapping[str, Any]], Request]
     db: Session | None
     options: Mapping[str, Any]
-    at_once: bool = False
-
-    @classmethod
-    def choosing(
-        cls,
-        signature: Signature,
-        request: Callable[[Mapping[str, Any]], Request],
-        options: Mapping[str, Any],
-        *,
-        db: AnySession | None,
-        at_once: bool,
-    ) -> Self:
-        if at_once and db is not None:
-            raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")
-        if db is None:
-            return cls(signature, request, None, options, at_once)
-        (session := joined(db)).flush()  # so that new rows have their ids when the arguments are read
-        return cls(signature, request, session, options)
+    at_once: bool
 
     def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
         return self.dispatch_many([self.signature.bind(args, kwargs)])[0]

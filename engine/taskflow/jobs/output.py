@@ -66,10 +66,11 @@ class Output:
         self._copy = self._copying.enter_context(copying)
         self._copying.callback(self._stop_copying)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, *, was_printed: bool = True) -> None:
+        """What was not printed, as a line of the log, belongs in no copy."""
         with self._lock:
             self._drain()
-            if self._copy:
+            if self._copy and was_printed:
                 self._copy(_encoded(text))
             self._keep(text)
 
@@ -77,12 +78,6 @@ class Output:
         with self._lock:
             self._drain()
             self._keep_bytes(data)
-
-    def note(self, text: str) -> None:
-        """Keep a line that was not printed, and so belongs in no copy."""
-        with self._lock:
-            self._drain()
-            self._keep(text)
 
     def fileno(self) -> int:
         """A descriptor of the pipe that is the caller's own."""
@@ -175,15 +170,12 @@ class _ChildOutput(Output):
         super().__init__()
         self._pipe, self.streams, self._lent = pipe, parent.streams, parent._lent
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, *, was_printed: bool = True) -> None:
         self.write_bytes(_encoded(text))
 
     def write_bytes(self, data: bytes) -> None:
         while data:
             data = data[os.write(self.pipe(), data) :]
-
-    def note(self, text: str) -> None:
-        self.write(text)
 
 
 def is_exact(kept: str) -> bool:

@@ -141,7 +141,7 @@ class _LogToOutput(logging.Handler):
         """It takes no lock, since each output has its own."""
         if output := _output():
             try:
-                output.note(f"{self.format(record)}\n")
+                output.write(f"{self.format(record)}\n", was_printed=False)
             except Exception:
                 self.handleError(record)
         # Being there must not silence the warnings of a program that has set up no log.

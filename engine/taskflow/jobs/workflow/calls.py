@@ -18,7 +18,7 @@ from taskflow.base.masking import secrets_among
 from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.database.joining import host_has_changes
+from taskflow.database.host_work import uncommitted
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.hosting.keys import seal, unseal
@@ -196,7 +196,7 @@ class Call(Action):
         return None
 
     def refuse_to_lose_the_apps_changes(self) -> None:
-        if host_has_changes():
+        if uncommitted():
             raise Permanent(
                 f"The step {self.step.name!r} ended while the app's session had changes that were not committed, which "
                 "a wait or a retry would lose. Commit them in a step, or make them through the `db` of run.commit()."
