@@ -23,7 +23,6 @@ class Scope:
     started: Counter[str] = field(default_factory=Counter)
 
 
-_BETWEEN_TASKS = {"asyncio.tasks", "asyncio.taskgroups", "asyncio.locks", "asyncio.queues"}
 scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
@@ -67,39 +66,6 @@ class EventLoop(asyncio.SelectorEventLoop):
         owner.started[package] += 1
         owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
         return task
-
-
-def awaits_the_world(task: Any, package: str) -> bool:
-    """Whether it waits for a socket, a thread or a library, and not for another task or a step."""
-    awaited = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        module = frame.f_globals.get("__name__", "")
-        if module in _BETWEEN_TASKS or module.startswith("taskflow.jobs."):
-            return False
-        if module.partition(".")[0] not in (package, "taskflow"):
-            return True
-        awaited = awaited.cr_await
-    return type(task._fut_waiter) is asyncio.Future  # as from `run_in_executor`
-
-
-# asyncio has no public list of what a loop is going to call.
-
-
-def has_work(loop: Any, owner: Scope | None) -> bool:
-    """Whether any of its tasks could go on at once."""
-    return any(not each.cancelled() and (not owner or each._context.get(scope) is owner) for each in loop._ready.copy())
-
-
-def pending_timers(loop: Any, owner: Scope | None) -> list[Timer]:
-    """A handle that is cancelled has no callback."""
-    callbacks = (each._callback for each in loop._scheduled)
-    return [each for each in callbacks if isinstance(each, Timer) and each.owner is owner]
-
-
-def unseen(task: Any) -> Callable[[], bool]:
-    """For a task in which an exception is raised. Tells whether it has ended with that, and nobody has noticed."""
-    is_awaited = task is None or bool(task._callbacks)
-    return lambda: not is_awaited and task.done() and bool(task._log_traceback)
 
 
 def _package_of(frame: FrameType | None) -> str:

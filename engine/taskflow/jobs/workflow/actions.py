@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from sqlalchemy.orm import Session
 
@@ -26,8 +26,8 @@ class Action(ABC):
     def __init__(self, replay: Replay, step: Step) -> None:
         self.replay, self.journal, self.step = replay, replay.journal, step
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         """Outside the pass's door, so that the step's own failure is the workflow's to catch."""
@@ -107,7 +107,7 @@ class Action(ABC):
         if other := step.inside or next(iter(beside), None):
             raise Permanent(inside_a_step(step.name, step.kind, other))
         self.replay.prepare_to_suspend([pending])
-        self.replay.suspend([pending])
+        return self.replay.suspend([pending])
 
     def _go_on_unless_over(self) -> Pending | None:
         return None if self.step.cancelled or self.step.has_ended else self.go_on()

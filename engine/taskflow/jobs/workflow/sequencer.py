@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from taskflow.base.errors import Interrupted, Permanent, Suspended
-from taskflow.base.event_loop import scope, unseen
+from taskflow.base.event_loop import scope
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.flights import TICK_SECONDS, Flight, State
 from taskflow.jobs.workflow.replay import INTERRUPTED, Replay
 from taskflow.jobs.workflow.step import CALLS
-from taskflow.jobs.workflow.surroundings import Surroundings
+from taskflow.jobs.workflow.surroundings import Surroundings, unseen
 from taskflow.ledger.workflow_tables import Kind
 
 #: A pass that has only waits left stays this long for a timeout of asyncio's, which may be about to fire.
