@@ -59,11 +59,6 @@ def can_unseal(sealed: str) -> bool:
     return True
 
 
-def has_current_key(sealed: str) -> bool:
-    """Whether it would still open if the previous keys were dropped."""
-    return key_of(sealed) == 0
-
-
 def key_of(sealed: str) -> int | None:
     """Which key sealed it, in the order of `subkeys`. None if it was none of them."""
     for place, key in enumerate((settings().app_key, *settings().app_previous_keys)):

@@ -53,10 +53,9 @@ class Dispatcher(Generic[P]):
 
     def requests(self, arguments: Iterable[Mapping[str, Any]]) -> list[Request]:
         fields = {**_origin(), **self.options}
-        more_tags = fields.pop("tags", ())
-        if not (more_tags or any(each is not None for each in fields.values())):
+        if all(each is None for each in fields.values()):
             return list(map(self.request, arguments))
-        return [replace(each, **fields, tags=each.tags + more_tags) for each in map(self.request, arguments)]
+        return [replace(each, **fields) for each in map(self.request, arguments)]
 
 
 def _origin() -> dict[str, Any]:

@@ -52,13 +52,13 @@ def parse_flags(job: Job[...], words: Sequence[str]) -> dict[str, Any]:
         raise BadInput(f"{job.name}: {error.format_message()}") from None
 
 
-def parse_command(line: str) -> tuple[Job[...], dict[str, Any]]:
-    """Read a line such as `tasks:remind --hours 4`."""
+def parse_command(line: str, job: Job[...] | None = None) -> tuple[Job[...], dict[str, Any]]:
+    """Read a line such as `tasks:remind --hours 4`. Given the job that it starts with, that is not looked up."""
     try:
         name, *words = shlex.split(line) or [""]
     except ValueError as error:
         raise BadInput(f"{line!r} is not a command line: {str(error).lower()}.") from None
-    job = find_job(name)
+    job = job or find_job(name)
     return job, parse_flags(job, words)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from taskflow.base.errors import BadInput
 from taskflow.hosting import current_host
 from taskflow.jobs.definition import Job, known_jobs
-from taskflow.jobs.flags import parse_command, parse_flags
+from taskflow.jobs.flags import parse_command
 
 _WORKS = "To work off the queue from a crontab line, use `taskflow schedule:run --work`. Otherwise keep a worker up."
 _PLANS = "It is what runs the schedule, so start it from a crontab line or a process manager."
@@ -36,13 +36,7 @@ def read_command(line: str, job: Job[...] | None = None) -> tuple[Job[...], dict
     name = next(iter(line.lower().split()), "")
     if name not in map(str.lower, known_jobs()) and (advice := _advice_for_built_in(name)):
         raise BadInput(f"No job is named {name!r}, and an entry cannot run one of taskflow's own commands. {advice}")
-    if job is None:
-        return parse_command(line)
-    try:
-        words = shlex.split(line)[1:]
-    except ValueError as error:
-        raise BadInput(f"{line!r} is not a command line: {str(error).lower()}.") from None
-    return job, parse_flags(job, words)
+    return parse_command(line, job)
 
 
 def _advice_for_built_in(name: str) -> str | None:

@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, select, update
 
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
-from taskflow.hosting.keys import Undecryptable, has_current_key, seal, unseal
+from taskflow.hosting.keys import Undecryptable, key_of, seal, unseal
 from taskflow.schedule.catalogue import IS_ADDED
 from taskflow.schedule.planner import MAX_ENTRIES
 from taskflow.schedule.tables import entries
@@ -23,7 +23,7 @@ def reseal_entries() -> None:
     changes = []
     for name, sealed in rows:
         with suppress(Undecryptable):  # its slots and `doctor` say so
-            if not has_current_key(sealed):
+            if key_of(sealed) != 0:  # it would not open once the previous keys are dropped
                 changes.append({"entry": name, "old": sealed, "command": seal(unseal(sealed))})
     for start in range(0, len(changes), MAX_ENTRIES):
         with transaction() as db:
