@@ -8,10 +8,10 @@ from taskflow.clock import iso
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.leases import Lease
 from taskflow.schedule import schedule_clock
+from taskflow.schedule.adding import reseal_entries
 from taskflow.schedule.definitions import forget_removed, store_definitions
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.planner import Plan, plan_due
-from taskflow.schedule.resealing import reseal_entries
 from taskflow.schedule.rewinding import rewind_cursors
 
 log = BackgroundLog(__name__)
@@ -52,5 +52,5 @@ def _log(plan: Plan) -> None:
         fields = {"run_id": run_id, "entry": request.schedule, "slot": request.slot and iso(request.slot)}
         log.info("Queued.", extra=fields)
     for skips in plan.skips:
-        fields = {"entry": skips.entry.name, "slot": iso(skips.last), "slots": skips.count}
+        fields = {"entry": skips.entry.name, "slot": iso(skips.series.last_slot), "slots": skips.series.slots}
         log.info("Skipped: %s", skips.verdict.reason, extra=fields)

@@ -28,7 +28,6 @@ from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
 from taskflow.ledger.run_secrets import secrets_in_sealed
-from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import end_attempt
 
 #: How long an interrupted job may take to clean up before its process exits without it.
@@ -48,16 +47,21 @@ class Attempt:
     _secrets: list[str] | None = None
 
     def __init__(
-        self, claim: Claim, on_end: Callable[["Attempt"], None], *, by_hand: bool = False, is_fresh: bool = False
+        self,
+        claim: Claim,
+        on_end: Callable[["Attempt"], None],
+        *,
+        by_hand: bool = False,
+        may_start: Callable[[], bool] | None = None,
     ) -> None:
-        """`is_fresh` says that the claim is too recent for the run to have been given to another worker since."""
+        """`may_start` is asked in the job's thread, at the last moment. It vouches that the claim is recent."""
         self.claim = claim
         #: Whether a person started this as a command, and is watching its output.
         self.by_hand = by_hand
         self.output = Output(echo=by_hand)
         self.began = time.monotonic()
         #: When it was last known to own its run.
-        self.owned_at = self.began if is_fresh else -math.inf
+        self.owned_at = self.began if may_start else -math.inf
         #: Set once, by whichever comes first: the job's end, its timeout, a cancel or a shutdown.
         self.outcome: Outcome | None = None
         #: The run's state, once `completing()` has committed it, and the report that went with it.
@@ -75,6 +79,8 @@ class Attempt:
         #: How much is done, and of how much.
         self.progress: tuple[int | None, int | None] = (None, None)
         self._on_end = on_end
+        self._may_start = may_start
+        self._has_started = False
         self._lock = threading.Lock()
         self._thread: int | None = None
         self._cancel_task: Callable[[], object] | None = None
@@ -107,7 +113,7 @@ class Attempt:
                         "Give it that session, as in completing(session), or commit that one first."
                     )
                 with unflushed(db):
-                    self.end_in(db, Outcome(Ending.DONE, cause=Cause.RETURNING if self.may_return else None))
+                    self.end_in(db, Outcome(Ending.DONE, awaits_result=self.may_return))
         finally:
             self.committing = self.stored is not None
 
@@ -180,10 +186,12 @@ class Attempt:
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
         try:
             try:
+                if self._may_start and not self._may_start():
+                    self.end(Outcome(Ending.HANDED_BACK, "It did not start, since its claim could not be confirmed."))
                 with self._lock:
                     if self.outcome:
                         raise Interrupted
-                    self._thread = threading.get_ident()
+                    self._thread, self._has_started = threading.get_ident(), True
                 body()
             except BaseException as error:
                 if self.fault:
@@ -199,11 +207,12 @@ class Attempt:
             while_waiting.reset(waiting)
             _current.reset(token)
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, outcome: Outcome, *, if_unstarted: Outcome | None = None) -> None:
         """Settle the outcome, unless it is settled, and interrupt the job if it is still running."""
         with self._lock:
             if self.outcome:
                 return
+            outcome = outcome if self._has_started else if_unstarted or outcome
             self.interrupted = self._thread is not None
             report = self.report()
             reported = outcome if report == outcome.report else replace(outcome, report=report)

@@ -11,18 +11,31 @@ from typing import Any
 from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.base import options
-from taskflow.base.errors import NotFound, Refused
+from taskflow.base.errors import BadInput, NotFound, Refused
 from taskflow.database.schema import among
 from taskflow.hosting.keys import Undecryptable, seal
 from taskflow.jobs.cancelling import locked_run
 from taskflow.jobs.workflow.origins import Origin
-from taskflow.ledger.ancestry import parts_of
+from taskflow.jobs.workflow.step import step_name
+from taskflow.ledger.ancestry import ended_parts, parts_of
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
-from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.retention import delete_trees
+from taskflow.ledger.signals import TOO_MANY_DIGITS, Receipt
 from taskflow.ledger.steps import Recorded, recorded_steps
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
+from taskflow.ledger.tables import (
+    ATTEMPT,
+    CANCELLED,
+    DONE,
+    FAILED,
+    HOLDS,
+    LIVE,
+    QUEUED,
+    SKIPPED,
+    SUSPENDED,
+    Cause,
+    runs,
+)
 from taskflow.ledger.undos import undos_of, unfinished_undos
 from taskflow.ledger.waking import wake_locked
 from taskflow.ledger.workflow_tables import ACTS, IS_UNDO, OPEN, SIGNAL_WAITS, Kind, signals, steps
@@ -52,7 +65,7 @@ def reopen_steps(db: Session, ids: Sequence[int]) -> None:
                     f"Run {run_id} has gone on from the failure of {blamed.name!r} to {acted!r}, so a retry cannot "
                     f"simply try that step again. {_advice(run_id)}"
                 )
-            _forget(db, run_id, [each for each in _from(blamed, recorded) if each.kind != Kind.GATHER])
+            forget_steps(db, run_id, [each for each in _from(blamed, recorded) if each.kind != Kind.GATHER])
     is_last = ~exists().where(
         _later.c.run_id == steps.c.run_id, (_later.c.after >= steps.c.position) | (_later.c.id > steps.c.id)
     )
@@ -72,7 +85,10 @@ def refuse_a_part_that_was_acted_on(db: Session, ids: Sequence[int]) -> None:
 
 
 def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
-    """The step and all that came after it, which a retry from there forgets."""
+    """The step and all that came after it, which a retry from there forgets. It locks the run, and changes nothing."""
+    run = locked_run(db, run_id, "retried from a step", FAILED, CANCELLED, SUSPENDED)
+    if run.state == SUSPENDED and run.cause not in HOLDS:
+        raise Refused(f"Run {run_id} is suspended, and has not failed. To retry it from a step, cancel it first.")
     recorded = recorded_steps(db, run_id)
     first = _named(run_id, name, recorded)
     dropped = _from(first, recorded)
@@ -89,17 +105,20 @@ def steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
     return dropped
 
 
-def forget_steps_from(db: Session, run_id: int, name: str) -> list[Recorded]:
-    """The caller has locked the run."""
-    dropped = steps_from(db, run_id, name)
-    _forget(db, run_id, dropped)
-    return dropped
+def forget_steps(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
+    """With their parts, which a later retry would repeat, and the signals that they took, so that they wait anew."""
+    these = among(steps.c.id, "dropped", [each.id for each in dropped])
+    delete_trees(db, ended_parts(db, parts_of(db, [run_id], these)))
+    db.execute(delete(steps).where(these))
+    waits = [each for each in dropped if each.kind in SIGNAL_WAITS and each.value]
+    taken = [name for each in waits for name in each.signals or [each.name]]
+    db.execute(delete(signals).where(signals.c.run_id == run_id, among(signals.c.name, "names", taken)))
 
 
 def rename_step(db: Session, run_id: int, old: str, new: str) -> None:
     """Say that a record is that of the step which the code now calls `new`, whatever arguments it has there."""
     recorded = _recorded(db, run_id)[1]
-    step, new = _named(run_id, old, recorded), options.key("A step's name", new)
+    step, new = _named(run_id, old, recorded), step_name(new)
     if any(each.name == new and each is not step for each in recorded):
         raise Refused(f"Run {run_id} has a step {new!r} already.")
     changed = {"name": new}
@@ -119,7 +138,7 @@ def forget_step(db: Session, run_id: int, name: str) -> None:
     if run.state in (FAILED, CANCELLED) and step.undo:
         raise Refused(f"The undo {name!r} has a run by now, which `taskflow runs:show {run_id}` names. Forget that.")
     if not (later := _built_on(step, recorded)):
-        _forget(db, run_id, [step])
+        forget_steps(db, run_id, [step])
     elif run.cause == Cause.RENAMED:
         db.execute(update(steps).where(steps.c.id == step.id).values(origin=None))
     else:
@@ -127,12 +146,22 @@ def forget_step(db: Session, run_id: int, name: str) -> None:
     announce(db, wake_locked(db, [run_id]))
 
 
-def delete_trees(db: Session, level: list[int]) -> None:
-    """These runs, with their parts that have ended."""
-    while level:
-        parts = parts_of(db, level)
-        db.execute(delete(runs).where(keep_endings(db, among(runs.c.id, "ids", level))))
-        level = list(db.scalars(select(runs.c.id).where(parts, ~LIVE, ~IS_STOPPING).with_for_update()))
+def signal_value(typed: str) -> Any:
+    """What an operator has typed for one. Nothing is True."""
+    try:
+        value = json.loads(typed) if typed.strip() else True
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        if "digits" in str(error):
+            raise BadInput(TOO_MANY_DIGITS) from None
+        raise BadInput('A signal\'s value must be JSON, such as true, 3, "text" in quotes or {"by": 3}.') from None
+    return value
+
+
+def after_signal(run_id: int, name: str, receipt: Receipt) -> str:
+    if not receipt.counted:
+        raise Refused("The signal does not count: the run has had one of that name, or that wait or the run is over.")
+    return f"Sent {name!r} to run {run_id}. {receipt.remark(name) or ''}".strip()
 
 
 def _recorded(db: Session, run_id: int) -> tuple[Any, Sequence[Recorded]]:
@@ -165,21 +194,10 @@ def _built_on(step: Recorded, recorded: Sequence[Recorded]) -> str | None:
     return next((each.name for each in later), None)
 
 
-def _forget(db: Session, run_id: int, dropped: Sequence[Recorded]) -> None:
-    """With their parts, which a later retry would repeat, and the signals that they took, so that they wait anew."""
-    these = among(steps.c.id, "dropped", [each.id for each in dropped])
-    ended = select(runs.c.id).where(parts_of(db, [run_id], these), ~LIVE, ~IS_STOPPING)
-    delete_trees(db, list(db.scalars(ended.with_for_update())))
-    db.execute(delete(steps).where(these))
-    waits = [each for each in dropped if each.kind in SIGNAL_WAITS and each.value]
-    taken = [name for each in waits for name in each.signals or [each.name]]
-    db.execute(delete(signals).where(signals.c.run_id == run_id, among(signals.c.name, "names", taken)))
-
-
 def _undo_runs(db: Session, run_id: int, recorded: Sequence[Recorded]) -> dict[int, Any]:
     """By the id of their steps. They are locked, so that none starts meanwhile."""
     ids = [each.id for each in recorded if each.undo]
-    found = select(runs.c.id, runs.c.step_id, runs.c.state, runs.c.attempt).where(undos_of([run_id]))
+    found = select(runs.c.id, runs.c.step_id, runs.c.state, ATTEMPT).where(undos_of([run_id]))
     return {row.step_id: row for row in db.execute(found.with_for_update()) if row.step_id in ids}
 
 

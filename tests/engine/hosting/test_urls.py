@@ -19,7 +19,7 @@ from taskflow.database import reading
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger.messages.redis_queues import Message, redis_queues
-from taskflow.monitoring.server_findings import redis_findings
+from taskflow.monitoring.findings import redis_findings
 from tests.support.servers import Postgres, Redis, need
 from tests.support.site import ROOT, configure
 from tests.support.waiting import free_port
@@ -202,7 +202,8 @@ def test_redis_with_a_private_authority_is_reached_as_the_docs_say():
 
     try:
         server.client.config_set("requirepass", "password")
-        documented = re.search(r"REDIS_URL='(rediss://.*)'", (ROOT / "docs/settings.md").read_text())[1]
+        page = (ROOT / "engine/docs/reference/settings.md").read_text()
+        documented = re.search(r"REDIS_URL='(rediss://.*)'", page)[1]
         url = documented.replace("redis.internal:6380", f"127.0.0.1:{port}").replace("/etc/ssl", str(here))
         assert complaints(url) == ""
         assert "certificate verify failed" in complaints(url.partition("?")[0])

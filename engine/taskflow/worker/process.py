@@ -1,0 +1,180 @@
+"""A worker process, put together. Its service loops share no thread and no connection, so none waits for another."""
+
+import socket
+import time
+
+import psutil
+from sqlalchemy import exists, select
+
+from taskflow.database import transaction
+from taskflow.database.service_loop import ServiceLoop
+from taskflow.database.transactions import autocommit
+from taskflow.hosting.logs.background import flush_log, log_blocked_for
+from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
+from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.tracing import flush_spans
+from taskflow.ledger.backlog import TO_EXPIRE
+from taskflow.ledger.leases import WORKER, Lease
+from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.ledger.messages.redis_queues import AT_A_GATE
+from taskflow.ledger.transitions import EXPIRY_BATCH, expire
+from taskflow.monitoring.watcher import Watcher
+from taskflow.worker.claimer import QueueClaimer
+from taskflow.worker.keeper.descendants import descendants, kill_all
+from taskflow.worker.monitor import Monitor
+from taskflow.worker.pipeline import Pipeline
+from taskflow.worker.prefetch import Prefetch
+from taskflow.worker.quarantine import SuspectClaimer
+from taskflow.worker.redis_link import RedisLink
+from taskflow.worker.rescue import ANYTHING_TO_RESCUE, rescue
+from taskflow.worker.runner import Runner, shut_down
+from taskflow.worker.scope import Scope
+from taskflow.worker.supervisor import News, Role
+from taskflow.worker.sweeper import Sweeper
+
+RESCUE_SECONDS = 0.5
+#: How long the first claim waits for every loop and the keeper to have their connections.
+CONNECT_SECONDS = 5
+QUARANTINE_IDLE_SECONDS = 2
+_ANY_OVERDUE = select(ANYTHING_TO_RESCUE, exists().where(TO_EXPIRE))
+
+
+class WorkerProcess:
+    def __init__(self, role: Role, scope: Scope, runner: Runner) -> None:
+        self.role = role
+        self.scope = scope
+        self.lease = Lease(WORKER, _details(role, scope))
+        self.monitor = Monitor(self.lease, role.keeper, may_kill=True)
+        self._redis, prefetch = RedisLink(), Prefetch(role.keeper.unstarted)
+        self._suspects = SuspectClaimer(self.lease.id, scope) if role.quarantine else None
+        sweeper = Sweeper(scope, self._redis, on_suspects=lambda: role.tell(News.NEEDS_QUARANTINE))
+        claimer = self._suspects or QueueClaimer(self.lease.id, scope, self._redis, prefetch)
+        self._pipeline = Pipeline(scope, sweeper, claimer, prefetch, runner, self.monitor, may_claim=self._may_claim)
+        self._completer = self._pipeline.completer
+        self._loops = [self.monitor.loop, self._pipeline.claiming]
+        self._stand_in: ServiceLoop | None = None
+        self._connect_by: float | None = None
+
+    @property
+    def draining(self) -> bool:
+        return "draining" in self.lease.details
+
+    @property
+    def idle(self) -> bool:
+        """Not before its first sweep, which wakes the runs that are held."""
+        busy = self._pipeline.prefetch or self.monitor.attempts or self._completer
+        return self._pipeline.admitting.ready.is_set() and not busy
+
+    def start(self) -> None:
+        pipeline = self._pipeline
+        if not self.role.quarantine:  # or else the process that asked for it does these
+            rescuing = ServiceLoop("rescue or expire runs", plan_once=True)
+            self._loops += [pipeline.admitting, rescuing]
+            rescuing.start(self._rescue)
+            pipeline.admitting.start(pipeline.admit)
+            self._redis.listen(lambda name: pipeline.hurry() if name == AT_A_GATE else pipeline.notice({name: [0]}))
+            Watcher(self.lease).start()
+        pipeline.claiming.start(pipeline.claim)
+
+    def drain(self) -> None:
+        """Claim nothing more."""
+        self.lease.details["draining"] = True
+
+    def stuck_for(self, seconds: float) -> list[Attempt]:
+        """The attempts that were ended this long ago, and still have their thread."""
+        limit = time.monotonic() - seconds
+        return [each for each in self.monitor.attempts if each.ended_at and each.ended_at < limit]
+
+    def cause_to_retire(self) -> str | None:
+        """What is wrong with this process that only a new one can mend."""
+        patience = self.lease.seconds
+        long_ago = time.monotonic() - patience
+        # Beside a long job it would stay for long, and such processes must not pile up.
+        has_long_job = any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
+        if (stuck := self.stuck_for(patience)) and not (self.role.crowded and has_long_job):
+            return f"Run {stuck[0].id} ignores its interruption."
+        if loop := next((each for each in self._loops if each.is_stuck(patience)), None):
+            return f"This worker {loop.trouble(patience)}."
+        return "The log cannot be written." if log_blocked_for() > patience else None
+
+    def is_needed(self) -> bool:
+        return not self._suspects or time.monotonic() - self._suspects.needed_at < QUARANTINE_IDLE_SECONDS
+
+    def tend(self) -> None:
+        """Say in the lease what keeps failing, and stand in for a claiming loop that can store no more."""
+        patience = self.lease.seconds
+        of_loops = filter(None, (each.trouble(patience) for each in self._loops))
+        self.lease.details["troubles"] = [*of_loops, *self._completer.troubles(patience)][:5]
+        if self._pipeline.claiming.is_stuck(patience):
+            self._start_stand_in()
+
+    def leave(self) -> None:
+        """Hand back what is still running, and store every outcome, waiting out an outage of up to a lease."""
+        self.drain()
+        for attempt in self.monitor.attempts:
+            shut_down(attempt)
+        stand_in, give_up = self._start_stand_in(), time.monotonic() + self.lease.seconds + UNWIND_SECONDS
+        while time.monotonic() < give_up and (
+            self._completer
+            or self._pipeline.prefetch
+            or len(self.stuck_for(UNWIND_SECONDS)) < len(self.monitor.attempts)
+        ):
+            stand_in.wake()
+            time.sleep(0.02)
+        if self.monitor.attempts:
+            kill_all(descendants(psutil.Process()))
+        stand_in.stop()
+        self.monitor.stop()
+        with self.monitor.loop.pool.in_use():
+            self.lease.release()
+        flush_publisher()
+        flush_spans()
+        flush_log()
+
+    def _start_stand_in(self) -> ServiceLoop:
+        """It takes over the claiming loop's connection if it can, since jobs may have left no other."""
+        if self._stand_in is None:
+            self._stand_in = ServiceLoop("store the last outcomes")
+            self._stand_in.pool = self._pipeline.claiming.pool
+            self._stand_in.start(self._store_each)
+        return self._stand_in
+
+    def _store_each(self) -> float:
+        self._completer.set_apart(self._completer.batch())
+        self._completer.store_those_apart()
+        self._pipeline.release(every=True)
+        return RESCUE_SECONDS
+
+    def _rescue(self) -> float:
+        with autocommit() as connection:
+            any_abandoned, any_expired = connection.execute(_ANY_OVERDUE).one()
+        if any_abandoned and rescue(lambda: self.lease.may_judge):
+            self._pipeline.hurry()
+        if any_expired:
+            with transaction() as db:
+                return 0 if expire(db) == EXPIRY_BATCH else RESCUE_SECONDS
+        return RESCUE_SECONDS
+
+    def _may_claim(self) -> bool:
+        """Jobs may use up the database's connections, so the service loops get theirs first."""
+        if self.draining or not self.lease.fresh or not self._pipeline.runner.is_ready():
+            return False
+        self._connect_by = self._connect_by or time.monotonic() + CONNECT_SECONDS
+        if time.monotonic() < self._connect_by:
+            others = [each for each in self._loops if each is not self._pipeline.claiming]
+            if not (all(each.ready.is_set() for each in others) and self.role.keeper.is_connected()):
+                return False
+            self._connect_by = time.monotonic()
+        return True
+
+
+def _details(role: Role, scope: Scope) -> dict[str, object]:
+    return {
+        "threads": scope.threads,
+        "queues": sorted(scope.queues) or None,
+        "jobs": sorted(known_jobs()),
+        "kept_from": scope.kept_from,
+        "quarantine": role.quarantine,
+        "launcher": f"{socket.gethostname()}:{role.launcher}",
+        "troubles": [],
+    }
