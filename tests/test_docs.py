@@ -20,14 +20,14 @@ from taskflow.beat.planning import Beat
 from taskflow.cli.main import built_in_commands
 from taskflow.cli.main import taskflow as engines_commands
 from taskflow.database import reading
-from taskflow.keys import generate_key
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.schedule import schedule
 from taskflow.schedule.registry import Schedule
 from taskflow.testing import fresh_ledger
 from tests.support.ledger import all_runs, output, run, work_off
 from tests.support.people import person
-from tests.support.release import release_folder
+from tests.support.release import release_folder, with_moved_imports
 from tests.support.site import ROOT
 from tests.support.waiting import wait_for
 
@@ -206,9 +206,7 @@ def test_services_test_passes_in_a_project_of_its_own_whatever_its_env_file_says
 
 def test_first_releases_pasted_conftest_still_works(site):
     for name, source in zip(["conftest.py", "test_it.py"], examples(release_folder() / "docs/testing.md"), strict=True):
-        Path(name).write_text(
-            source.replace("shared.queue", "taskflow").replace("shared.database", "taskflow.database")
-        )
+        Path(name).write_text(with_moved_imports(source))
     result = site.run("pytest", "-q", "test_it.py", APP_KEY=None, MAIL_URL=None)
     assert "1 passed" in result.stdout, result.stdout
 

@@ -4,24 +4,21 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from shared.errors import Invalid, TooMany
-from shared.exports.contents import holds_others_tasks
 from shared.exports.layout import Layout
 from shared.exports.tables import DONE, IS_PENDING, PENDING, Export
-from shared.exports.transitions import mark_withdrawn
+from shared.exports.transitions import HAS_LIVE_RUN, mark_withdrawn
 from shared.fields import Word, Zone
 from shared.storage.owners import delete_if_ours
 from shared.tasks.filters import TaskFilter
 from shared.users.tables import User
-from taskflow.base.errors import NotFound
+from taskflow import NotFound
 from taskflow.database import lock, reading, transaction
-from taskflow.ledger.backlog import any_run
-from taskflow.ledger.tables import LIVE, RUNNING, runs
-from taskflow.ledger.transitions import lock_run
-from taskflow.operations.control import cancel
+from taskflow.history import run_rows
+from taskflow.operations import cancel, lock_run
 
 MAX_PENDING = 20
 WITHHELD = "It was made with an admin's view of all tasks, and its owner is no longer an admin."
@@ -76,14 +73,7 @@ def get_export(db: Session, user: User, export_id: int) -> Export:
 
 def is_withheld(export: Export, owner: User) -> bool:
     """Whether its file shows more than its owner may see by now."""
-    if owner.admin or export.file is None:
-        return False
-    if export.needs_admin is not None:
-        return export.needs_admin
-    found = holds_others_tasks(export.file, export.format, owner)
-    with transaction() as db:
-        db.execute(update(Export).where(Export.id == export.id).values(needs_admin=found))
-    return found
+    return bool(export.needs_admin) and not owner.admin
 
 
 def list_exports(db: Session, user: User, *, before: int | None, limit: int) -> list[Export]:
@@ -94,8 +84,9 @@ def list_exports(db: Session, user: User, *, before: int | None, limit: int) -> 
 def percent_done(db: Session, exports: Sequence[Export]) -> dict[int, int]:
     """By export id. Only a finished export is at 100."""
     pending = [export.run_id for export in exports if export.status == PENDING]
-    reports = select(runs.c.id, runs.c.progress * 100 // runs.c.progress_of).where(runs.c.id.in_(pending))
-    running = reports.where(runs.c.state == RUNNING, runs.c.progress_of > 0)
+    run = run_rows.c
+    reports = select(run.id, run.progress * 100 // run.progress_of).where(run.id.in_(pending))
+    running = reports.where(run.state == "running", run.progress_of > 0)
     of_run = {run_id: min(percent, 99) for run_id, percent in db.execute(running)} if pending else {}
     return {export.id: 100 if export.status == DONE else of_run.get(export.run_id, 0) for export in exports}
 
@@ -105,7 +96,7 @@ def delete_export(user: User, export_id: int) -> None:
     with transaction() as db:
         if run_id := get_export(db, user, export_id).run_id:
             lock_run(db, run_id)
-            if any_run(db, runs.c.id == run_id, LIVE):
+            if db.scalar(select(Export.id).where(Export.id == export_id, HAS_LIVE_RUN)):
                 mark_withdrawn(db, export_id)
                 cancel(db, run_id, "Its owner deleted the export.")
     with reading() as db:

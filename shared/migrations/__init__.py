@@ -2,21 +2,24 @@
 
 import importlib
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from sqlalchemy import URL, Connection, MetaData, inspect
+from sqlalchemy import Connection, MetaData, NullPool, create_engine, inspect
 
 import shared
-from shared.environment.guard import is_taskflows, record_environment, refuse_when_deployed, refuse_when_in_doubt
+from shared.environment.guard import (
+    is_in_doubt,
+    is_taskflows,
+    record_environment,
+    refuse_when_deployed,
+    refuse_when_in_doubt,
+)
 from shared.environment.tables import environment
 from shared.migrations.ownership import drop_tables, refuse_taken_names
 from shared.schema import metadata
 from taskflow.database import engine
 from taskflow.database.schema import PREFIX
-from taskflow.database.sqlite import sqlite_engine
-from taskflow.migrations import ENGINE, migrate, migrating, upgrade
-from taskflow.migrations.scripts import Scripts
-from taskflow.migrations.tables import metadata as engine_metadata
+from taskflow.migrations import ENGINE, Scripts, migrate, migrating, upgrade
+from taskflow.migrations import metadata as engine_metadata
 
 __all__ = ["SERVICE", "declared_schema", "migrate", "migrate_fresh", "pending_of_service", "upgrade_service"]
 
@@ -40,6 +43,8 @@ def migrate_fresh(*, force: bool = False) -> list[str]:
     refuse_when_deployed("drop TaskFlow's tables", force=force)
     engine().dispose()  # a connection from before the database was deployed has not met the guard
     with migrating() as connection:
+        if not force and is_in_doubt(connection):
+            upgrade(connection)  # which settles that, where the accounts do
         refuse_when_in_doubt(connection, "drop TaskFlow's tables", force=force)
         drop_tables(connection, _own_tables(connection))
         return upgrade(connection)
@@ -63,11 +68,6 @@ def _own_tables(connection: Connection) -> set[str]:
 
 
 def _tables_at(revision: str) -> list[str]:
-    with TemporaryDirectory() as folder:
-        scratch = sqlite_engine(URL.create("sqlite", database=f"{folder}/scratch.db"), None)
-        try:
-            with scratch.begin() as connection:
-                SERVICE.upgrade(connection, revision)
-                return inspect(connection).get_table_names()
-        finally:
-            scratch.dispose()
+    with create_engine("sqlite://", poolclass=NullPool).begin() as scratch:
+        SERVICE.upgrade(scratch, revision)
+        return inspect(scratch).get_table_names()

@@ -22,7 +22,7 @@ from taskflow.ledger.tables import FAILED
 from taskflow.monitoring.summaries import FailureGroup, QueueStatus, failure_groups, queue_statuses
 from taskflow.operations import bulk, control, step_control
 from taskflow.operations.names import known_queue, proper_name
-from taskflow.operations.text_table import text_table
+from taskflow.operations.text_tables import text_table
 from taskflow.schedule import operations
 
 

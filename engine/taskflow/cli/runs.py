@@ -25,7 +25,7 @@ from taskflow.operations import step_control
 from taskflow.operations.names import known_name, known_queue
 from taskflow.operations.run_values import Result, as_text, masked_arguments, masked_result
 from taskflow.operations.step_history import Step, signals_of, steps_of
-from taskflow.operations.text_table import cell, text_table
+from taskflow.operations.text_tables import cell, text_table
 
 
 @command("runs:list", needs_jobs=False)

@@ -11,6 +11,7 @@ from taskflow.dashboard.errors import error_page
 from taskflow.dashboard.forms import about_field, asked, back, check_form, csrf_token, own_page, page_cursor, posted
 from taskflow.dashboard.pages import Layout, render
 from taskflow.hosting import current_host
+from taskflow.monitoring.metrics import exposition
 
 __all__ = [
     "Question",
@@ -21,6 +22,7 @@ __all__ = [
     "confirmed",
     "csrf_token",
     "error_page",
+    "exposition",
     "mount",
     "own_page",
     "page_cursor",

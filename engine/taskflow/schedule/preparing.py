@@ -32,14 +32,14 @@ def prepare_for_entry(attempt: Attempt) -> None:
     # First, so that no hook of the entry's is called, and none of its files opened.
     if claim.job == EXEC_JOB and under_test.plugin and under_test.plugin.forbids_a_shell(claim.schedule):
         raise Skip("A test executes no shell command unless it has called ledger.allow_shell().")
-    if claim.schedule and (entry := schedule.find(claim.schedule)) and entry.output_files:
+    if claim.schedule and (entry := schedule.entries().get(claim.schedule)) and entry.output_files:
         attempt.output.copy_to(copying_output(entry, attempt, current_host().write_file))
     if claim.needs_entry:
         _before(attempt, defined_entry(str(claim.schedule)))
 
 
 def defined_entry(name: str) -> Entry:
-    if entry := schedule.find(name):
+    if entry := schedule.entries().get(name):
         return entry
     name = redact(name)
     with reading() as db:

@@ -63,7 +63,7 @@ def email_output(entry: str, address: str) -> None:
     run, output = _followed_run()
     if run.state == DONE and not output.strip():
         raise Skip(f"Run {run.id} printed nothing.")
-    defined = schedule.find(entry)
+    defined = schedule.entries().get(entry)
     mask = partial(redact, passwords=defined.passwords if defined else ())
     if (send := current_host().send_mail) is None:
         raise Permanent("The app no longer gives TaskFlow a `send_mail`.")
