@@ -12,18 +12,25 @@ from taskflow.base.errors import RunFailed as RunFailed
 from taskflow.base.errors import Skip as Skip
 from taskflow.hosting import Host as Host
 from taskflow.hosting import adopt as adopt
-from taskflow.jobs.attempt import current_run as current_run
+from taskflow.jobs.attempt import current_attempt as current_attempt
 from taskflow.jobs.attempt import running_attempt as running_attempt
 from taskflow.jobs.broker import broker as broker
+from taskflow.jobs.current_run import current_run as current_run
 from taskflow.jobs.definition import Job as Job
 from taskflow.jobs.definition import job as job
-from taskflow.jobs.workflow import Part as Part
-from taskflow.ledger.announcing import drivers
+from taskflow.jobs.executor import entry_preparation
+from taskflow.jobs.middleware import tell_of_new_runs
+from taskflow.jobs.workflow.parts import Part as Part
+from taskflow.ledger.announcing import sync_driver
+from taskflow.ledger.requests import enqueue_middleware
 from taskflow.ledger.signals import send_signal as send_signal
 from taskflow.operations.results import result_of as result_of
 from taskflow.schedule.loading import enter_process as enter_process
 from taskflow.schedule.loading import load as load
+from taskflow.schedule.preparing import prepare_for_entry
 from taskflow.worker.inline import run_each_in_caller
 
-# Handed to the ledger from here, since it lies below the code that executes runs.
-drivers["sync"] = run_each_in_caller
+# What the lower layers need from those above them.
+sync_driver.call = run_each_in_caller
+enqueue_middleware.call = tell_of_new_runs
+entry_preparation.call = prepare_for_entry

@@ -13,7 +13,7 @@ from shared.tasks.reminder_times import DEFAULT_ENTRY, cron_of, default_timing, 
 from shared.tasks.reminders import Assignee, assignees_to_remind, claim_todays_reminders
 from shared.users.accounts import OwnChanges, update_user
 from shared.users.tables import User
-from taskflow import Part, Permanent, Skip, clock, current_run, job
+from taskflow import Part, Permanent, Skip, clock, current_attempt, current_run, job
 from taskflow.database import lock, reading, transaction
 from taskflow.operations import text_table
 from taskflow.schedule import operations
@@ -27,12 +27,12 @@ MAX_SHOWN = 500
 def remind(hours: Annotated[float, Field(gt=0, le=24 * 366)] = 24) -> Tally:
     """Mail each assignee their tasks that are due within this many hours."""
     run = current_run()
-    if run.slot and run.claim.schedule == DEFAULT_ENTRY and default_timing():
+    if run.slot and current_attempt().claim.schedule == DEFAULT_ENTRY and default_timing():
         with transaction() as db:
             _keep_an_entry_for_each_choice(db)  # also mends one that was removed by hand
         return _gather(_daily_mails(User.reminder_time.is_(None)))
     until = (run.slot or clock.now()) + timedelta(hours=hours)
-    return _send_now(until) if run.by_hand else _gather(_extra_mails(until))
+    return _send_now(until) if current_attempt().by_hand else _gather(_extra_mails(until))
 
 
 @job("tasks:remind-at", internal=True)
@@ -139,7 +139,7 @@ def _send_now(until: datetime) -> Tally:
 
 
 def _shown(assignees: list[Assignee]) -> list[Assignee]:
-    shown = assignees if current_run().by_hand else assignees[:MAX_SHOWN]
+    shown = assignees if current_attempt().by_hand else assignees[:MAX_SHOWN]
     rows = [(each.name, each.tasks, each.email) for each in shown]
     print(text_table(["Assignee", "Tasks", "Address"], rows) if rows else "No tasks are due soon.")
     if more := len(assignees) - len(shown):

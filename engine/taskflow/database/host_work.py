@@ -1,8 +1,7 @@
 """The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
@@ -10,6 +9,7 @@ from weakref import WeakSet, ref
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Skip
 from taskflow.database.writes import (
     connections_of,
@@ -55,13 +55,11 @@ def follow_transactions(engine: Engine) -> None:
         event.listen(Session, "before_flush", _forget_the_merged)
 
 
-def all_sessions() -> list[Session]:
+def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """The one that the host names, and any others that are in a transaction."""
     named = current_host().session()
-    return [
-        *filter(None, [named]),
-        *(each for each in _begun(False) if isinstance(each, Session) and each is not named),
-    ]
+    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
+    return others if named is None else [named, *others]
 
 
 def expire_unchanged(db: Session) -> None:
@@ -74,9 +72,7 @@ def expire_unchanged(db: Session) -> None:
 
 def open_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """Those that are in a transaction."""
-    named = current_host().session()
-    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
-    return [each for each in (named, *others) if each is not None and each.in_transaction()]
+    return [each for each in all_sessions(of_other_tasks=of_other_tasks) if each.in_transaction()]
 
 
 def bare_connections(*, of_other_tasks: bool = False) -> list[Connection]:
@@ -110,14 +106,9 @@ def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False)
     ]
 
 
-@contextmanager
-def counting_the_closed() -> Iterator[None]:
+def counting_the_closed() -> AbstractContextManager[None]:
     """In this block, changes stay `uncommitted` when they are dropped, as by the end of `with Session(engine)`."""
-    token = _closed.set([])
-    try:
-        yield
-    finally:
-        _closed.reset(token)
+    return Bound(_closed, [])
 
 
 def _watch_close(begun: Session | Connection) -> None:

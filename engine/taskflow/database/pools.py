@@ -1,22 +1,22 @@
 """The process's connections: one pool that jobs and requests share, and one for each service loop of its upkeep."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 from sqlalchemy import Engine, event, make_url
 
+from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import awake_seconds
 from taskflow.database.host_engine import allow_asking, connect_like, has_creator, url_of
 from taskflow.database.postgresql import postgresql_engine
 from taskflow.database.sqlite import sqlite_engine
 from taskflow.database.sqlite_files import guard_files
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.current import on_new_host
+from taskflow.hosting.current import per_host
 
 _pools: WeakSet["Pool"] = WeakSet()
 _chosen: ContextVar["Pool | None"] = ContextVar("pool", default=None)
@@ -29,7 +29,7 @@ class Pool:
     """
 
     def __init__(self, deadline: float | None = None, *, plan_once: bool = False) -> None:
-        host = current_host()
+        self.deadline, host = deadline, current_host()
         theirs = None if "database_url" in settings().model_fields_set else host.engine
         if host.under_test and host.engine and not theirs and not has_creator(host.engine):
             theirs = host.engine  # the variable may be left over in a shell, and name a real database
@@ -52,23 +52,20 @@ class Pool:
         self.used_at = 0.0
         if deadline:
             event.listen(self.writer, "checkout", lambda *_: setattr(self, "used_at", awake_seconds()))
+        #: The host's engines that are known to reach the same ledger.
+        self.twins: WeakSet[Engine] = WeakSet()
         _pools.add(self)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Have `transaction` and `reading` take their connections from here."""
-        token = _chosen.set(self)
-        try:
-            yield
-        finally:
-            _chosen.reset(token)
+        return Bound(_chosen, self)
 
     def close(self) -> None:
         """Close the connections that are idle. It can be used again."""
         self.writer.dispose()
 
 
-@cache
+@per_host
 def shared_pool() -> Pool:
     return Pool()
 
@@ -85,23 +82,10 @@ def on_postgresql() -> bool:
     return engine().dialect.name == "postgresql"
 
 
-def close_idle_connections() -> None:
-    for pool in list(_pools):
-        pool.close()
-
-
-def _forget() -> None:
-    close_idle_connections()
-    shared_pool.cache_clear()
-
-
-on_new_host.append(_forget)
-
-
 def _before_fork() -> None:
-    # Only the shared pool: a job that forks must not take their connections from the service loops.
-    if shared_pool.cache_info().currsize:
-        shared_pool().close()
+    for pool in list(_pools):
+        if not pool.deadline:  # a job that forks must not take their connections from the service loops
+            pool.close()
 
 
 def _after_fork() -> None:

@@ -13,18 +13,19 @@ from taskflow.base import options
 from taskflow.base.calling import call, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
+from taskflow.database.belonging import chosen_session
 from taskflow.database.joining import AnySession
 from taskflow.history import failure_of
 from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
-from taskflow.jobs.attempt import Attempt, current_run
+from taskflow.jobs.attempt import Attempt, current_attempt
 from taskflow.jobs.broker import LedgerMessage, broker
 from taskflow.jobs.dispatch import Dispatcher
 from taskflow.jobs.executor import execute
 from taskflow.jobs.labels import Labels
 from taskflow.jobs.limit_keys import limit_key
 from taskflow.jobs.using import Using, labels_in, request_fields
-from taskflow.jobs.workflow import Part
+from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
 
@@ -92,7 +93,9 @@ class Job(dramatiq.Actor[P, Any]):
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields, labels = (request_fields(chosen), labels_in(chosen)) if chosen else ({}, None)
         request = partial(self.request, labels=labels) if labels else self.request
-        return Dispatcher.choosing(self.signature, request, fields, db=db, at_once=at_once)
+        if session := chosen_session(db, at_once=at_once):
+            session.flush()  # so that new rows have their ids when the arguments are read
+        return Dispatcher(self.signature, request, session, fields, at_once)
 
     def message_with_options(self, **given: Any) -> dramatiq.Message[Any]:
         return LedgerMessage.of(super().message_with_options(**given))
@@ -115,7 +118,7 @@ class Job(dramatiq.Actor[P, Any]):
         self._check_callback(function, "error")
 
         def tell(*_: Any, **arguments: Any) -> None:
-            call(function, failure_of(current_run().claim.hook_of), **self._wanted(function, arguments))
+            call(function, failure_of(current_attempt().claim.hook_of), **self._wanted(function, arguments))
 
         name = f"{self.name}:on_failure"
         self.failure_hook = Job(self.fn, name, queue=self.queue_name, priority=self.run_priority, internal=True)

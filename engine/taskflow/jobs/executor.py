@@ -9,8 +9,11 @@ from typing import Any
 
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
 from taskflow.base.masking import masked
+from taskflow.base.seams import Seam
+from taskflow.hosting import current_host
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.hosting.logs import log_context
+from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.contexts import host_context
@@ -25,8 +28,8 @@ _PACKAGE = f"{Path(__file__).parents[1]}/"
 _AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py")
 _DONE = Outcome(Ending.DONE, report=Report())
 
-#: Called as part of each attempt, before its job. The schedule's conditions live here, and raise `Skip`.
-before_job: list[Callable[[Attempt], None]] = []
+#: What a run's entry wants done before its job. Its conditions raise `Skip`.
+entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
 
 
 def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
@@ -44,20 +47,21 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
         try:
             arguments = signature.load(unseal(claim.arguments))
         except (Undecryptable, BadArguments) as error:
-            if not (held := attempt.hold_if_under_way("Its arguments cannot be read", str(error))):
+            if not (held := attempt.as_workflow().hold_if_under_way("Its arguments cannot be read", str(error))):
                 raise
             returned = held
             return
-        for step in before_job:
-            step(attempt)
+        if claim.request_id == OF_A_TEST and not current_host().under_test:
+            raise Skip("A test dispatched this run, so only a test may execute it.")
+        entry_preparation.call(attempt)
         try:
             value = signature.call(function, arguments)
         except BaseException as error:
-            if not (stopped := attempt.end_the_pass(error)):
+            if not (stopped := attempt.workflow and attempt.workflow.end(error)):
                 raise
             returned = stopped
         else:
-            returned = attempt.end_the_pass(None) or _done_with(value, signature)
+            returned = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
         if returned.ending is not Ending.DONE and (returned.cause or returned.ending is not Ending.SUSPENDED):
             raise Suspended(returned)  # it was cut short, so it is no fault of the job's if it has not committed
 
@@ -67,7 +71,7 @@ def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any
             attempt.perform(body)
     except BaseException as error:
         outcome = _outcome_of(error, attempt)
-        if attempt.fails_for_good:
+        if attempt.workflow and attempt.workflow.fails_for_good:
             outcome = replace(outcome, ending=Ending.PERMANENT)
         if attempt.stored and outcome.traceback:
             attempt.output.write(f"The run had completed when this was raised:\n{outcome.traceback}")

@@ -12,6 +12,7 @@ from taskflow import Permanent, clock, current_run, job
 from taskflow.database import engine, reading, transaction
 from taskflow.database.pools import Pool
 from taskflow.jobs import attempt as attempt_module
+from taskflow.jobs.attempt import current_attempt
 from taskflow.jobs.workflow import journal
 from taskflow.ledger import claiming, start_window
 from taskflow.ledger.claims import Ending
@@ -89,7 +90,7 @@ def test_run_is_timed_from_its_start_to_its_end_and_not_from_its_claim_to_its_st
         if how == "failing":
             raise Permanent
         if how == "printing":
-            current_run().output.write("hello")
+            current_attempt().output.write("hello")
         if how == "completing":
             with current_run().completing():
                 pass

@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from sqlalchemy.orm import Session
 
+from taskflow.base.errors import Permanent
 from taskflow.database import OUTAGES, after_commit, open_transaction
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.errors import outlast_outage
@@ -18,6 +19,7 @@ from taskflow.jobs.workflow.step import Step
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.steps import (
     Recorded,
+    change_steps,
     confirm_owner,
     lock_as_owner,
     record_call,
@@ -36,9 +38,13 @@ MANY_ROWS_SECONDS = 900
 
 
 class Owner(Protocol):
+    """What a pass needs of its attempt."""
+
     claim: Claim
     owned_at: float
     stored: str | None
+
+    def fail_with(self, fault: Permanent) -> NoReturn: ...
 
 
 class Journal:
@@ -104,6 +110,17 @@ class Journal:
             if claim.failures:
                 renew_tries(db, claim)
             after_commit(db, partial(self._committed, step, record_call(db, claim, took, **columns), asked_at, True))
+
+    def change(self, *changes: tuple[Collection[str], dict[str, Any]]) -> None:
+        """Each has the names of some rows, and the values to give them."""
+
+        def change() -> None:
+            with bounded_transaction() as db:
+                lock_as_owner(db, self.owner.claim)
+                for names, values in changes:
+                    change_steps(db, self.owner.claim, list(names), **values)
+
+        self.reliably(change)
 
     def save(self, *, everything: bool = False) -> None:
         """Before anything is built on what the workflow has seen, so that every later pass sees the same."""
