@@ -102,7 +102,7 @@ class Pipeline:
     def claim(self) -> float:
         """One round. Returns how long it may rest."""
         self.completer.store_those_apart()
-        self.release(every=not self._may_claim())
+        self._release(every=not self._may_claim())
         if time.monotonic() >= self.audit_at:
             self._audit()
         # In this order, a free thread is never given a run before the outcome of its last one is stored.
@@ -137,7 +137,7 @@ class Pipeline:
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)
 
-    def release(self, *, every: bool) -> None:
+    def _release(self, *, every: bool) -> None:
         """Put back the prefetched runs that have waited too long for a thread, or else every one."""
         with self.prefetch.giving_up(every=every) as claims:
             if claims:

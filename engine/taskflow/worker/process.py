@@ -52,7 +52,8 @@ class WorkerProcess:
         self._pipeline = Pipeline(scope, sweeper, claimer, prefetch, runner, self.monitor, may_claim=self._may_claim)
         self._completer = self._pipeline.completer
         self._loops = [self.monitor.loop, self._pipeline.claiming]
-        self._stand_in: ServiceLoop | None = None
+        #: The claiming loop, or its stand-in.
+        self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
 
     @property
@@ -105,45 +106,34 @@ class WorkerProcess:
         patience = self.lease.seconds
         of_loops = filter(None, (each.trouble(patience) for each in self._loops))
         self.lease.details["troubles"] = [*of_loops, *self._completer.troubles(patience)][:5]
-        if self._pipeline.claiming.is_stuck(patience):
-            self._start_stand_in()
+        if self._storing.is_stuck(patience) and self._storing is self._pipeline.claiming:
+            self.drain()
+            self._storing = ServiceLoop("store the last outcomes")
+            self._storing.pool = self._pipeline.claiming.pool  # since jobs may have left no other connection
+            self._storing.start(self._pipeline.claim)
 
     def leave(self) -> None:
         """Hand back what is still running, and store every outcome, waiting out an outage of up to a lease."""
         self.drain()
         for attempt in self.monitor.attempts:
             shut_down(attempt)
-        stand_in, give_up = self._start_stand_in(), time.monotonic() + self.lease.seconds + UNWIND_SECONDS
+        give_up = time.monotonic() + self.lease.seconds + UNWIND_SECONDS
         while time.monotonic() < give_up and (
             self._completer
             or self._pipeline.prefetch
             or len(self.stuck_for(UNWIND_SECONDS)) < len(self.monitor.attempts)
         ):
-            stand_in.wake()
+            self._storing.wake()
             time.sleep(0.02)
         if self.monitor.attempts:
             kill_all(descendants(psutil.Process()))
-        stand_in.stop()
+        self._storing.stop()
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():
             self.lease.release()
         flush_publisher()
         flush_spans()
         flush_log()
-
-    def _start_stand_in(self) -> ServiceLoop:
-        """It takes over the claiming loop's connection if it can, since jobs may have left no other."""
-        if self._stand_in is None:
-            self._stand_in = ServiceLoop("store the last outcomes")
-            self._stand_in.pool = self._pipeline.claiming.pool
-            self._stand_in.start(self._store_each)
-        return self._stand_in
-
-    def _store_each(self) -> float:
-        self._completer.set_apart(self._completer.batch())
-        self._completer.store_those_apart()
-        self._pipeline.release(every=True)
-        return RESCUE_SECONDS
 
     def _rescue(self) -> float:
         with autocommit() as connection:

@@ -281,7 +281,7 @@ def test_token_is_never_used_twice_and_the_attempt_never_goes_down(database, war
     _, held = quick.using().dispatch_many([{}] * 2)
     take(worker)
     [old], seen = worker.prefetch.claims(), [counters()]
-    worker.pipeline.release(every=True)
+    worker.store()
     seen.append(counters())
     [message] = take(other := parts()).values()
     assert [*seen, counters()] == [(1, 0), (1, 0), (2, 1)]
