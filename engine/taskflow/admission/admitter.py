@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from sqlalchemy import ColumnElement
 
 from taskflow.admission.bare_keys import convert_counted, convert_waiting
-from taskflow.admission.gates import BATCH, BareKeys, admit, is_used_up, jobs_at_gates, open_gates
+from taskflow.admission.gates import BATCH, BareKeys, admit, jobs_at_gates, open_gates
+from taskflow.admission.limits import Limits
 from taskflow.admission.reconcile import gate_older_runs, hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
@@ -57,7 +58,7 @@ class Admitter:
         """Find the gates at which runs wait although there is room."""
         with reading() as db:
             for job in jobs_at_gates(db):
-                if is_used_up(db, job):
+                if not Limits(db, job, ()).room_at(""):  # then no gate has room, which spares a scan
                     continue
                 state = self._jobs[job.name]
                 if (began := time.monotonic()) >= state.look_at:

@@ -33,9 +33,6 @@ class Concurrency(Policy):
         given = {"name": self.job.name, "gates": [each for gate in gates for each in spellings(gate)]}
         return db.connection().execute(_INSIDE_EACH, given).all() if gates else []
 
-    def bucket(self, key: str | None) -> str:
-        return spellings(key)[0] if key else ""
-
     def capacity(self, key: str | None) -> int:
         return 1 if key and key.startswith(TURN_GATE) else self.job.concurrency or UNLIMITED
 

@@ -48,11 +48,6 @@ def jobs_at_gates(db: Session) -> list[Job[...]]:
     return [jobs[name] for (name,) in _ANY_WAITING.rows(db, [{"name": name} for name in jobs])]
 
 
-def is_used_up(db: Session, job: Job[...]) -> bool:
-    """Whether no gate of the job could have room, which spares a scan."""
-    return not Limits(db, job, ()).room_at("")
-
-
 def open_gates(db: Session, job: Job[...], served: ColumnElement[bool] = _EVERY_QUEUE) -> list[str]:
     """The job's gates at which runs wait although there is room: for each queue, the first `BATCH` in order."""
     waiting = select(*_KEYS, runs.c.queue, func.count().filter(served).label("served"))

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, true
 from sqlalchemy.orm import Session
 
 from taskflow.jobs.definition import Job
+from taskflow.jobs.limit_keys import current_spelling
 from taskflow.ledger.claims import Claim
 
 UNLIMITED = sys.maxsize
@@ -40,9 +41,9 @@ class Policy(ABC):
     def usage(self, db: Session, gates: Collection[str]) -> Sequence[Any]:
         """Pairs of a key and how much of its capacity is used."""
 
-    @abstractmethod
     def bucket(self, key: str | None) -> str:
         """One name for the keys that share a capacity."""
+        return current_spelling(key) if key else ""
 
     @abstractmethod
     def capacity(self, key: str | None) -> int: ...

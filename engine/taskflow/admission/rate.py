@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from taskflow.admission.policy import UNLIMITED, Policy
 from taskflow.database.schema import among, db_now
 from taskflow.jobs.definition import Job
-from taskflow.jobs.limit_keys import current_spelling, spellings
+from taskflow.jobs.limit_keys import spellings
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import GATED, QUEUED, runs, starts, state_guard
 
@@ -36,7 +36,7 @@ class Rate(Policy):
 
     def bucket(self, key: str | None) -> str:
         """Runs keep their key when the job loses its `rate_key`, and have none from before it had one."""
-        return current_spelling(key) if key and self.job.has_rate_key else ""
+        return super().bucket(key if self.job.has_rate_key else None)
 
     def capacity(self, key: str | None) -> int:
         return self.job.rate.starts if self.job.rate else UNLIMITED

@@ -25,10 +25,10 @@ from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, runs, state_gu
 from taskflow.ledger.transitions import expire
 from taskflow.ledger.waking import wake_after, wake_undos
 from taskflow.schedule.loading import load
+from taskflow.worker.completer import store_alone
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.leaked_locks import release_logging_locks
 from taskflow.worker.monitor import Monitor
-from taskflow.worker.outcomes import store_alone
 
 CONNECT_SECONDS = 5
 

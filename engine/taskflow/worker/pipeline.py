@@ -23,9 +23,8 @@ from taskflow.ledger.start_window import START_SECONDS
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.ledger.waking import BATCH
 from taskflow.worker.claimer import Claimer, Claiming
-from taskflow.worker.completer import Completer
+from taskflow.worker.completer import Completer, store
 from taskflow.worker.monitor import Monitor
-from taskflow.worker.outcomes import store
 from taskflow.worker.prefetch import AHEAD_SECONDS, Prefetch
 from taskflow.worker.runner import Runner
 from taskflow.worker.scope import Scope

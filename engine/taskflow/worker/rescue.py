@@ -14,7 +14,7 @@ from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
-from taskflow.worker.outcomes import store_or_fail
+from taskflow.worker.completer import store_or_fail
 
 log = BackgroundLog(__name__)
 BATCH = 1000
