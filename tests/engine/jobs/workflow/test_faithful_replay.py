@@ -227,7 +227,7 @@ def test_pickle_that_the_engine_did_not_sign_is_never_loaded(worker):
 
 def test_stored_exception_does_not_depend_on_where_the_engine_keeps_its_code():
     stored = verified(dump_exception(Permanent("no")))
-    moved = stored.replace(b"taskflow.jobs.", b"taskflow.gone.").replace(b"taskflow.base.errors", b"taskflow.former")
+    moved = stored.replace(b"taskflow.jobs.", b"taskflow.gone.").replace(b"taskflow.base.", b"taskflow.gone.")
     assert (moved != stored, repr(load_exception(signed(moved), print))) == (True, "Permanent('no')")
 
 
