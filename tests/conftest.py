@@ -28,7 +28,7 @@ from tests.support.parts import Parts
 from tests.support.people import person
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.reuse import spare_repeated_work
+from tests.support.reuse import forget_pools, spare_repeated_work
 from tests.support.servers import Postgres, Redis, need, postgres_folder
 from tests.support.site import ROOT, STARTUP, Site, configure
 from tests.support.spared_keepers import spare_keepers
@@ -92,6 +92,7 @@ def installation(tmp_path, monkeypatch, sqlite_template):
     configure(**plain_environment())
     yield
     configure(**dict.fromkeys(os.environ) | before)
+    forget_pools()
 
 
 @pytest.fixture(scope="session")

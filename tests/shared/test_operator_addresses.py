@@ -25,7 +25,7 @@ from tests.support.site import configure
 )
 def test_output_mail_reaches_root_at_localhost_from_a_name_with_a_comma(smtp, given, name, header):
     configure(MAIL_FROM=given)
-    schedule.exec("echo hi").name("it").daily().email_output_to("root@localhost")
+    schedule.call(lambda: print("hi")).name("it").daily().email_output_to("root@localhost")
     operations.trigger("it")
     work_off()
     [envelope], [mail] = smtp.envelopes, smtp.mails()

@@ -1,12 +1,15 @@
 """Each test has a new app and new engines. A real process has one of each, and does this work only once."""
 
+import sqlite3
 from functools import cache
 
 from jinja2 import BytecodeCache, Environment
+from sqlalchemy import Pool, event
 from sqlalchemy.sql import ClauseElement
 from sqlalchemy.util import LRUCache
 from werkzeug.routing import Rule
 
+from taskflow.database import pools
 from taskflow.hosting import current
 
 
@@ -14,7 +17,19 @@ def spare_repeated_work():
     _compile_builders_on_first_use()
     _share_compiled_statements()
     _share_compiled_templates()
+    event.listen(Pool, "connect", _do_not_wait_for_the_disk)
     current._installed = cache(current._installed)  # it reads the metadata of every package
+
+
+def forget_pools():
+    """Those of earlier tests stay until the collector finds them, and each change of settings would close them all."""
+    pools._pools.clear()
+
+
+def _do_not_wait_for_the_disk(connection, _record):
+    """As the tests' PostgreSQL does not. It would matter only if the power failed."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
 
 
 def _compile_builders_on_first_use():

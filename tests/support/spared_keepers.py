@@ -1,6 +1,6 @@
 """A run in its caller starts a keeper, which is a new Python that a quick job does not outlast.
 
-In the tests' own process, only a run by hand gets one. The processes that tests start are left as they are.
+In the tests' own process, no run gets one. The processes that tests start are left as they are.
 """
 
 from types import SimpleNamespace
@@ -13,9 +13,7 @@ from taskflow.worker.keeper.orders import keepers_orders
 
 class _Keeper(Keeper):
     def is_connected(self, wait=0):
-        if isinstance(self._process, SimpleNamespace):
-            super()._start()
-        return super().is_connected(wait)
+        return True
 
     def _start(self):
         self._process = SimpleNamespace(poll=lambda: None, kill=lambda: None, wait=lambda: None)
@@ -23,7 +21,7 @@ class _Keeper(Keeper):
 
 def _orders(lease, *, may_kill):
     """Those for an app's own engine are still written, since each way of connecting is a case for them."""
-    return keepers_orders(lease, may_kill=may_kill) if may_kill or current_host().engine else {}
+    return keepers_orders(lease, may_kill=may_kill) if current_host().engine else {}
 
 
 def spare_keepers():

@@ -1,13 +1,17 @@
+import shutil
+
 import pytest
 from sqlalchemy import update
 
 from taskflow import job
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
+from taskflow.hosting import current_host
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import steps
 from taskflow.operations import control, step_control
+from taskflow.testing import fresh_ledger
 from tests.support.ledger import run
 
 
@@ -70,6 +74,14 @@ class Shop:
 @pytest.fixture
 def shop():
     return Shop()
+
+
+@pytest.fixture
+def ledger(tmp_path, sqlite_template):
+    """The plugin's, on a database that is migrated already, since that takes longer than most of these tests."""
+    shutil.copy(sqlite_template, tmp_path / "test.db")
+    with fresh_ledger(current_host(), tmp_path) as fresh:
+        yield fresh
 
 
 @pytest.fixture
