@@ -3,11 +3,16 @@ UV := $(shell command -v uv || echo .tools/bin/uv)
 # .python-version is for hosts that read the Procfile. Here, any Python that is new enough will do.
 SYNC := $(UV) sync --quiet --frozen --inexact --python '>=3.11'
 
-.PHONY: dev test lint bench soak
+.PHONY: dev check test lint bench soak
 
 dev: $(UV)
 	@$(SYNC) --no-default-groups
 	@exec .venv/bin/taskflow dev
+
+# The quick tier. tests/support/tiers.py knows which tests start a process.
+check: export PYTHONDONTWRITEBYTECODE =
+check: lint
+	.venv/bin/pytest -m 'not processes' --numprocesses auto --maxprocesses 6 --dist worksteal $(ARGS)
 
 # Most tests start and wait on other processes, so more run at once than there are cores.
 # The code is compiled once beforehand, and collecting does that for the tests and their libraries.

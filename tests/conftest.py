@@ -36,6 +36,7 @@ from tests.support.tls_proxy import TlsProxy
 from tests.support.waiting import free_port
 from workers.loading import load
 
+pytest_plugins = ["tests.support.tiers"]
 KEY = generate_key()
 #: A pytest that a test starts would spend longer loading these than testing.
 UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
@@ -96,7 +97,7 @@ def installation(tmp_path, monkeypatch, sqlite_template):
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
+def postgres_server(processes):
     need("PostgreSQL", postgres_folder())
     server = Postgres()
     server.template = server.new_database()
@@ -153,7 +154,7 @@ def pgbouncer(postgres):
 
 
 @pytest.fixture
-def tls_proxy():
+def tls_proxy(processes):
     """APP_URL is its `url`, and PORT is where it leads. Start the API with `site.web(PORT=tls_proxy.target)`."""
     running = TlsProxy()
     configure(APP_URL=running.url, PORT=running.target, TRUSTED_PROXIES=1)
@@ -162,7 +163,7 @@ def tls_proxy():
 
 
 @pytest.fixture
-def redis():
+def redis(processes):
     need("Redis", shutil.which("redis-server"))
     server = Redis()
     configure(REDIS_URL=server.url)
@@ -191,7 +192,7 @@ def fork_server(request):
 
 
 @pytest.fixture
-def site():
+def site(processes):
     """Real processes, with a short lease and the jobs of `tests.support.jobs`."""
     configure(LEASE_SECONDS=4, TASKFLOW_MODULES="tests.support.jobs")
     running = Site()
@@ -208,12 +209,12 @@ def deployed(postgres, redis, site):
 
 
 @pytest.fixture(params=["embedded", "deployed"])
-def either_site(request):
+def either_site(request, processes):
     return request.getfixturevalue("site" if request.param == "embedded" else "deployed")
 
 
 @pytest.fixture(scope="session")
-def chromium_address(tmp_path_factory):
+def chromium_address(tmp_path_factory, processes):
     with running_chromium(tmp_path_factory.mktemp("chromium")) as address:
         yield address
 

@@ -87,6 +87,7 @@ def test_demotion_before_the_build_gives_a_members_export(admin, taskflow):
     assert (reply.status_code, b"Root's own" in reply.data) == (200, False)
 
 
+@pytest.mark.processes
 def test_first_releases_exports_are_withheld_from_demoted_admins_only(empty_database, taskflow):
     on_first_release(FIRST_RELEASE)
     migrate()

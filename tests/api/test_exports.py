@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import openpyxl
+import pytest
 import time_machine
 
 from api.app import create_app
@@ -175,6 +176,7 @@ def test_dashboard_says_what_a_pending_export_waits_for(taskflow):
     assert ("the queue exports is paused" in page, "0%" in page) == (True, False)
 
 
+@pytest.mark.processes
 def test_export_that_the_first_release_queued_keeps_its_filters_and_its_key(empty_database):
     body = {"status": "todo", "assigned_to": 1, "due_before": "2040-01-31 12:00"}
     on_first_release(f"""

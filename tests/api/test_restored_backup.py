@@ -107,6 +107,7 @@ def test_login_that_began_and_ended_after_the_backup_stays_ended(database):
     assert api.get(ME).status_code == 401
 
 
+@pytest.mark.processes
 def test_first_releases_tokens_and_links_open_what_they_were_made_for(old):
     assert [holder(old[each]).get(ME).json["name"] for each in ("api", "login")] == ["Ben", "Ben"]
     assert [holder(old["metrics"]).get(path).status_code for path in ("/metrics", ME)] == [200, 401]
@@ -119,6 +120,7 @@ def test_first_releases_tokens_and_links_open_what_they_were_made_for(old):
     assert reset(old["reset"]).status_code == 200
 
 
+@pytest.mark.processes
 def test_first_releases_tokens_and_links_open_no_later_row_with_their_id(old, taskflow):
     restore(tokens=0, exports=0)
     for name in ("ana", "ben"):
@@ -132,6 +134,7 @@ def test_first_releases_tokens_and_links_open_no_later_row_with_their_id(old, ta
     assert client().post(f"/unsubscribe?token={old['unsubscribe']}").status_code == 401
 
 
+@pytest.mark.processes
 def test_first_releases_token_and_link_open_no_other_row_of_that_release(old):
     with transaction() as db:
         db.execute(text("UPDATE tokens SET user_id = 2, scope = 'api' WHERE id = 1"))
@@ -140,6 +143,7 @@ def test_first_releases_token_and_link_open_no_other_row_of_that_release(old):
     assert client().get(f"/download?token={old['download']}").status_code == 404
 
 
+@pytest.mark.processes
 def test_new_address_ends_the_first_releases_logins_and_links(old):
     change = {"email": "new@example.com", "current_password": PASSWORD}
     assert holder(old["login"]).patch(ME, json=change).status_code == 200

@@ -232,6 +232,7 @@ def test_no_public_built_in_job_gives_a_program_a_way_to_an_account():
     }
 
 
+@pytest.mark.processes
 def test_upgrade_allows_the_scope_and_gives_no_revoked_tokens_id_out_again(empty_database):
     on_first_release("""
         from shared.database import transaction

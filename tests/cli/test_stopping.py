@@ -5,6 +5,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
+
+from cli import supervisor as cli_supervisor
 from cli.supervisor import Supervisor
 from cli.web_worker import WebWorker
 from tests.support.waiting import children_with, is_gone, wait_for
@@ -17,6 +20,7 @@ def test_web_worker_quits_although_the_signal_comes_as_it_hands_a_connection_to_
         assert type(handler.submit(worker.handle_quit, signal.SIGINT, None).exception(30)) is SystemExit
 
 
+@pytest.mark.processes
 def test_dev_kills_a_process_that_does_not_stop_with_all_that_it_has_started(monkeypatch):
     monkeypatch.setattr("cli.supervisor.STOP_SECONDS", 0)
     supervisor, stuck = Supervisor(), subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 99 & wait"])

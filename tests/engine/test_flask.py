@@ -24,9 +24,10 @@ from taskflow.migrations import migrate
 from tests.support.ledger import all_runs, run, work_off
 
 pytestmark = pytest.mark.usefixtures("as_outside_pytest")
+DRIVERS = ("psycopg", "psycopg2")
 
 
-@pytest.fixture(params=["memory", "sqlite", "psycopg", "psycopg2"])
+@pytest.fixture(params=["memory", "sqlite", *(pytest.param(each, marks=pytest.mark.processes) for each in DRIVERS)])
 def url(request):
     if request.param in ("memory", "sqlite"):
         return "sqlite:///:memory:" if request.param == "memory" else "sqlite:///shop.db"

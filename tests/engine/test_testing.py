@@ -112,6 +112,7 @@ def test_run_of_a_test_is_not_executed_outside_tests(ledger):
     assert (called, run(run_id).state, "A test dispatched" in run(run_id).reason) == ([], "skipped", True)
 
 
+@pytest.mark.processes
 def test_shell_entry_is_executed_only_when_the_test_asks(app, tmp_path):
     schedule.exec("touch touched").hourly().name("touch")
     for asks in (False, True, False):

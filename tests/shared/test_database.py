@@ -107,6 +107,7 @@ def name_from_many_threads(answers):
         answers.put(set(pool.map(lambda _: (together.wait(), connection_name())[1], range(4))))
 
 
+@pytest.mark.processes
 def test_each_process_gives_its_connections_one_name_of_its_own():
     """A frozen worker's transactions are found by it."""
     forking = multiprocessing.get_context("fork")

@@ -92,6 +92,7 @@ def test_upload_outlasts_a_second_of_slow_down(s3, monkeypatch):
     assert (storage().read("exports/file"), len(requests) > 4) == (b"all of it", True)
 
 
+@pytest.mark.processes
 def test_authority_for_mail_adds_to_those_that_s3_is_trusted_by(s3, s3_server, tmp_path, monkeypatch):
     trustme.CA().cert_pem.write_to_path(tmp_path / "mail.pem")
     (system := tmp_path / "certs").mkdir()

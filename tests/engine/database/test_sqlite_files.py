@@ -30,6 +30,7 @@ def test_new_database_is_closed_to_other_users():
     assert modes("data") == {"data": 0o700} | dict.fromkeys(FILES, 0o600)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("folder", ["storage", "data"])
 def test_files_that_the_first_release_left_are_closed_too(folder):
     Path("storage/taskflow.db").unlink()

@@ -188,6 +188,7 @@ def test_old_sqlite_is_refused_by_name(monkeypatch):
     assert settings().database_url
 
 
+@pytest.mark.processes
 def test_redis_with_a_private_authority_is_reached_as_the_docs_say():
     need("Redis", shutil.which("redis-server"))
     authority, port, here = trustme.CA(), free_port(), Path.cwd()

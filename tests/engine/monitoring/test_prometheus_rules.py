@@ -13,6 +13,7 @@ from tests.support.site import ROOT
 RULES = ROOT / "docs/prometheus-rules.yml"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("targets", "fires"),
     [(["1 1 stale", "1 stale"], True), ([], True), (["0x10", "1 0x9"], True), (["1 stale", "0x10", "1x10"], False)],

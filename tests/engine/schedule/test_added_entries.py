@@ -155,6 +155,7 @@ def test_operating_on_one_entry_decodes_no_other(clockwork, greet, monkeypatch):
     assert decoded == {"greet it"}
 
 
+@pytest.mark.processes
 def test_entry_of_the_first_release_runs_as_before_even_with_a_wide_step(empty_database, request):
     on_first_release("""
         from shared.schedule import operations

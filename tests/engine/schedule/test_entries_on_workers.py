@@ -70,6 +70,7 @@ def test_condition_that_raises_fails_the_run_without_calling_the_job(clockwork):
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("code", [0, 3])
 def test_hooks_follow_the_outcome(either_storage, tmp_path, code):
     calls = []
@@ -118,6 +119,7 @@ def test_hooks_error_is_recorded_and_repeats_nothing():
     assert (hook.state, hook.attempt, "IndexError" in hook.reason) == ("failed", 1, True)
 
 
+@pytest.mark.processes
 def test_timeout_ends_the_commands_children_even_if_they_ignore_sigterm():
     schedule.exec("(trap '' TERM; exec sleep 600) & echo $! > child; wait").name("it").daily().timeout(2)
     assert triggered().reason == "The attempt timed out after 2 s."
@@ -145,6 +147,7 @@ def test_retry_does_not_ask_the_conditions_again(clockwork):
     assert (calls, all_runs()[0].state) == (["before", "job", "job"], "failed")
 
 
+@pytest.mark.processes
 def test_optional_parameter_of_a_hook_is_not_given_the_output():
     seen = []
     entry = schedule.exec("echo hi").name("it").daily()
@@ -154,6 +157,7 @@ def test_optional_parameter_of_a_hook_is_not_given_the_output():
     assert seen == [False, False, "hi\n", "hi\n"]
 
 
+@pytest.mark.processes
 def test_shell_command_is_told_its_slot_and_run(clockwork, monkeypatch):
     monkeypatch.setenv("TASKFLOW_SLOT", "inherited")
     schedule.exec('echo "$TASKFLOW_RUN_ID,$TASKFLOW_SLOT"').name("it").daily()

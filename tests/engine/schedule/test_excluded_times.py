@@ -64,6 +64,7 @@ def test_catch_up_that_waits_until_the_window_has_closed_is_missed_but_a_backfil
     assert done() == ["04 15:00", "04 16:00"]
 
 
+@pytest.mark.processes
 def test_times_are_stored_as_the_first_release_stored_them(empty_database, entry):
     theirs = on_first_release("""
         from shared.schedule import schedule

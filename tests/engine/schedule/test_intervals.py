@@ -102,6 +102,7 @@ def test_it_is_planned_listed_explained_and_shown(no_entries, clockwork, taskflo
     assert why("it", parse_instant("2027-03-28 01:30")).verdict == "moved"
 
 
+@pytest.mark.processes
 def test_interval_without_since_is_stored_as_the_first_release_stored_it():
     configure(DATABASE_URL="sqlite:///storage/first.db")
     theirs = on_first_release("""

@@ -55,6 +55,7 @@ KINDS = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_hold_the_whole_output_byte_for_byte(either_storage, tmp_path, kind):
     KINDS[kind]().name("it").daily().send_output_to("last").append_output_to("all").send_output_to(tmp_path / "here")
@@ -65,6 +66,7 @@ def test_files_hold_the_whole_output_byte_for_byte(either_storage, tmp_path, kin
     assert {each.state for each in all_runs()} == {"done"}
 
 
+@pytest.mark.processes
 def test_memory_does_not_grow_with_the_output():
     schedule.exec("head -c 40000000 /dev/zero").name("it").daily().send_output_to("last").append_output_to("all")
     tracemalloc.start()
@@ -76,6 +78,7 @@ def test_memory_does_not_grow_with_the_output():
     assert (storage().size("last"), storage().size("all")) == (40_000_000, 40_000_000)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("how", ["send_output_to", "append_output_to"])
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 @pytest.mark.parametrize("mode", [0o600, 0o644])
@@ -89,6 +92,7 @@ def test_mode_and_link_are_kept(tmp_path, how, link, mode):
     assert (real.read_text(), stat.S_IMODE(real.stat().st_mode), real.samefile("link")) == ("hi\n", mode, True)
 
 
+@pytest.mark.processes
 def test_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo("pipe")
     schedule.exec("echo hi").name("it").daily().send_output_to(tmp_path / "pipe")
@@ -98,6 +102,7 @@ def test_pipe_is_written_to_and_not_replaced(tmp_path):
     os.close(reader)
 
 
+@pytest.mark.processes
 def test_file_that_cannot_be_written_fails_the_run_and_repeats_nothing(database, tmp_path):
     Path("file").touch()
     schedule.exec("echo hi").name("it").daily().tries(3).send_output_to(tmp_path / "file/out").send_output_to("other")
@@ -106,6 +111,7 @@ def test_file_that_cannot_be_written_fails_the_run_and_repeats_nothing(database,
     assert "file/out failed. The storage cannot be written: a file stands where" in ended.reason
 
 
+@pytest.mark.processes
 def test_full_temporary_folder_fails_the_run_and_keeps_the_old_file(monkeypatch):
     class Full(io.BytesIO):
         def write(self, _data):
@@ -189,6 +195,7 @@ def test_write_that_fails_halfway_leaves_the_old_content(how):
     assert (storage().read("logs/out"), list(storage().names("logs"))) == (b"old", ["logs/out"])
 
 
+@pytest.mark.processes
 def test_another_installations_output_file_is_not_overwritten(either_storage):
     schedule.exec('printf "$WORD"').name("it").daily().send_output_to("logs/out")
     configure(WORD="first")
@@ -199,6 +206,7 @@ def test_another_installations_output_file_is_not_overwritten(either_storage):
     assert [storage().read(each) for each in sorted(storage().names("logs"))] == [b"first", b"second"]
 
 
+@pytest.mark.processes
 def test_first_releases_queued_run_and_queued_hook_each_write_once(empty_database):
     on_first_release("""
         from shared.queue.inline import run_in_caller

@@ -52,6 +52,7 @@ def everything_stored():
         return str([db.execute(select(table)).all() for table in declared_schema().tables.values()])
 
 
+@pytest.mark.processes
 def test_failing_command_leaks_its_password_nowhere(database, clockwork, caplog):
     caplog.set_level(logging.INFO)
     person("Root", admin=True)
@@ -78,6 +79,7 @@ def test_failing_command_leaks_its_password_nowhere(database, clockwork, caplog)
     assert output(all_runs(schedule=NAME)[0].id) == "***\n"
 
 
+@pytest.mark.processes
 def test_password_that_a_command_prints_is_masked_in_its_run_for_good_but_not_in_its_file(taskflow, tmp_path):
     # The second time, it lies across the place at which a long output is cut.
     line = f"DB_PASS=hunter2; echo $DB_PASS; printf %{HEAD - 12}s; echo $DB_PASS; printf %{TAIL + 9}s"
@@ -98,6 +100,7 @@ def test_mistake_in_an_entry_is_named_without_its_password(line):
     assert "hunter2" not in str(failure.value)
 
 
+@pytest.mark.processes
 def test_first_releases_entry_carries_on_without_its_password(empty_database, clockwork):
     on_first_release(f"""{OLD_BEAT}
     person("Root", admin=True)
@@ -143,6 +146,7 @@ def test_entries_that_differ_only_in_a_password_need_names():
     assert list(schedule.entries()) == [PRINTING, "second"]
 
 
+@pytest.mark.processes
 def test_new_password_keeps_the_pause_and_the_queued_run():
     printing("old")
     operations.pause(PRINTING)
@@ -169,6 +173,7 @@ def twins(empty_database):
     """)
 
 
+@pytest.mark.processes
 def test_first_releases_twins_follow_the_names_that_they_are_given(twins):
     printing("one").name("first")
     printing("two")
@@ -178,6 +183,7 @@ def test_first_releases_twins_follow_the_names_that_they_are_given(twins):
     assert paused() == {"first": True, PRINTING: False}
 
 
+@pytest.mark.processes
 def test_first_releases_twin_never_runs_or_pauses_the_other(twins):
     migrate()
     assert "TOKEN=one" not in everything_stored()

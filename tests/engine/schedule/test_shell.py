@@ -24,6 +24,7 @@ def child_ended(installation):
         os.kill(pid_in("child"), signal.SIGKILL)
 
 
+@pytest.mark.processes
 def test_command_ends_with_its_shell_and_loses_none_of_its_output(capsys):
     with pytest.raises(CommandFailed, match="code 3"):
         run_shell("sleep 60 & echo $! > child; seq 100000; exit 3", {})
@@ -31,6 +32,7 @@ def test_command_ends_with_its_shell_and_loses_none_of_its_output(capsys):
     assert capsys.readouterr().out.split() == [str(number) for number in range(1, 100001)]
 
 
+@pytest.mark.processes
 def test_child_that_never_stops_printing_neither_holds_the_run_nor_dies_of_it(capsys):
     child = "until [ -e go ]; do echo more; done; seq 100000 && touch survived"
     run_shell(f"({child}) & echo $! > child; echo mine", {})

@@ -35,6 +35,7 @@ def test_slots_come_again_after_the_databases_own_clock_was_ahead_and_none_runs_
     )
 
 
+@pytest.mark.processes
 def test_cursor_that_the_first_release_left_a_day_ahead_mends_itself(empty_database):
     on_first_release("""
         from datetime import timedelta

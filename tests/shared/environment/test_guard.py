@@ -76,6 +76,7 @@ def test_guard_costs_a_transaction_nothing():
     assert statements == ["BEGIN", "SELECT count(*) FROM users", "COMMIT"] * 2
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("script", ["", REAL_ADMIN + DEV], ids=["no accounts", "dev was run on it later"])
 def test_first_releases_deployment_is_refused_before_and_after_its_upgrade(empty_database, script):
     on_first_release(script, **PRODUCTION)
@@ -90,6 +91,7 @@ def test_first_releases_deployment_is_refused_before_and_after_its_upgrade(empty
         users()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "script", [DEV + REAL_ADMIN, "from shared.seeding import seed\nseed(10, 1)"], ids=["dev", "seed"]
 )
@@ -99,6 +101,7 @@ def test_first_releases_local_database_upgrades(empty_database, script):
     assert (pending_migrations(), users()) == ([], 10)
 
 
+@pytest.mark.processes
 def test_first_releases_default_file_upgrades_whatever_it_holds():
     Path("storage/taskflow.db").unlink()
     on_first_release(REAL_ADMIN, APP_ENV="local")
@@ -106,6 +109,7 @@ def test_first_releases_default_file_upgrades_whatever_it_holds():
     assert users() == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("where", ["sqlite", "postgres", "default file"])
 def test_unmarked_database_with_real_accounts_is_erased_or_seeded_only_once_it_is_marked(request, taskflow, where):
     Path("storage/taskflow.db").unlink()
@@ -126,6 +130,7 @@ def test_unmarked_database_with_real_accounts_is_erased_or_seeded_only_once_it_i
     assert users() == 0
 
 
+@pytest.mark.processes
 def test_unmarked_database_that_was_upgraded_locally_is_deployed_by_its_first_use(empty_database):
     on_first_release(DEV + REAL_ADMIN, APP_ENV="local")
     migrate()
@@ -136,6 +141,7 @@ def test_unmarked_database_that_was_upgraded_locally_is_deployed_by_its_first_us
         users()
 
 
+@pytest.mark.processes
 def test_first_releases_demo_database_is_erased_unasked(empty_database):
     on_first_release(DEV, APP_ENV="local")
     migrate_fresh()
@@ -151,6 +157,7 @@ def test_copy_is_used_locally_once_it_is_marked(production, taskflow, monkeypatc
     assert users() == 1
 
 
+@pytest.mark.processes
 def test_copy_from_the_first_release_is_marked_and_then_upgraded(empty_database, taskflow):
     on_first_release(REAL_ADMIN, **PRODUCTION)
     taskflow("db:mark-local", "--yes")

@@ -108,6 +108,7 @@ def test_no_cell_is_a_formula_whichever_separator_the_file_is_opened_with(databa
         assert (formulas_in(data), [row["title"] for row in csv_rows(data, separator)]) == ([], [*defused.values()])
 
 
+@pytest.mark.processes
 def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(request):
     urls = [app_settings().database_url]
     person()

@@ -175,6 +175,7 @@ def test_moved_database_takes_over_its_own_files_when_told_to(copy_of_database, 
     assert (storage().read("out"), files()) == (b"before after", set())
 
 
+@pytest.mark.processes
 def test_first_releases_files_download_and_go_with_their_own_rows_only(empty_database, copy_of_database):
     on_first_release(FIRST_RELEASE)
     migrate()
@@ -199,6 +200,7 @@ def test_other_users_can_read_no_file_or_folder():
         assert {mode(each) for each in made} == {0o600, 0o700}
 
 
+@pytest.mark.processes
 def test_what_the_first_release_left_is_closed_to_other_users(empty_database):
     on_first_release(FIRST_RELEASE)
     assert mode("storage/app") == 0o755

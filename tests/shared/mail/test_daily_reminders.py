@@ -405,6 +405,7 @@ def test_mail_queued_by_the_first_release_is_sent():
     assert [listed(mail) for mail in outbox] == [["Soon"]]
 
 
+@pytest.mark.processes
 def test_upgrade_on_the_day_of_a_reminder_goes_on_from_it(empty_database, request):
     slot = clock.now().replace(hour=0, minute=0, second=0, microsecond=0)
     on_first_release(f"""

@@ -55,12 +55,14 @@ def test_another_programs_table_with_one_of_our_names_is_left_alone(empty_databa
         assert db.scalar(text(f"SELECT version_num FROM {table}")) == value
 
 
+@pytest.mark.processes
 def test_first_releases_tables_are_dropped(empty_database):
     on_first_release("from shared.seeding import seed\nseed(2, 2)")
     migrate_fresh()
     assert (count("users"), count("tasks"), migrate()) == (0, 0, [])
 
 
+@pytest.mark.processes
 def test_table_is_not_ours_before_the_migration_that_makes_one_of_its_name(empty_database, monkeypatch):
     on_first_release("")
     execute("CREATE TABLE later (id int)", "INSERT INTO later VALUES (1)")
@@ -70,6 +72,7 @@ def test_table_is_not_ours_before_the_migration_that_makes_one_of_its_name(empty
     assert (count("users"), count("later")) == (0, 1)
 
 
+@pytest.mark.processes
 def test_upgrade_leaves_common_table_names_to_others(empty_database):
     on_first_release("")
     theirs = ("logins", "storage_owners", "environment")

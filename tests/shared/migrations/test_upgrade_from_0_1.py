@@ -10,6 +10,7 @@ from tests.support.release import on_first_release
 from workers.jobs.remind import remind
 
 
+@pytest.mark.processes
 def test_migration_frees_a_run_that_was_held_with_no_gate_and_keeps_the_rest(empty_database):
     on_first_release("""
         from shared.database import transaction

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import pytest
 import time_machine
 
 from shared.mail.sending import outbox
@@ -46,6 +47,7 @@ print(json.dumps(tokens | {"run": started.location}))
 """
 
 
+@pytest.mark.processes
 def test_upgrade_shows_no_token_a_run_starts_no_paused_export_and_loses_no_task(empty_database):
     old = on_second_release(STORED)
     assert any("0009" in each for each in migrate())

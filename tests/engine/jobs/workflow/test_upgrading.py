@@ -4,6 +4,8 @@ import importlib
 import sys
 from pathlib import Path
 
+import pytest
+
 from shared.migrations import migrate
 from taskflow import result_of, send_signal
 from tests.support.jobs import notes
@@ -100,6 +102,7 @@ THEIR_RUNS = """
 """
 
 
+@pytest.mark.processes
 def test_workflows_that_the_last_release_left_waiting_finish_rightly(empty_database, worker, operate, monkeypatch):
     Path("their_flows.py").write_text(THEIR_FLOWS)
     ids = on_second_release(THEIR_RUNS, PYTHONHASHSEED=1)
