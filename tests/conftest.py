@@ -1,4 +1,5 @@
 import gc
+import io
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ from shared.settings import Settings, settings
 from taskflow import broker
 from taskflow.hosting.keys import generate_key
 from taskflow.schedule import schedule
+from taskflow.worker import unstored
 from tests.support.browser import log_in_as, running_chromium, served_app
 from tests.support.forking import EngineForkServer, ForkServer, Popen
 from tests.support.mail_server import MailServer
@@ -250,7 +252,7 @@ def admin_page(page):
 
 @pytest.fixture
 def parts(monkeypatch):
-    monkeypatch.setattr("taskflow.worker.unstored.ROUND_SECONDS", 600)  # so that no step depends on the time
+    monkeypatch.setattr(unstored, "ROUND_SECONDS", 600)  # so that no step depends on the time
     return Parts
 
 
@@ -259,15 +261,26 @@ def no_entries():
     schedule._definitions.clear()
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 @pytest.fixture
-def taskflow(capsys):
-    """Call the command in this process. Returns what it printed, after checking its exit code."""
+def taskflow(capsys, monkeypatch):
+    """Call the command in this process. Returns what it printed, after checking its exit code.
+
+    With `answer`, it is at a terminal, where someone types that line.
+    """
     from taskflow.cli.main import main
 
-    def call(*arguments, code=0):
+    def call(*arguments, code=0, answer=None):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main([str(each) for each in arguments])
+        with monkeypatch.context() as patch:
+            if answer is not None:
+                patch.setattr(sys, "stdin", Terminal(f"{answer}\n"))
+            with pytest.raises(SystemExit) as exit:
+                main([str(each) for each in arguments])
         printed = capsys.readouterr()
         assert exit.value.code == code, printed
         return printed.out if code == 0 else printed.out + printed.err

@@ -3,7 +3,9 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from api.ops import mail
 from taskflow import current_run, job, result_of
+from taskflow.dashboard import run_actions, runs
 from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
 from taskflow.operations.step_control import rename_step
@@ -87,7 +89,7 @@ def test_trigger_that_is_sent_twice_acts_once(press):
 
 
 def test_full_last_page_of_mail_leads_to_no_empty_one(press, monkeypatch):
-    monkeypatch.setattr("api.ops.mail.PAGE", 1)
+    monkeypatch.setattr(mail, "PAGE", 1)
     for has_more in (False, True):
         mail_reset_link.dispatch("ana@example.com")
         work_off()
@@ -96,10 +98,10 @@ def test_full_last_page_of_mail_leads_to_no_empty_one(press, monkeypatch):
 
 def test_large_action_says_what_it_leaves(press, monkeypatch):
     fail.using().dispatch_many([{}] * 3)
-    monkeypatch.setattr("taskflow.dashboard.run_actions.MAX_COUNTED", 2)
+    monkeypatch.setattr(run_actions, "MAX_COUNTED", 2)
     assert "the oldest of the 3 that match" in press.browser.get("/ops/runs/cancel?state=queued").text
     assert press("/ops/runs/cancel", state="queued") == "Cancelled 2 runs."
-    monkeypatch.setattr("taskflow.dashboard.run_actions.BULK_SECONDS", -1)
+    monkeypatch.setattr(run_actions, "BULK_SECONDS", -1)
     assert "Time ran out with 1 to go" in press("/ops/runs/cancel", state="queued")
     assert [each.state for each in all_runs()] == ["cancelled", "cancelled", "queued"]
 
@@ -159,8 +161,8 @@ def test_suspended_runs_are_counted_and_cancelled_singly_or_by_filter(press):
 
 
 def test_steps_and_attempts_come_a_page_at_a_time(press, monkeypatch):
-    monkeypatch.setattr("taskflow.dashboard.runs.STEPS", 2)
-    monkeypatch.setattr("taskflow.dashboard.runs.ATTEMPTS", 2)
+    monkeypatch.setattr(runs, "STEPS", 2)
+    monkeypatch.setattr(runs, "ATTEMPTS", 2)
 
     @job("long")
     def long():

@@ -2,6 +2,7 @@
 
 from playwright.sync_api import expect
 
+from taskflow.dashboard import runs
 from taskflow.database import transaction
 from taskflow.operations.control import forget
 from tests.support.browser import refresh
@@ -34,7 +35,7 @@ def test_mistake_is_told_beside_its_field_and_the_form_keeps_its_values(admin_pa
 
 def test_every_error_is_a_page_of_the_dashboard_with_a_way_out(admin_page, monkeypatch):
     page = admin_page
-    monkeypatch.setattr("taskflow.dashboard.runs.list_runs", None)
+    monkeypatch.setattr(runs, "list_runs", None)
     for path, status, words in [
         ("/ops/runs/99", 404, "There is no run 99"),
         ("/ops/runs/x", 404, "nothing at this address"),

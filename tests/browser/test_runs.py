@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from pydantic import SecretStr
 
 from taskflow import Permanent, clock, current_run, job
+from taskflow.dashboard import overview
 from taskflow.database import transaction
 from taskflow.hosting.logs import log_context
 from taskflow.ledger.claims import Ending
@@ -85,7 +86,7 @@ def test_old_failures_lead_from_the_overview_to_their_groups_and_one_is_retried(
 
 def test_nothing_needs_attention_only_with_a_worker_and_no_failed_run(admin_page, monkeypatch, parts):
     page = admin_page
-    monkeypatch.setattr("taskflow.dashboard.overview.current_findings", list)
+    monkeypatch.setattr(overview, "current_findings", list)
     page.goto("/ops")
     expect(page.locator("main .notice")).to_contain_text(["No worker is alive"])
     expect(page.get_by_text("Nothing needs attention")).to_have_count(0)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import time_machine
+from click import termui
 
 from shared.settings import settings
 from taskflow import clock, job
@@ -126,7 +127,7 @@ def test_deployment_refuses_demo_data_and_dropping_without_force(taskflow):
 
 
 def test_users_create_asks_for_a_password(taskflow, monkeypatch):
-    monkeypatch.setattr("click.termui.hidden_prompt_func", lambda _prompt: PASSWORD)
+    monkeypatch.setattr(termui, "hidden_prompt_func", lambda _prompt: PASSWORD)
     taskflow("users:create", "Root@Example.com", "--name", "Root", "--admin")
     reply = client().post("/api/v1/auth/login", json={"email": "root@example.com", "password": PASSWORD})
     assert reply.json["user"]["admin"] is True

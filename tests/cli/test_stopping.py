@@ -22,7 +22,7 @@ def test_web_worker_quits_although_the_signal_comes_as_it_hands_a_connection_to_
 
 @pytest.mark.processes
 def test_dev_kills_a_process_that_does_not_stop_with_all_that_it_has_started(monkeypatch):
-    monkeypatch.setattr("cli.supervisor.STOP_SECONDS", 0)
+    monkeypatch.setattr(cli_supervisor, "STOP_SECONDS", 0)
     supervisor, stuck = Supervisor(), subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 99 & wait"])
     supervisor._children["API"] = stuck
     [its_child] = wait_for(lambda: children_with("99", stuck.pid))

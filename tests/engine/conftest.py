@@ -5,6 +5,7 @@ import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 
+from taskflow import Host
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
 from taskflow.migrations import migrate
@@ -12,7 +13,7 @@ from taskflow.migrations import migrate
 
 @pytest.fixture
 def as_outside_pytest(monkeypatch):
-    monkeypatch.setattr("taskflow.Host.test_folder", None)
+    monkeypatch.setattr(Host, "test_folder", None)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from flask import Flask, current_app, redirect, url_for
 from flask_login import AnonymousUserMixin
 from flask_wtf import CSRFProtect
 from sqlalchemy import Engine, create_engine, event, insert, text
+from sqlalchemy.event import registry
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 from werkzeug.local import LocalProxy
@@ -235,7 +236,7 @@ def test_engine_or_session_at_the_address_of_a_freed_one_is_prepared_anew(make_s
     def address(target):
         return 1 if isinstance(target, Engine | Session) else id(target)
 
-    monkeypatch.setattr("sqlalchemy.event.registry.id", address, raising=False)
+    monkeypatch.setattr(registry, "id", address, raising=False)
     work, sessions = job("work")(lambda: None), []
     for name in ("first", "second"):
         shop = make_shop(f"sqlite:///{name}.db", config={"TASKFLOW_QUEUE_CONNECTION": "sync"})

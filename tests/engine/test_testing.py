@@ -13,6 +13,7 @@ from taskflow.base.errors import Refused
 from taskflow.flask import TaskFlow
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import generate_key
+from taskflow.ledger import transitions
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.tables import runs
 from taskflow.migrations import for_tests
@@ -43,7 +44,7 @@ def test_nothing_runs_until_it_is_worked_off_and_then_all_that_follows_does(ledg
 
 
 def test_moving_time_on_brings_delays_retries_and_slots_in_order(ledger, monkeypatch):
-    monkeypatch.setattr("taskflow.ledger.transitions.JITTER", 0)
+    monkeypatch.setattr(transitions, "JITTER", 0)
     began, seen = clock.now(), []
 
     @job("work", backoff=600)

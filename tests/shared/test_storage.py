@@ -11,7 +11,8 @@ from moto.server import DomainDispatcherApplication
 from werkzeug import Request, Response
 
 from shared import checks
-from shared.storage import Missing, StorageError, storage, storage_identity
+from shared.storage import Missing, StorageError, bucket, storage, storage_identity
+from shared.storage.bucket import Bucket
 from shared.storage.owners import delete_if_ours
 from tests.support.site import configure
 from tests.support.tls_proxy import TlsProxy
@@ -61,7 +62,7 @@ def test_identity_tells_two_storages_apart():
 
 
 def test_unreachable_store_is_named_without_its_address(s3, monkeypatch):
-    monkeypatch.setattr("shared.storage.bucket.UPLOAD_PATIENCE", timedelta(seconds=0.6))
+    monkeypatch.setattr(bucket, "UPLOAD_PATIENCE", timedelta(seconds=0.6))
     configure(STORAGE_URL="s3://private-bucket", AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}")
     with pytest.raises(StorageError) as failure:
         storage().write("exports/file", [b"a"])
@@ -70,7 +71,7 @@ def test_unreachable_store_is_named_without_its_address(s3, monkeypatch):
 
 def test_request_and_doctor_do_not_wait_for_s3_as_long_as_an_upload(s3, monkeypatch):
     uploads = []
-    monkeypatch.setattr("shared.storage.bucket.Bucket.write", lambda *upload: uploads.append(upload))
+    monkeypatch.setattr(Bucket, "write", lambda *upload: uploads.append(upload))
     delete_if_ours("exports/file")
     assert list(checks._storage()) == []
     assert (uploads, len(list(storage().names(".taskflow-owners")))) == ([], 1)

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from api.app import create_app
 from shared.tasks.tables import Task
+from shared.users import accounts
 from shared.users.accounts import NewUser, create_user
 from shared.users.passwords import hash_password
 from shared.users.tokens import login_token
@@ -19,7 +20,7 @@ _hashed_once = cache(hash_password)
 
 def person(name="Ana", **fields):
     given = {"email": f"{name.lower()}@example.com", "password": PASSWORD} | fields
-    with transaction() as db, patch("shared.users.accounts.hash_password", _hashed_once):
+    with transaction() as db, patch.object(accounts, "hash_password", _hashed_once):
         return create_user(db, NewUser(name=name, **given))
 
 

@@ -10,7 +10,17 @@ from sqlalchemy.orm import sessionmaker
 
 from shared.settings import settings
 from taskflow import current_run, job
-from taskflow.database import after_commit, cause_of, engine, lock, reading, transaction, try_lock
+from taskflow.database import (
+    after_commit,
+    autocommit,
+    cause_of,
+    engine,
+    lock,
+    postgresql,
+    reading,
+    transaction,
+    try_lock,
+)
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.database.pools import Pool, shared_pool
 from taskflow.ledger.pauses import set_pause
@@ -69,7 +79,7 @@ def test_databases_own_defaults_change_nothing(postgres, setting):
 
 
 def test_pooled_connection_that_has_gone_silent_is_replaced(proxy, monkeypatch):
-    monkeypatch.setattr("taskflow.database.postgresql.PING_SECONDS", 1)
+    monkeypatch.setattr(postgresql, "PING_SECONDS", 1)
     configure(DATABASE_URL=proxy.url(settings().database_url))
     with reading() as db:
         first = db.scalar(select(func.pg_backend_pid()))
@@ -79,8 +89,8 @@ def test_pooled_connection_that_has_gone_silent_is_replaced(proxy, monkeypatch):
 
 
 def test_dispatch_gives_up_on_a_silent_connection_and_passes_over_a_closed_one(postgres, proxy, monkeypatch):
-    monkeypatch.setattr("taskflow.database.autocommit.DEADLINE_SECONDS", 1)
-    monkeypatch.setattr("taskflow.database.postgresql.TRUSTED_SECONDS", 1000)
+    monkeypatch.setattr(autocommit, "DEADLINE_SECONDS", 1)
+    monkeypatch.setattr(postgresql, "TRUSTED_SECONDS", 1000)
     configure(DATABASE_URL=proxy.url(settings().database_url), QUEUE_CONNECTION="database")
     work = job("work")(lambda: None)
     first = work.dispatch()

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 
 from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.base.errors import BadInput, Refused
-from taskflow.database import engine, reading, transaction
+from taskflow.database import belonging, engine, reading, transaction
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger.workflow_tables import signals
@@ -188,7 +188,7 @@ def test_at_once_outlives_any_open_transaction_unless_sqlite_is_locked(shop, dat
 
 
 def test_at_once_does_not_wait_for_ever_for_its_own_caller(postgres, monkeypatch):
-    monkeypatch.setattr("taskflow.database.belonging.LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(belonging, "LOCK_SECONDS", 0.01)
     work = job("work")(lambda: None)
     with transaction():
         work.using(unique="key").dispatch()

@@ -3,6 +3,7 @@
 import re
 import shutil
 import socket
+import sqlite3
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -176,8 +177,8 @@ def test_of_several_hosts_the_one_that_takes_writes_is_used(postgres):
 
 
 def test_old_sqlite_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
-    monkeypatch.setattr("sqlite3.sqlite_version", "3.34.1")
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
     named = "needs SQLite 3.35 or later, and this Python has 3.34.1"
     assert f"DATABASE_URL {named}" in refusal_of("DATABASE_URL", None)
     app = Flask("shop")

@@ -24,7 +24,7 @@ def test_redirection_outside_any_job_takes_no_jobs_output():
 
 def test_redirections_nest_and_can_be_undone():
     with captured(output := Output()):
-        with mock.patch("sys.stdout", io.StringIO()) as outer:
+        with mock.patch.object(sys, "stdout", io.StringIO()) as outer:
             with redirect_stdout(None):
                 print("nowhere")
             print("outer")

@@ -165,7 +165,7 @@ def test_run_keeps_the_first_whole_entries_of_a_long_tracestate(spans):
 
 
 def test_without_an_sdk_no_span_is_made_and_nothing_is_stored(monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.tracing.span", None)
+    monkeypatch.setattr(tracing, "span", None)
     flow = job("flow")(lambda: current_run().step("one", int))
     made = client(person(admin=True)).post("/api/v1/runs", json={"job": flow.name}).json
     work_off()

@@ -3,6 +3,7 @@ from datetime import timedelta
 import fakeredis
 
 from taskflow import clock
+from taskflow.ledger.messages import redis_queues
 from taskflow.ledger.messages.redis_queues import Message, RedisQueues
 
 
@@ -18,7 +19,7 @@ def test_queue_holds_each_id_once_oldest_first_and_expires():
 
 
 def test_queue_that_nobody_reads_is_bounded(monkeypatch):
-    monkeypatch.setattr("taskflow.ledger.messages.redis_queues.MAX_MESSAGES", 3)
+    monkeypatch.setattr(redis_queues, "MAX_MESSAGES", 3)
     queues = RedisQueues(fakeredis.FakeRedis(), "ours")
     queues.publish(Message(run_id, "mail", clock.now()) for run_id in range(1, 10))
     assert queues.take({"mail": 10}, 10) == {"mail": [1, 2, 3]}

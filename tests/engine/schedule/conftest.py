@@ -4,7 +4,7 @@ import time_machine
 from taskflow import clock
 from taskflow.beat.planning import Beat
 from taskflow.ledger.leases import BEAT, Lease
-from taskflow.schedule import schedule
+from taskflow.schedule import schedule, schedule_clock
 
 
 class Clockwork:
@@ -29,6 +29,6 @@ class Clockwork:
 
 @pytest.fixture
 def clockwork(monkeypatch):
-    monkeypatch.setattr("taskflow.schedule.schedule_clock.now", lambda db=None: clock.now())  # also on PostgreSQL
+    monkeypatch.setattr(schedule_clock, "now", lambda db=None: clock.now())  # also on PostgreSQL
     with time_machine.travel(clock.parse_instant("2027-01-04 00:00"), tick=False) as traveller:
         yield Clockwork(traveller)

@@ -119,16 +119,13 @@ def test_one_action_cancels_a_backfill_and_what_had_not_started_can_be_backfille
     assert figures_by_job(clock.now())["work"].outcomes["cancelled"] == 5, "a counter never falls"
 
 
-def test_command_counts_first_and_asks_on_a_terminal(no_entries, clockwork, taskflow, monkeypatch):
+def test_command_counts_first_and_asks_on_a_terminal(no_entries, clockwork, taskflow):
     schedule.job(job("work")(lambda: None)).name("every minute").every_minute()
     clockwork.set("2027-01-05 12:00")
     day = ("schedule:backfill", "every minute", "--from", "2027-01-04", "--to", "2027-01-04 23:59")
     assert taskflow(*day, "--dry-run").startswith("1,440 slots have no run, from 2027-01-04T00:00:00Z to")
-    with monkeypatch.context() as terminal:
-        terminal.setattr("sys.stdin.isatty", lambda: True)
-        terminal.setattr("click.termui.visible_prompt_func", lambda _: "n")
-        assert "Nothing was queued." in taskflow(*day, code=1)
-        assert "Queued 1 slot that had no run." in taskflow(*day[:-1], "2027-01-04")
+    assert "Nothing was queued." in taskflow(*day, code=1, answer="n")
+    assert "Queued 1 slot that had no run." in taskflow(*day[:-1], "2027-01-04", answer="n")
     assert taskflow(*day).splitlines()[1:] == [
         "Queued 1,439 slots that had no run.",
         "To take that back: taskflow schedule:cancel-backfill 'every minute'",

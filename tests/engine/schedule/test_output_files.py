@@ -5,6 +5,7 @@ import io
 import os
 import stat
 import sys
+import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -118,7 +119,7 @@ def test_full_temporary_folder_fails_the_run_and_keeps_the_old_file(monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     storage().write("out", [b"old"])
-    monkeypatch.setattr("tempfile.TemporaryFile", Full)
+    monkeypatch.setattr(tempfile, "TemporaryFile", Full)
     schedule.exec("echo hi").name("it").daily().send_output_to("out")
     assert ("No space left" in triggered().reason, storage().read("out")) == (True, b"old")
 

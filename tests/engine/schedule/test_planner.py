@@ -9,7 +9,7 @@ from taskflow.ledger.claims import Ending
 from taskflow.ledger.retention import delete_runs
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.operations import control
-from taskflow.schedule import operations, schedule
+from taskflow.schedule import operations, planner, schedule
 from taskflow.schedule.decisions import MISSED
 from taskflow.schedule.definitions import forget_removed, store_definitions, unknown_to_the_beats
 from taskflow.schedule.overlap import blockers
@@ -207,7 +207,7 @@ def test_waiting_runs_go_one_at_a_time_in_slot_order_even_through_a_retry(entry,
     ],
 )
 def test_catching_up(entry, clockwork, monkeypatch, policy, within, expected):
-    monkeypatch.setattr("taskflow.schedule.planner.MAX_SLOTS", 3)
+    monkeypatch.setattr(planner, "MAX_SLOTS", 3)
     entry.hourly().catch_up(policy, within=within)
     clockwork.tick("00:30", "04:30")
     assert record() == expected

@@ -148,11 +148,10 @@ def test_first_releases_demo_database_is_erased_unasked(empty_database):
     assert users() == 0
 
 
-def test_copy_is_used_locally_once_it_is_marked(production, taskflow, monkeypatch):
+def test_copy_is_used_locally_once_it_is_marked(production, taskflow):
     assert "APP_ENV is production" in taskflow("db:mark-local", "--yes", code=1)
     configure(APP_ENV="local")
-    monkeypatch.setattr("click.termui.visible_prompt_func", lambda _prompt: "")
-    assert "Nothing was changed" in taskflow("db:mark-local", code=1)
+    assert "Nothing was changed" in taskflow("db:mark-local", code=1, answer="")
     taskflow("db:mark-local", "--yes")
     assert users() == 1
 

@@ -11,6 +11,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import delete, insert, update
 
+from shared.exports import copying, xlsx_format
+from shared.exports import rows as exports_rows
 from shared.exports.formats import FORMATS
 from shared.exports.layout import Layout
 from shared.exports.rows import snapshot
@@ -66,8 +68,8 @@ def test_csv_is_exactly_this(database):
 
 
 def test_one_byte_order_mark_however_many_batches(database, monkeypatch):
-    monkeypatch.setattr("shared.exports.rows.BATCH", 2)
-    monkeypatch.setattr("shared.exports.copying.CHUNK", 50)
+    monkeypatch.setattr(exports_rows, "BATCH", 2)
+    monkeypatch.setattr(copying, "CHUNK", 50)
     ana, titles = person(), ["Größe", "任务", "Party 🎉"] * 3
     for title in titles:
         task(ana, title)
@@ -182,7 +184,7 @@ def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(r
 
 
 def test_spreadsheet_has_real_dates_a_frozen_header_and_further_sheets(database, monkeypatch):
-    monkeypatch.setattr("shared.exports.xlsx_format.ROWS_PER_SHEET", 2)
+    monkeypatch.setattr(xlsx_format, "ROWS_PER_SHEET", 2)
     ana = person()
     for _ in range(5):
         task(ana, due_at=MOMENT)

@@ -1,7 +1,9 @@
 """An export from its request to its deletion."""
 
 import errno
+import os
 import re
+import tempfile
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import time_machine
 from sqlalchemy import update
 
+from shared.exports import pruning, scratch
 from shared.exports.findings import export_findings
 from shared.exports.scratch import PREFIX, scratch_folder
 from shared.exports.tables import Export
@@ -64,7 +67,7 @@ def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskf
 
     export_id, run_id = ask(api)
     with monkeypatch.context() as patch:
-        patch.setattr("shared.storage.folder.os.fsync", full)
+        patch.setattr(os, "fsync", full)
         work_off()
     gone = api.get(f"/api/v1/exports/{export_id}/download")
     cause = "The storage cannot be written: no space left on device."
@@ -162,7 +165,7 @@ def test_detector_marks_orphans_and_only_reports_those_that_wait(api, taskflow):
 
 
 def test_prune_takes_old_stuck_and_stray_and_nothing_else(api, either_storage, taskflow, monkeypatch):
-    monkeypatch.setattr("shared.exports.pruning.BATCH", 2)
+    monkeypatch.setattr(pruning, "BATCH", 2)
     ask(api, age=timedelta(days=8), finish=True)
     storage().delete(files()[0])
     ask(api, age=timedelta(days=8), finish=True)
@@ -199,8 +202,8 @@ def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
 
 
 def test_prune_clears_the_scratch_folders_of_dead_workers_only(taskflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("shared.exports.scratch.NEW_SECONDS", -1)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(scratch, "NEW_SECONDS", -1)
     with scratch_folder() as in_use:
         (tmp_path / f"{PREFIX}crashed").mkdir()
         taskflow("exports:prune")

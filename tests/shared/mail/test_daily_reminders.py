@@ -21,7 +21,7 @@ from taskflow.hosting.keys import seal
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.tables import runs
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
-from taskflow.schedule import operations, schedule
+from taskflow.schedule import operations, schedule, schedule_clock
 from taskflow.schedule.tables import entries
 from taskflow.worker.inline import attempt_in_caller, monitored
 from tests.support.ledger import all_runs, change, one_attempt, work_off
@@ -73,7 +73,7 @@ class Site:
 
 @pytest.fixture
 def site(monkeypatch):
-    monkeypatch.setattr("taskflow.schedule.schedule_clock.now", lambda db=None: clock.now())
+    monkeypatch.setattr(schedule_clock, "now", lambda db=None: clock.now())
     with ExitStack() as stack:
         traveller = stack.enter_context(time_machine.travel(at("04 00:00"), tick=False))
         yield Site(traveller, stack.enter_context(monitored(may_kill=False)))

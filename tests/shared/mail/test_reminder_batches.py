@@ -15,7 +15,7 @@ from taskflow.operations import control
 from tests.support.ledger import all_runs, change, claim, one_attempt, output, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import task
-from workers.jobs import mail_reminders
+from workers.jobs import mail_reminders, remind
 from workers.jobs.remind import remind_at
 
 
@@ -24,7 +24,7 @@ def crowd(monkeypatch):
     """Gives a daily run that has queued two batches of three, and one mail alone."""
     monkeypatch.setattr(mail_reminders, "CROWD", 7)
     monkeypatch.setattr(mail_reminders, "BATCH", 3)
-    monkeypatch.setattr("workers.jobs.remind.MAX_SHOWN", 2)
+    monkeypatch.setattr(remind, "MAX_SHOWN", 2)
     with transaction() as db:
         people = [User(name=name, email=f"{name}@example.com", password_hash="", stamp="") for name in "abcdefg"]
         for user in people:

@@ -20,12 +20,13 @@ from sqlalchemy import Engine, event, text, update
 from sqlalchemy.exc import IntegrityError, OperationalError
 
 from taskflow import Permanent, Postpone, current_run, job, result_of
-from taskflow.database import transaction
+from taskflow.database import bounded, errors, transaction
 from taskflow.hosting import settings
 from taskflow.hosting.keys import seal
+from taskflow.jobs import dispatch
 from taskflow.jobs.values.pickling import signed, verified
 from taskflow.jobs.values.returned import value_type
-from taskflow.jobs.workflow import journal
+from taskflow.jobs.workflow import commits, journal, parts
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception
 from taskflow.ledger.workflow_tables import steps
 from taskflow.worker.inline import run_in_caller
@@ -54,7 +55,7 @@ def test_outage_that_outlasts_the_patience_is_not_caught_and_costs_no_try(monkey
 
     run_id, handled = declining(lambda now: now.sleep("nap", 0) or "paid")
     with monkeypatch.context() as patch:
-        patch.setattr("taskflow.database.errors.OUTLAST_SECONDS", 0)
+        patch.setattr(errors, "OUTLAST_SECONDS", 0)
         patch.setattr(journal, "record_step", away)
         one_attempt(run_id)
     assert (run(run_id).state, run(run_id).failures, "database was away" in run(run_id).reason) == ("queued", 0, True)
@@ -365,7 +366,7 @@ def test_each_call_in_a_loop_takes_the_same_number_of_statements(worker):
 
 
 def test_limit_on_a_gathers_results_is_on_their_own_size(worker, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.parts.MAX_RESULT_BYTES", 200_000)
+    monkeypatch.setattr(parts, "MAX_RESULT_BYTES", 200_000)
     part = job("part")(lambda size: "x" * size)
     flow = job("flow")(lambda size: len(current_run().gather("all", [part.part(size), part.part(size)])))
     fitting, too_large = flow.dispatch(99_990), flow.dispatch(100_100)
@@ -383,7 +384,7 @@ def test_permanent_from_a_step_is_the_workflows_to_catch(replayed):
 
 
 def test_connection_that_goes_silent_under_a_wait_is_cut_and_costs_no_try(proxy, monkeypatch):
-    monkeypatch.setattr("taskflow.database.bounded.DEADLINE_SECONDS", 0.5)
+    monkeypatch.setattr(bounded, "DEADLINE_SECONDS", 0.5)
     configure(DATABASE_URL=proxy.url(settings().database_url))
     run_id, handled = declining(lambda now: now.sleep("nap", 0) or "paid")
     proxy.silence_at(b"INSERT INTO taskflow_steps")
@@ -406,13 +407,13 @@ def test_exception_that_is_false_is_raised_all_the_same(kind):
 def test_outage_under_a_dispatch_that_is_a_step_is_not_caught(monkeypatch):
     other = job("other")(lambda: None)
     run_id, handled = declining(lambda now: now.step("notify", other.dispatch))
-    monkeypatch.setattr("taskflow.jobs.dispatch.record_alone", lambda _: raising(OperationalError("", {}, None)))
+    monkeypatch.setattr(dispatch, "record_alone", lambda _: raising(OperationalError("", {}, None)))
     one_attempt(run_id)
     assert (run(run_id).state, run(run_id).failures, handled) == ("queued", 0, [])
 
 
 def test_commit_that_always_loses_its_own_connection_pays_a_try(postgres, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.commits.MAX_LOSSES", 3)
+    monkeypatch.setattr(commits, "MAX_LOSSES", 3)
     leave = text("SELECT pg_terminate_backend(pg_backend_pid())")
     run_id, handled = declining(lambda now: now.commit("write", lambda db: db.scalar(leave)))
     one_attempt(run_id)

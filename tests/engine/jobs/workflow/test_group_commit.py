@@ -9,7 +9,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
 from taskflow.base.errors import Interrupted
-from taskflow.database import engine, reading
+from taskflow.database import autocommit, engine, group_commit, reading
 from taskflow.database.group_commit import GroupCommit
 from taskflow.ledger import steps
 from tests.support.jobs import quick
@@ -29,8 +29,8 @@ def expecting(monkeypatch):
 
     def expecting(together, count):
         for limit in ("QUIET_SECONDS", "PATIENCE_SECONDS", "DEADLINE_SECONDS"):
-            monkeypatch.setattr(f"taskflow.database.group_commit.{limit}", 60)
-        monkeypatch.setattr("taskflow.database.autocommit.DEADLINE_SECONDS", 60)
+            monkeypatch.setattr(group_commit, limit, 60)
+        monkeypatch.setattr(autocommit, "DEADLINE_SECONDS", 60)
         together._expected = count
         return together
 
@@ -119,7 +119,7 @@ def test_interruption_while_the_others_are_woken_leaves_none_waiting(at_once, mo
             if faults:
                 raise faults.pop()
 
-    monkeypatch.setattr("taskflow.database.group_commit.SimpleQueue", Unlucky)
+    monkeypatch.setattr(group_commit, "SimpleQueue", Unlucky)
     together = GroupCommit(lambda items: items)
     *others, writer = at_once(together, together.write, [[1], [2], [3]])
     assert ([each.result(30) for each in others], type(writer.exception(30))) == ([1, 2], Interrupted)

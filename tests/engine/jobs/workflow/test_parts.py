@@ -7,6 +7,7 @@ from taskflow import PartsFailed, Skip, current_run, job, result_of
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
+from taskflow.jobs.workflow import parts as workflow_parts
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import expire
@@ -214,8 +215,8 @@ def test_parts_are_pruned_and_forgotten_only_with_their_root(database, worker, t
 
 
 def test_limits_on_parts_are_refused_clearly(worker, total, square, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.parts.MAX_PARTS", 4)
-    monkeypatch.setattr("taskflow.jobs.workflow.parts.MAX_DEPTH", 2)
+    monkeypatch.setattr(workflow_parts, "MAX_PARTS", 4)
+    monkeypatch.setattr(workflow_parts, "MAX_DEPTH", 2)
     endless = job("endless")(lambda: current_run().gather("all", iter(lambda: square.part(1), None))).dispatch()
     deep = total.dispatch(2)
     worker.work()

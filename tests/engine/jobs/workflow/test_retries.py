@@ -180,15 +180,14 @@ def unapproved(shop, worker):
 
 @pytest.mark.parametrize("first_answer", [None, False])
 def test_retry_from_a_wait_waits_anew_once_the_operator_has_seen_what_runs_again(
-    unapproved, shop, worker, taskflow, monkeypatch, first_answer
+    unapproved, shop, worker, taskflow, first_answer
 ):
     assert "cancel it first" in taskflow("queue:retry", unapproved, "--from", "approved", "--yes", code=1)
     worker.end_the_wait(unapproved) if first_answer is None else send_signal(unapproved, "approved", first_answer)
     worker.work()
     assert not send_signal(unapproved, "early"), "the run has ended"
 
-    monkeypatch.setattr("click.termui.visible_prompt_func", lambda _: "n")
-    shown = taskflow("queue:retry", unapproved, "--from", "approved", code=1)
+    shown = taskflow("queue:retry", unapproved, "--from", "approved", code=1, answer="n")
     assert [name in shown for name in ("ask ", "approved ", "note ", "Nothing was changed")] == [
         False,
         True,

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from taskflow import Postpone, current_run, job, result_of, send_signal
+from taskflow.jobs.workflow import sequencer
 from taskflow.worker.inline import run_in_caller
 from tests.support.jobs import create_effects, effects, write_effect
 from tests.support.ledger import all_runs, one_attempt, run
@@ -176,7 +177,7 @@ def test_of_two_waits_that_are_over_when_a_worker_comes_the_earlier_wins(databas
 
 @pytest.mark.parametrize("slow", [lambda: asyncio.to_thread(time.sleep, 0.1), lambda: asyncio.sleep(0.1)])
 def test_step_after_slow_work_beside_a_wait_is_not_held_back_by_it(shop, monkeypatch, slow):
-    monkeypatch.setattr("taskflow.jobs.workflow.sequencer.TIMER_SECONDS", 0)
+    monkeypatch.setattr(sequencer, "TIMER_SECONDS", 0)
 
     @job("flow")
     async def flow():
@@ -190,7 +191,7 @@ def test_step_after_slow_work_beside_a_wait_is_not_held_back_by_it(shop, monkeyp
 
 
 def test_wait_under_a_timeout_of_asyncios_is_refused(monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.sequencer.TIMER_SECONDS", 0)
+    monkeypatch.setattr(sequencer, "TIMER_SECONDS", 0)
 
     @job("flow")
     async def flow():

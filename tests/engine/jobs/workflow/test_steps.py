@@ -12,7 +12,7 @@ from shared.storage import storage
 from taskflow import Skip, current_run, job, result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.hosting import current_host
-from taskflow.jobs.workflow import journal
+from taskflow.jobs.workflow import journal, replay
 from taskflow.ledger.tables import runs, tags
 from taskflow.operations.step_history import steps_of
 from taskflow.schedule import schedule
@@ -147,7 +147,7 @@ def in_a_transaction(now):
     ],
 )
 def test_misuse_fails_with_its_cause(misuse, cause, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.replay.MAX_STEPS", 3)
+    monkeypatch.setattr(replay, "MAX_STEPS", 3)
     run_in_caller(run_id := job("flow", tries=1)(lambda: misuse(current_run())).dispatch())
     assert (run(run_id).state, cause in run(run_id).reason) == ("failed", True), run(run_id).reason
 
