@@ -191,10 +191,12 @@ assert not {"shared", "api", "workers", "cli"} & sys.modules.keys()
 def test_program_with_no_app_uses_the_engine_from_settings_alone(site):
     Path("chores.py").write_text("from taskflow import job\nsweep = job('sweep')(lambda: print('swept'))\n")
     alone = {"TASKFLOW_KEY": generate_key(), "TASKFLOW_MODULES": "chores", "TASKFLOW_DATABASE_URL": "sqlite:///own.db"}
-    queue = "taskflow migrate; python -c 'import chores; chores.sweep.dispatch()'"
-    work = "taskflow queue:work --stop-when-empty; taskflow runs:show 1; taskflow jobs:list"
-    result = site.run("sh", "-ec", f"{queue}; {work}", **alone)
-    assert ("swept" in result.stdout, "tasks:remind" in result.stdout) == (True, False), result.stderr
+    queue = [("taskflow", "migrate"), (sys.executable, "-c", "import chores; chores.sweep.dispatch()")]
+    work = [("taskflow", *line.split()) for line in ("queue:work --stop-when-empty", "runs:show 1", "jobs:list")]
+    results = [site.run(*command, **alone) for command in queue + work]
+    assert [each.stderr for each in results if each.returncode] == []
+    printed = "".join(each.stdout for each in results)
+    assert ("swept" in printed, "tasks:remind" in printed) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The `taskflow` command and its workers, for an app that is not the task service."""
 
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,13 +27,13 @@ dictConfig({"version": 1, "handlers": {"wsgi": handler}, "root": {"level": "INFO
 
 
 @pytest.fixture
-def sh(site):
+def command(site):
     Path("shop.py").write_text(SHOP)
     Path("chores.py").write_text("from taskflow import job\nsweep = job('sweep', tries=1)(lambda: 1 / 0)\n")
 
     def call(line, code=0, **variables):
         given = {"TASKFLOW_KEY": generate_key(), "TASKFLOW_APP": "shop:create_app", "TASKFLOW_MODULES": None}
-        result = site.run("sh", "-ec", line, **given | variables)
+        result = site.run(*shlex.split(line), **given | variables)
         assert result.returncode == code, result.stdout + result.stderr
         return result.stdout + result.stderr
 
@@ -39,28 +41,29 @@ def sh(site):
 
 
 @pytest.mark.parametrize("module", ["shop.py", "chores.py"])
-def test_worker_logs_although_the_app_uses_dict_config(sh, module):
+def test_worker_logs_although_the_app_uses_dict_config(command, module):
     Path(module).write_text(LOGGING + Path(module).read_text())
-    sh("taskflow migrate; python -c 'import chores; chores.sweep.dispatch()'", TASKFLOW_KEY=(key := generate_key()))
-    assert "ZeroDivisionError" in sh("taskflow queue:work --stop-when-empty", TASKFLOW_KEY=key)
+    command("taskflow migrate", TASKFLOW_KEY=(key := generate_key()))
+    command(shlex.join([sys.executable, "-c", "import chores; chores.sweep.dispatch()"]), TASKFLOW_KEY=key)
+    assert "ZeroDivisionError" in command("taskflow queue:work --stop-when-empty", TASKFLOW_KEY=key)
 
 
 @pytest.mark.parametrize(
     ("name", "file"),
     [("shop", "shop.db"), ("./shop.py", "shop.db"), ("shop:create_app({'DB': 'sqlite:///given.db'})", "given.db")],
 )
-def test_app_is_named_as_for_the_flask_command(sh, name, file):
-    sh("taskflow migrate", TASKFLOW_APP=name)
+def test_app_is_named_as_for_the_flask_command(command, name, file):
+    command("taskflow migrate", TASKFLOW_APP=name)
     assert [each.name for each in Path().glob("*.db")] == [file]
 
 
-def test_commands_and_workers_load_the_env_files_that_flask_does(sh):
+def test_commands_and_workers_load_the_env_files_that_flask_does(command):
     Path(".flaskenv").write_text("TASKFLOW_APP=shop\nDB=sqlite:///overridden.db\n")
     Path(".env").write_text(f"TASKFLOW_KEY={generate_key()}\nDB=sqlite:///chosen.db\n")
-    work = "TASKFLOW_STOP_WHEN_EMPTY=0 dramatiq taskflow.worker.main -p 1"
-    sh(f"taskflow migrate; {work}", TASKFLOW_APP=None, TASKFLOW_KEY=None)
+    command("taskflow migrate", TASKFLOW_APP=None, TASKFLOW_KEY=None)
+    command("dramatiq taskflow.worker.main -p 1", TASKFLOW_APP=None, TASKFLOW_KEY=None, TASKFLOW_STOP_WHEN_EMPTY=0)
     assert [each.name for each in Path().glob("*.db")] == ["chosen.db"]
-    sh("taskflow migrate", FLASK_SKIP_DOTENV=1)
+    command("taskflow migrate", FLASK_SKIP_DOTENV=1)
     assert Path("shop.db").exists()
 
 
@@ -69,14 +72,17 @@ def test_task_service_reads_no_flaskenv(site):
     assert (site.run("taskflow", "migrate").returncode, Path("flasks.db").exists()) == (0, False)
 
 
-@pytest.mark.parametrize("command", ["migrate", "schedule:work"])
-def test_forgotten_app_is_refused_and_gets_no_database_by_default(sh, command):
+@pytest.mark.parametrize("name", ["migrate", "schedule:work"])
+def test_forgotten_app_is_refused_and_gets_no_database_by_default(command, monkeypatch, name):
     Path("elsewhere").mkdir()
-    assert "Set TASKFLOW_APP" in sh(f"cd elsewhere; taskflow {command}", code=2, TASKFLOW_APP=None)
-    assert list(Path("elsewhere").iterdir()) == []
+    monkeypatch.chdir("elsewhere")
+    assert "Set TASKFLOW_APP" in command(f"taskflow {name}", code=2, TASKFLOW_APP=None)
+    assert list(Path().iterdir()) == []
 
 
-def test_migrate_names_the_database_without_its_password(sh, postgres):
+def test_migrate_names_the_database_without_its_password(command, postgres):
     name = postgres.new_database()
-    said = sh("taskflow migrate", DB=f"postgresql://postgres:hunter2@127.0.0.1:{postgres.port}/{name}?password=hunter2")
+    said = command(
+        "taskflow migrate", DB=f"postgresql://postgres:hunter2@127.0.0.1:{postgres.port}/{name}?password=hunter2"
+    )
     assert (f":{postgres.port}/{name}" in said, "hunter2" in said) == (True, False)
