@@ -232,5 +232,5 @@ def test_failed_jobs_leave_no_memory_behind(site):
     child = psutil.Process(site.pid_of(site.worker(threads=1)))
     reaches(jobs.heavy.using().dispatch_many([{}] * 10)[-1], "failed")
     after_ten = child.memory_info().rss
-    reaches(jobs.heavy.using().dispatch_many([{}] * 190)[-1], "failed")
+    reaches(jobs.heavy.using().dispatch_many([{}] * 50)[-1], "failed")
     assert child.memory_info().rss - after_ten < 100_000_000

@@ -18,8 +18,8 @@ from tests.support.site import configure
 from tests.support.waiting import is_gone, wait_for
 
 
-def test_limits_hold_across_workers_and_waiting_costs_nothing(either_site):
-    either_site.worker(processes=2, threads=3)
+def test_limits_hold_across_workers_and_waiting_costs_nothing(deployed):
+    deployed.worker(processes=2, threads=3)
     ana = [jobs.limited.dispatch("ana") for _ in range(12)]
     wait_for(lambda: len(notes("ana")) == 2)
     release("ben")
@@ -42,8 +42,8 @@ def test_output_of_parallel_jobs_never_mixes(site):
         assert output(run_id) == f"{word}\n" * 200
 
 
-def test_running_job_shows_its_progress_and_a_cancel_reaches_it(either_site, taskflow):
-    either_site.worker(threads=1)
+def test_running_job_shows_its_progress_and_a_cancel_reaches_it(deployed, taskflow):
+    deployed.worker(threads=1)
     run_id = jobs.held.dispatch()
     wait_for(lambda: (run(run_id).progress, output(run_id)) == (1, "holding in attempt 1\n"))
     taskflow("queue:cancel", run_id)
@@ -52,16 +52,16 @@ def test_running_job_shows_its_progress_and_a_cancel_reaches_it(either_site, tas
     assert (run(run_id).state, [each.ending for each in attempts(run_id)]) == ("cancelled", ["cancelled"])
 
 
-def test_long_exports_leave_a_thread_for_other_work(either_site):
+def test_long_exports_leave_a_thread_for_other_work(site):
     jobs.slow_export.using().dispatch_many([{}] * 5)
-    either_site.worker(threads=3)
+    site.worker(threads=3)
     wait_for(lambda: len(notes("export")) == 2)
     reaches(jobs.quick.using(queue="mail").dispatch(), "done")
     assert len(notes("export")) == 2
 
 
-def test_pause_and_maintenance_keep_runs_waiting(either_site, taskflow):
-    either_site.worker()
+def test_pause_and_maintenance_keep_runs_waiting(deployed, taskflow):
+    deployed.worker()
     taskflow("queue:pause", "slow")
     paused = jobs.quick.using(queue="slow").dispatch()
     reaches(jobs.quick.dispatch(), "done")
@@ -124,9 +124,9 @@ def test_claim_whose_answer_was_lost_is_handed_back(site):
     assert reaches(run_id, "queued").failures == 0
 
 
-def test_stop_when_empty_waits_for_retries_but_not_for_delays(either_site):
+def test_stop_when_empty_waits_for_retries_but_not_for_delays(deployed):
     ids = [jobs.flaky.dispatch(), jobs.quick.using(delay=3600).dispatch(), jobs.quick.using(queue="other").dispatch()]
-    assert either_site.run("taskflow", "queue:work", "--queue", "default", "--stop-when-empty", "-p", 2).returncode == 0
+    assert deployed.run("taskflow", "queue:work", "--queue", "default", "--stop-when-empty", "-p", 2).returncode == 0
     assert [run(each).state for each in ids] == ["done", "queued", "queued"]
 
 
@@ -207,12 +207,12 @@ def test_run_that_cannot_start_holds_no_place_at_its_gate(site, taskflow):
     assert {run(each).attempt for each in stranded} == {0}
 
 
-def test_limit_holds_for_runs_that_were_queued_before_it_existed(either_site):
+def test_limit_holds_for_runs_that_were_queued_before_it_existed(site):
     older = [jobs.limited.dispatch("ana") for _ in range(6)]
     for run_id in older:
         change(run_id, gate=None, awaits_limit=False)
     release("ana")
-    either_site.worker()
+    site.worker()
     assert {reaches(each).state for each in older} == {"done"}
     assert max(accumulate(1 if line == "in" else -1 for line in notes("ana"))) <= 2
 

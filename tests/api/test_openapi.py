@@ -1,24 +1,22 @@
 import pytest
 
-from taskflow.database import on_postgresql
 from tests.support.people import bearer, client, person, task
 
 
 @pytest.mark.long
-def test_schemathesis_finds_no_500_and_no_reply_outside_the_document(either_site):
-    api, root = either_site.web("--workers", 1), person(admin=True)
+def test_schemathesis_finds_no_500_and_no_reply_outside_the_document(deployed):
+    api, root = deployed.web("--workers", 1), person(admin=True)
     person("Ben")
     task(root)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = ["schemathesis", "run", f"{api.base_url}/openapi.json", "--checks", checks, "--seed", 1, "--no-color"]
     command += ["--max-examples", 12, "--generation-database", "none", "--phases", "coverage,fuzzing"]
-    # A request that breaks the document is refused by the same code on both.
-    command += ["--mode", "all" if on_postgresql() else "positive"]
+    command += ["--mode", "all"]
     changes_a_user = ["--include-method", "PATCH", "--exclude-path-regex", "tasks|export"]
     logs_out = ["--include-path", "/api/v1/auth/logout"]
     # Those routes go apart, since they can end the token.
     for only in (["--exclude-name-regex", "PATCH /api/v1/(me|users)|logout"], logs_out, changes_a_user):
-        result = either_site.run(*command, *only, "--header", f"Authorization: {bearer(root)['Authorization']}")
+        result = deployed.run(*command, *only, "--header", f"Authorization: {bearer(root)['Authorization']}")
         assert result.returncode == 0, result.stdout + result.stderr
         assert "generated" in result.stdout
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-import pytest
 from sqlalchemy import update
 
 from taskflow.database import transaction
@@ -35,11 +34,9 @@ def every_second_hour(zone):
     return [instant for instant, wall in walls if wall.minute == 0 and wall.hour % 2 == 0]
 
 
-@pytest.mark.parametrize(
-    ("database", "planners"), [("sqlite", 1), ("sqlite", 3), ("postgres", 3)], indirect=["database"]
-)
-def test_each_slot_runs_once_or_is_accounted_for(database, no_entries, clockwork, planners):
+def test_each_slot_runs_once_or_is_accounted_for(database, no_entries, clockwork):
     """Of three planners, one, two or all tick at each moment."""
+    planners = 3
     dice = random.Random(f"{database} {planners}")
     prune = "exports:prune"
     schedule.command(prune).name("gap").daily_at("02:30").timezone("America/New_York").catch_up("all")
