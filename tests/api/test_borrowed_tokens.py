@@ -79,7 +79,7 @@ def test_guesses_at_the_current_password_share_the_logins_throttle():
     assert (api.patch(ME, json=ADDRESS | CONFIRMED).status_code, log_in().status_code) == (429, 429)
 
 
-def test_new_address_ends_logins_and_mailed_links_for_good(database, taskflow):
+def test_new_address_ends_logins_and_mailed_links_for_good(taskflow):
     api = client(ana := person())
     program = holder(taskflow("tokens:create", ana.email))
     api.post("/api/v1/exports")
@@ -98,7 +98,7 @@ def test_new_address_ends_logins_and_mailed_links_for_good(database, taskflow):
         assert client().post("/api/v1/auth/reset-password", json=reset).status_code == 422
 
 
-def test_old_address_is_told_of_a_change_by_an_admin_or_an_operator_but_not_of_a_refused_one(database, taskflow):
+def test_old_address_is_told_of_a_change_by_an_admin_or_an_operator_but_not_of_a_refused_one(taskflow):
     person()
     admin = client(person("Root", admin=True))
     assert admin.patch(f"{USERS}/1", json={"email": "root@example.com"}).status_code == 422
@@ -137,7 +137,7 @@ def test_programs_token_cannot_read_a_reset_link_in_caught_mail(taskflow):
         assert (program.get(page).status_code, client(ana).get(page).status_code) == (403, 200)
 
 
-def test_logout_ends_this_login_and_no_other(database, taskflow):
+def test_logout_ends_this_login_and_no_other(taskflow):
     ana = person()
     this, other, program = client(ana), client(ana), holder(taskflow("tokens:create", ana.email))
     assert [each.post(LOGOUT).status_code for each in (this, this, program)] == [204, 401, 403]
@@ -153,7 +153,7 @@ def test_logout_works_in_maintenance_mode(taskflow):
 
 
 @pytest.mark.parametrize("path", ["/ops/logout", "/ops/login"])
-def test_copy_of_the_cookie_is_dead_after_a_logout_or_a_new_login(database, path):
+def test_copy_of_the_cookie_is_dead_after_a_logout_or_a_new_login(path):
     person(admin=True)
     browser, copy = client(), client()
     submit(browser, "/ops/login", "/ops/login")

@@ -14,6 +14,7 @@ from tests.support.jobs import fail, quick
 from tests.support.ledger import all_runs, claim, end, run, work_off
 from tests.support.order_flow import awaiting_approval, step_ids
 from tests.support.people import PASSWORD, client, csrf, person
+from tests.support.servers import sqlite_only
 from tests.support.site import ROOT
 from workers.jobs.password_reset import mail_reset_link
 
@@ -88,6 +89,7 @@ def test_trigger_that_is_sent_twice_acts_once(press):
         assert len(all_runs()) == count
 
 
+@sqlite_only
 def test_full_last_page_of_mail_leads_to_no_empty_one(press, monkeypatch):
     monkeypatch.setattr(mail, "PAGE", 1)
     for has_more in (False, True):
@@ -96,6 +98,7 @@ def test_full_last_page_of_mail_leads_to_no_empty_one(press, monkeypatch):
         assert ("Next page" in press.browser.get("/ops/mail").text) == has_more
 
 
+@sqlite_only
 def test_large_action_says_what_it_leaves(press, monkeypatch):
     fail.using().dispatch_many([{}] * 3)
     monkeypatch.setattr(run_actions, "MAX_COUNTED", 2)
@@ -148,6 +151,7 @@ def test_suspected_rename_is_settled_on_the_runs_page(press):
     assert "Rename step" not in press.browser.get(path).text
 
 
+@sqlite_only
 def test_suspended_runs_are_counted_and_cancelled_singly_or_by_filter(press):
     waits = job("waits")(lambda: current_run().wait_for("go"))
     first, _, _ = waits.using().dispatch_many([{}] * 3)
@@ -183,6 +187,7 @@ def test_steps_and_attempts_come_a_page_at_a_time(press, monkeypatch):
     assert press.browser.get(f"/ops/runs/1?attempts_before={2**62}&steps_before=1").status_code == 200
 
 
+@sqlite_only
 def test_entry_is_triggered_and_backfilled_and_a_queue_paused(press):
     assert press("/ops/schedule/trigger", name="tasks:remind") == "Queued run 1."
     span = {"name": "tasks:remind", "from": "2026-01-01T00:00", "to": "2026-01-03T23:00"}
@@ -210,7 +215,7 @@ def test_login_never_leads_to_another_site_and_ends_with_the_admins_rights(taskf
     assert browser.get("/ops").status_code == 403
 
 
-def test_metrics_token_reads_the_metrics_and_nothing_else(database, taskflow):
+def test_metrics_token_reads_the_metrics_and_nothing_else(taskflow):
     person(admin=True)
     fail.dispatch()
     work_off()

@@ -39,7 +39,7 @@ def bill():
         return {"year": lines[0].due.year, "at": at, "note": note}
 
 
-def test_program_starts_a_job_and_polls_for_its_result(database, api, bill):
+def test_program_starts_a_job_and_polls_for_its_result(api, bill):
     arguments = {"lines": [{"due": "2027-01-02"}], "at": "2027-01-02 10:00", "note": "<b>żółć</b>"}
     started = api.post(URL, json={"job": "bill", "arguments": arguments})
     assert (started.status_code, started.json["state"], "result" in started.json) == (202, "queued", False)
@@ -88,7 +88,7 @@ def test_stored_infinity_goes_out_as_valid_json(api):
     assert api.get(f"{URL}/{run_id}").json["result"] == ["Infinity", "NaN"]
 
 
-def test_run_is_not_done_for_a_poller_until_its_function_has_returned(database, api):
+def test_run_is_not_done_for_a_poller_until_its_function_has_returned(api):
     seen = []
 
     @job("work")

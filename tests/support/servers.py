@@ -14,6 +14,9 @@ import redis
 
 from tests.support.waiting import free_port, wait_for
 
+#: For a case whose fixture has it run on both databases, when other tests send PostgreSQL all of its SQL.
+sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+
 
 def need(program, found):
     if not found:

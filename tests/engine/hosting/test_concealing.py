@@ -144,7 +144,7 @@ def test_unique_key_outlives_a_rotation(database, key):
         control.retry(db, failed)
 
 
-def test_debounce_key_outlives_a_rotation(database):
+def test_debounce_key_outlives_a_rotation():
     work = job("work")(lambda password: None)
     running = claim(work.using(debounce=SECRET).dispatch(SECRET))
     waiting = work.using(debounce=SECRET).dispatch(SECRET)

@@ -16,6 +16,7 @@ from taskflow.ledger.tables import runs
 from taskflow.operations import control
 from tests.support.jobs import create_effects, effects, spin
 from tests.support.ledger import all_runs, attempts, change, output, run, work_off
+from tests.support.servers import sqlite_only
 from tests.support.site import configure
 
 
@@ -62,6 +63,7 @@ def test_each_attempt_is_kept_and_the_hook_runs_once_after_the_last():
         assert "hunter2" not in str([db.execute(select(table)).all() for table in (runs, attempts_table)])
 
 
+@sqlite_only
 @pytest.mark.parametrize(
     ("raised", "state", "failures", "reason"),
     [
@@ -82,6 +84,7 @@ def test_what_a_job_raises_decides_its_end(raised, state, failures, reason):
     assert reason in ended.reason
 
 
+@sqlite_only
 def test_long_output_keeps_its_start_and_its_end():
     @job("work")
     def work() -> None:
@@ -116,11 +119,13 @@ def test_effect_commits_with_the_finish_or_not_at_all():
     assert "too late to matter" in output(run_id)
 
 
+@sqlite_only
 def test_timeout_interrupts_a_job_that_swallows_exceptions():
     ended = run(spin.dispatch())
     assert (ended.state, ended.attempt, ended.reason) == ("failed", 2, "The attempt timed out after 0.5 s.")
 
 
+@sqlite_only
 def test_run_that_no_key_opens_fails_and_works_once_the_key_is_back():
     seen = []
     work = job("work")(lambda word: seen.append(word))
@@ -138,6 +143,7 @@ def test_run_that_no_key_opens_fails_and_works_once_the_key_is_back():
     assert (run(run_id).state, seen) == ("done", ["hello"])
 
 
+@sqlite_only
 def test_run_knows_the_run_that_dispatched_it():
     child = job("child")(lambda: print("from the child"))
     parent = job("parent")(lambda: child.dispatch())

@@ -39,7 +39,7 @@ def test_waiting_run_takes_the_newest_arguments_and_its_delay_starts_again(datab
     assert output(first) == "2\n"
 
 
-def test_debouncing_puts_a_run_off_no_longer_than_max_wait(database, index):
+def test_debouncing_puts_a_run_off_no_longer_than_max_wait(index):
     first = index.using(debounce="doc", delay=10, max_wait=timedelta(minutes=1)).dispatch()
     index.using(debounce="doc", delay=100, max_wait=timedelta(minutes=1)).dispatch()
     assert run(first).run_at - run(first).created_at == timedelta(minutes=1)
@@ -60,7 +60,7 @@ def test_running_run_gets_one_successor_which_waits_for_its_end(database, index,
     assert output(successor) == "9\n"
 
 
-def test_older_arguments_never_run_after_or_beside_newer_ones(database, index, parts):
+def test_older_arguments_never_run_after_or_beside_newer_ones(index, parts):
     debounced, worker = index.using(debounce="doc"), parts()
     running = claim(debounced.dispatch(0))
     successor = debounced.dispatch(1)
@@ -78,7 +78,7 @@ def test_operator_cannot_retry_arguments_that_newer_ones_have_replaced(index, ta
     assert "stale arguments" in taskflow("queue:retry", older, code=1)
 
 
-def test_at_tries_and_timeout_hold_for_one_dispatch(database, index):
+def test_at_tries_and_timeout_hold_for_one_dispatch(index):
     at = clock.now().replace(microsecond=0) + timedelta(days=30)
     run_id = index.using(at=at, tries=1, timeout=timedelta(seconds=90)).dispatch()
     assert (run(run_id).run_at, run(run_id).tries, run(index.dispatch()).tries) == (at, 1, 3)
@@ -164,7 +164,7 @@ def test_run_has_the_tags_of_the_dispatch_whose_arguments_it_has(database, index
         ]
 
 
-def test_expiry_counts_from_when_max_wait_makes_the_run_due(database, index):
+def test_expiry_counts_from_when_max_wait_makes_the_run_due(index):
     for _ in range(2):
         waiting = run(index.using(debounce="doc", delay=100, max_wait=10, expires=2).dispatch())
         assert waiting.expires_at - waiting.run_at == timedelta(seconds=2)

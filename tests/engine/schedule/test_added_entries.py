@@ -38,7 +38,7 @@ def listed():
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_arguments_arrive_as_the_values_that_were_given(database, clockwork, greet, by_name):
+def test_arguments_arrive_as_the_values_that_were_given(clockwork, greet, by_name):
     arguments = {"name": "O'Brien --day \"x", "day": date(2027, 5, 1)}
     operations.add("it", " Greet" if by_name else greet, "@hourly", arguments=arguments)
     clockwork.tick("01:00")

@@ -104,7 +104,7 @@ def test_pipe_is_written_to_and_not_replaced(tmp_path):
 
 
 @pytest.mark.processes
-def test_file_that_cannot_be_written_fails_the_run_and_repeats_nothing(database, tmp_path):
+def test_file_that_cannot_be_written_fails_the_run_and_repeats_nothing(tmp_path):
     Path("file").touch()
     schedule.exec("echo hi").name("it").daily().tries(3).send_output_to(tmp_path / "file/out").send_output_to("other")
     ended = triggered()

@@ -17,6 +17,7 @@ from taskflow.schedule.registry import Schedule
 from taskflow.schedule.why import why
 from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, claim, end, expire_leases, run
+from tests.support.servers import sqlite_only
 
 
 @pytest.fixture
@@ -69,6 +70,7 @@ def test_restarts_and_a_second_beat_give_one_run_even_after_pruning(entry, clock
     assert record() == []
 
 
+@sqlite_only
 def test_beat_that_is_held_over_a_slot_runs_it_once(entry, clockwork):
     """A queued run has no age at which it is dropped, so busy workers change nothing."""
     entry.daily_at("03:00")
@@ -87,6 +89,7 @@ def test_entry_resumes_by_itself_after_its_worker_is_lost(entry, clockwork):
     assert record() == ["00:01", ("00:02-00:03", 2, f"Run {first.run_id} was still live."), "00:04"]
 
 
+@sqlite_only
 def test_late_finish_of_a_replaced_attempt_lifts_no_block(entry, clockwork):
     entry.every_minute()
     clockwork.tick("00:00", "00:01")
@@ -159,6 +162,7 @@ def test_cursor_of_a_removed_entry_is_dropped_unless_a_living_beat_owns_it(entry
         owner.lease.release()
 
 
+@sqlite_only
 def test_beat_that_was_not_restarted_or_cannot_plan_is_named(entry, clockwork, taskflow):
     entry.hourly()
     beat = clockwork.new_beat()
@@ -173,6 +177,7 @@ def test_beat_that_was_not_restarted_or_cannot_plan_is_named(entry, clockwork, t
     assert "has other times for them: new." in report
 
 
+@sqlite_only
 def test_clear_cache_lifts_present_blocks(entry, clockwork):
     entry.every_minute()
     clockwork.tick("00:00", "00:01")
@@ -196,6 +201,7 @@ def test_waiting_runs_go_one_at_a_time_in_slot_order_even_through_a_retry(entry,
     assert [each.slot for each in admitted()] == [at("00:03")]
 
 
+@sqlite_only
 @pytest.mark.parametrize(
     ("policy", "within", "expected"),
     [
@@ -213,12 +219,14 @@ def test_catching_up(entry, clockwork, monkeypatch, policy, within, expected):
     assert record() == expected
 
 
+@sqlite_only
 def test_hiccup_of_a_few_seconds_drops_no_slot(entry, clockwork):
     entry.every_second()
     clockwork.tick("00:00:00", "00:00:03")
     assert [(each.state, each.slot.second) for each in all_runs()] == [("queued", second) for second in (1, 2, 3)]
 
 
+@sqlite_only
 def test_pause_maintenance_and_environment_each_give_their_reason(entry, clockwork):
     entry.hourly().allow_overlapping()
     with schedule.group().hourly().allow_overlapping():
@@ -255,6 +263,7 @@ def test_pause_that_no_beat_saw_is_not_caught_up(entry, clockwork):
     assert record() == [("01:00-02:00", 2, "The schedule was paused.")]
 
 
+@sqlite_only
 def test_old_and_new_beats_overlap_in_a_deploy(entry, clockwork):
     entry.hourly().allow_overlapping()
     changed = Schedule()
@@ -277,6 +286,7 @@ def test_old_and_new_beats_overlap_in_a_deploy(entry, clockwork):
     assert record() == ["01:00", "02:20", "03:00"]
 
 
+@sqlite_only
 def test_added_entry_takes_effect_in_a_running_beat_and_names_only_jobs(entry, clockwork):
     entry.yearly()
     clockwork.tick("00:30")
@@ -293,6 +303,7 @@ def test_added_entry_takes_effect_in_a_running_beat_and_names_only_jobs(entry, c
         operations.remove("it")
 
 
+@sqlite_only
 def test_added_entry_whose_job_is_gone_says_so_and_stops_no_other(entry, clockwork):
     entry.hourly()
     gone = job("gone")(lambda: None)
@@ -384,6 +395,7 @@ def test_why_answers_for_any_time(entry, clockwork):
     assert why("it").at == at("07:00")
 
 
+@sqlite_only
 @pytest.mark.parametrize(
     ("time", "slot", "asked", "words"),
     [
@@ -399,6 +411,7 @@ def test_why_explains_daylight_saving(entry, clockwork, time, slot, asked, words
     assert f"Daylight saving {words}" in answer.explanation
 
 
+@sqlite_only
 def test_a_time_without_a_zone_is_refused(entry):
     entry.hourly()
     naive = clock.now().replace(tzinfo=None)

@@ -27,6 +27,7 @@ from taskflow.worker.rescue import rescue
 from tests.support.ledger import change, claim, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task
+from tests.support.servers import sqlite_only
 from workers.jobs import export as export_job
 
 
@@ -80,6 +81,7 @@ def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskf
     assert (status(api, export_id), len(files())) == ("done", 1)
 
 
+@sqlite_only
 def test_internal_error_is_not_shown_to_the_owner(api, monkeypatch):
     monkeypatch.setattr(export_job, "write_file", lambda *_: open("/secret/path"))  # noqa: PTH123, SIM115
     export_id, run_id = ask(api)
@@ -88,6 +90,7 @@ def test_internal_error_is_not_shown_to_the_owner(api, monkeypatch):
     assert error == f"An internal error stopped it (FileNotFoundError). An operator can look it up as run {run_id}."
 
 
+@sqlite_only
 def test_only_a_long_export_is_announced_by_a_link_that_expires(api):
     ask(api, finish=True)
     ask(api, age=timedelta(minutes=5), finish=True)
@@ -138,6 +141,7 @@ def test_deleting_a_running_export_cancels_it_and_leaves_no_file(api):
     assert (run(run_id).state, status(api, export_id), files(), outbox) == ("cancelled", None, [], [])
 
 
+@sqlite_only
 def test_cancelling_its_run_fails_the_export_at_once(api, taskflow):
     export_id, run_id = ask(api)
     taskflow("queue:cancel", run_id)
@@ -191,6 +195,7 @@ def test_prune_takes_old_stuck_and_stray_and_nothing_else(api, either_storage, t
     assert files() == kept
 
 
+@sqlite_only
 def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
     stubborn, _ = ask(api, age=timedelta(days=8), finish=True)
     path = Path("storage/app", files()[0])

@@ -27,6 +27,7 @@ from tests.support.ledger import work_off
 from tests.support.people import client, person
 from tests.support.production import deploy
 from tests.support.release import on_first_release
+from tests.support.servers import sqlite_only
 from tests.support.site import configure
 
 FIRST_RELEASE = """
@@ -134,6 +135,7 @@ def test_clone_of_the_whole_host_is_told_apart_by_its_address():
     assert len(names) == 2
 
 
+@sqlite_only
 @pytest.mark.parametrize("original_lives", [True, False])
 def test_moved_database_inherits_its_files_once_the_original_has_gone(copy_of_database, original_lives):
     make_files()
@@ -149,7 +151,7 @@ def test_moved_database_inherits_its_files_once_the_original_has_gone(copy_of_da
     assert files() == (theirs if original_lives else set())
 
 
-def test_output_file_carries_on_under_a_new_address(database):
+def test_output_file_carries_on_under_a_new_address():
     deploy()
     for site in ("http://example.com", "https://example.com", "https://example.org"):
         configure(APP_URL=site, MAIL_URL="memory://")

@@ -106,7 +106,7 @@ def test_old_slot_run_late_mails_nothing_stale():
     assert [listed(mail) for mail in outbox] == [["Inside"]]
 
 
-def test_times_are_in_the_recipients_zone_whatever_the_hosts(database, taskflow):
+def test_times_are_in_the_recipients_zone_whatever_the_hosts(taskflow):
     ana = person(timezone="Europe/Warsaw")
     task(ana, "Call", to=ana, due_at=clock.parse_instant("2027-01-15T10:00+01:00"))
     for host in ("UTC", "Asia/Tokyo"):

@@ -48,7 +48,7 @@ def states(name):
     return [each.state for each in all_runs(job=name)]
 
 
-def test_nested_parts_complete_on_one_thread_and_descendants_finish_first(database, worker, total):
+def test_nested_parts_complete_on_one_thread_and_descendants_finish_first(worker, total):
     root = total.dispatch(2)
     worker.work()
 
@@ -106,7 +106,7 @@ def test_every_way_in_which_a_part_can_fail_wakes_the_parent_with_which_and_why(
     assert [each.attempt for each in all_runs(state="done")] == [4, 1, 2, 2, 1, 1]
 
 
-def test_code_after_a_gather_fails_alone_and_its_retry_runs_no_part_again(database, worker, square, broken, operate):
+def test_code_after_a_gather_fails_alone_and_its_retry_runs_no_part_again(worker, square, broken, operate):
     skipper = job("skipper")(lambda: (_ for _ in ()).throw(Skip("nothing to do")))
     broken.add(2)
 

@@ -28,7 +28,7 @@ def due_on() -> date:
     return date(2027, 1, 2)
 
 
-def test_each_step_is_called_once_and_renews_the_tries(database):
+def test_each_step_is_called_once_and_renews_the_tries():
     create_effects()
     called, seen = [], []
 
