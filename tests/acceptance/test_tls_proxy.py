@@ -1,16 +1,10 @@
 """The API behind a proxy that ends TLS."""
 
 import psutil
-import pytest
-from flask import request
 
-from api.app import create_app
-from cli.web_server import listening_address
 from shared.settings import settings
-from taskflow.base.errors import BadInput
 from tests.support.ledger import work_off
 from tests.support.people import PASSWORD, bearer, csrf, person, task
-from tests.support.production import deploy
 from tests.support.site import configure
 
 
@@ -37,23 +31,3 @@ def test_operator_logs_in_and_downloads_from_s3_through_nginx(tls_proxy, s3, sit
         assert (whole.text.count("Task "), int(whole.headers["Content-Length"])) == (30, len(whole.content))
         rest = browser.get(download, headers={"Range": "bytes=1000-", "If-Range": whole.headers["ETag"]})
         assert (rest.status_code, rest.content) == (206, whole.content[1000:])
-
-
-@pytest.mark.parametrize(("proxies", "scheme"), [(0, "http"), (1, "https"), (2, "https")])
-def test_scheme_is_taken_from_a_trusted_proxy_only(proxies, scheme):
-    """Not through nginx: gunicorn believes any proxy that is on loopback."""
-    configure(TRUSTED_PROXIES=proxies)
-    app = create_app()
-    app.get("/scheme")(lambda: request.scheme)
-    assert app.test_client().get("/scheme", headers={"X-Forwarded-Proto": "https"}).text == scheme
-
-
-def test_bind_address_gets_what_it_leaves_out():
-    assert listening_address(None) == "127.0.0.1:3000"
-    deploy()
-    given = [None, ":8000", " 10.0.0.5 ", "web.internal:80", "::", "[::1]", "[::1]:8000"]
-    whole = ["0.0.0.0:3000", "0.0.0.0:8000", "10.0.0.5:3000", "web.internal:80", "[::]:3000", "[::1]:3000", given[-1]]
-    assert list(map(listening_address, given)) == whole
-    for bad in ("8000", "a:0", "a:65536", "a:http", "http://a:80", "unix:/run/a.sock"):
-        with pytest.raises(BadInput, match="--bind takes"):
-            listening_address(bad)

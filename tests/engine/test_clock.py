@@ -8,6 +8,7 @@ import pendulum
 import pytest
 
 from taskflow import clock
+from taskflow.base.errors import BadInput
 from taskflow.schedule.timing import Timing
 from workers.host import service
 
@@ -49,3 +50,44 @@ def test_jobs_of_the_service_read_tzdata_too(outdated_host):
 def test_time_in_a_zone_can_be_copied_and_pickled():
     local = NOON.replace(tzinfo=clock.parse_zone("Europe/Berlin"))
     assert copy.deepcopy(local).tzinfo is pickle.loads(pickle.dumps(local)).tzinfo is local.tzinfo
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2027-01-05 09:00:00",
+        " 2027-01-05t09:00z ",
+        "2027-01-05T10:00:00+01:00",
+        "2027-01-05T10:00:00 01:00",
+        "2027-01-05 10:00 +0100",
+        "2027/1/5  9:00",
+        "2027-01-05 09:00:00 UTC",
+        "2027-01-05T09:00:00.000000 00:00",
+        "20270105T040000-05",
+        "5 jan 2027 9:00",
+        "January 5, 2027, 10:00 +01:00",
+    ],
+)
+def test_times_as_people_write_them(text):
+    assert clock.parse_instant(text) == datetime(2027, 1, 5, 9, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "01/05/2027",
+        "tomorrow",
+        "2027-01-05 10.30",
+        "2027-01-05-05:00",
+        "2027-11",
+        "1900-01-01T00:00+01:00",
+        "2027-02-30",
+        "30 Feb 2027",
+        "5 Jan 27",
+        "9999-12-31T23:59-23:00",
+        "",
+    ],
+)
+def test_times_that_are_ambiguous_or_impossible_are_refused(text):
+    with pytest.raises(BadInput, match="year first"):
+        clock.parse_instant(text)

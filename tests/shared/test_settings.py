@@ -1,11 +1,9 @@
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from shared.settings import settings
 from taskflow.base.errors import BadInput
-from taskflow.clock import parse_instant
 from tests.support.site import configure
 
 KEY = "k" * 43
@@ -78,44 +76,3 @@ def test_env_file_that_cannot_be_read_says_why(content, cause):
 
 def test_settings_show_no_secret_when_printed():
     assert settings().app_key not in f"{settings()} {settings()!r}"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "2027-01-05 09:00:00",
-        " 2027-01-05t09:00z ",
-        "2027-01-05T10:00:00+01:00",
-        "2027-01-05T10:00:00 01:00",
-        "2027-01-05 10:00 +0100",
-        "2027/1/5  9:00",
-        "2027-01-05 09:00:00 UTC",
-        "2027-01-05T09:00:00.000000 00:00",
-        "20270105T040000-05",
-        "5 jan 2027 9:00",
-        "January 5, 2027, 10:00 +01:00",
-    ],
-)
-def test_times_as_people_write_them(text):
-    assert parse_instant(text) == datetime(2027, 1, 5, 9, tzinfo=UTC)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "01/05/2027",
-        "tomorrow",
-        "2027-01-05 10.30",
-        "2027-01-05-05:00",
-        "2027-11",
-        "1900-01-01T00:00+01:00",
-        "2027-02-30",
-        "30 Feb 2027",
-        "5 Jan 27",
-        "9999-12-31T23:59-23:00",
-        "",
-    ],
-)
-def test_times_that_are_ambiguous_or_impossible_are_refused(text):
-    with pytest.raises(BadInput, match="year first"):
-        parse_instant(text)
