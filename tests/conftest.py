@@ -1,4 +1,5 @@
 import gc
+import io
 import json
 import logging
 import os
@@ -28,7 +29,7 @@ from tests.support.parts import Parts
 from tests.support.people import person
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from tests.support.reuse import spare_repeated_work
+from tests.support.reuse import forget_pools, spare_repeated_work
 from tests.support.servers import Postgres, Redis, need, postgres_folder
 from tests.support.site import ROOT, STARTUP, Site, configure
 from tests.support.spared_keepers import spare_keepers
@@ -36,6 +37,7 @@ from tests.support.tls_proxy import TlsProxy
 from tests.support.waiting import free_port
 from workers.loading import load
 
+pytest_plugins = ["tests.support.tiers"]
 KEY = generate_key()
 #: A pytest that a test starts would spend longer loading these than testing.
 UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
@@ -92,10 +94,11 @@ def installation(tmp_path, monkeypatch, sqlite_template):
     configure(**plain_environment())
     yield
     configure(**dict.fromkeys(os.environ) | before)
+    forget_pools()
 
 
 @pytest.fixture(scope="session")
-def postgres_server():
+def postgres_server(processes):
     need("PostgreSQL", postgres_folder())
     server = Postgres()
     server.template = server.new_database()
@@ -152,7 +155,7 @@ def pgbouncer(postgres):
 
 
 @pytest.fixture
-def tls_proxy():
+def tls_proxy(processes):
     """APP_URL is its `url`, and PORT is where it leads. Start the API with `site.web(PORT=tls_proxy.target)`."""
     running = TlsProxy()
     configure(APP_URL=running.url, PORT=running.target, TRUSTED_PROXIES=1)
@@ -161,7 +164,7 @@ def tls_proxy():
 
 
 @pytest.fixture
-def redis():
+def redis(processes):
     need("Redis", shutil.which("redis-server"))
     server = Redis()
     configure(REDIS_URL=server.url)
@@ -190,7 +193,7 @@ def fork_server(request):
 
 
 @pytest.fixture
-def site():
+def site(processes):
     """Real processes, with a short lease and the jobs of `tests.support.jobs`."""
     configure(LEASE_SECONDS=4, TASKFLOW_MODULES="tests.support.jobs")
     running = Site()
@@ -207,12 +210,12 @@ def deployed(postgres, redis, site):
 
 
 @pytest.fixture(params=["embedded", "deployed"])
-def either_site(request):
+def either_site(request, processes):
     return request.getfixturevalue("site" if request.param == "embedded" else "deployed")
 
 
 @pytest.fixture(scope="session")
-def chromium_address(tmp_path_factory):
+def chromium_address(tmp_path_factory, processes):
     with running_chromium(tmp_path_factory.mktemp("chromium")) as address:
         yield address
 
@@ -256,15 +259,26 @@ def no_entries():
     schedule._definitions.clear()
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 @pytest.fixture
-def taskflow(capsys):
-    """Call the command in this process. Returns what it printed, after checking its exit code."""
+def taskflow(capsys, monkeypatch):
+    """Call the command in this process. Returns what it printed, after checking its exit code.
+
+    With `answer`, it is at a terminal, where someone types that line.
+    """
     from taskflow.cli.main import main
 
-    def call(*arguments, code=0):
+    def call(*arguments, code=0, answer=None):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main([str(each) for each in arguments])
+        with monkeypatch.context() as patch:
+            if answer is not None:
+                patch.setattr(sys, "stdin", Terminal(f"{answer}\n"))
+            with pytest.raises(SystemExit) as exit:
+                main([str(each) for each in arguments])
         printed = capsys.readouterr()
         assert exit.value.code == code, printed
         return printed.out if code == 0 else printed.out + printed.err

@@ -6,7 +6,7 @@ from sqlalchemy import create_engine, func, make_url, select, text
 from sqlalchemy.orm import Session
 
 from shared.settings import settings
-from taskflow import clock, current_run, job
+from taskflow import Host, clock, current_run, job
 from taskflow.database import engine, reading
 from taskflow.database.autocommit import execute_alone
 from taskflow.database.pools import Pool
@@ -82,7 +82,7 @@ def test_keeper_renews_on_whichever_connection_it_gets(pgbouncer):
 @pytest.fixture(params=["psycopg", "psycopg2"])
 def theirs(pgbouncer, monkeypatch, request):
     """The engine of an app that has adopted TaskFlow."""
-    monkeypatch.setattr("taskflow.Host.test_folder", None)
+    monkeypatch.setattr(Host, "test_folder", None)
     on_each_server_connection("SELECT 1")
     theirs = create_engine(make_url(settings().database_url).set(drivername=f"postgresql+{request.param}"))
     theirs.connect().close()  # as an app that creates its tables first

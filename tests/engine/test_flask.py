@@ -12,6 +12,7 @@ from flask import Flask, current_app, redirect, url_for
 from flask_login import AnonymousUserMixin
 from flask_wtf import CSRFProtect
 from sqlalchemy import Engine, create_engine, event, insert, text
+from sqlalchemy.event import registry
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import NullPool
 from werkzeug.local import LocalProxy
@@ -24,9 +25,10 @@ from taskflow.migrations import migrate
 from tests.support.ledger import all_runs, run, work_off
 
 pytestmark = pytest.mark.usefixtures("as_outside_pytest")
+DRIVERS = ("psycopg", "psycopg2")
 
 
-@pytest.fixture(params=["memory", "sqlite", "psycopg", "psycopg2"])
+@pytest.fixture(params=["memory", "sqlite", *(pytest.param(each, marks=pytest.mark.processes) for each in DRIVERS)])
 def url(request):
     if request.param in ("memory", "sqlite"):
         return "sqlite:///:memory:" if request.param == "memory" else "sqlite:///shop.db"
@@ -189,10 +191,12 @@ assert not {"shared", "api", "workers", "cli"} & sys.modules.keys()
 def test_program_with_no_app_uses_the_engine_from_settings_alone(site):
     Path("chores.py").write_text("from taskflow import job\nsweep = job('sweep')(lambda: print('swept'))\n")
     alone = {"TASKFLOW_KEY": generate_key(), "TASKFLOW_MODULES": "chores", "TASKFLOW_DATABASE_URL": "sqlite:///own.db"}
-    queue = "taskflow migrate; python -c 'import chores; chores.sweep.dispatch()'"
-    work = "taskflow queue:work --stop-when-empty; taskflow runs:show 1; taskflow jobs:list"
-    result = site.run("sh", "-ec", f"{queue}; {work}", **alone)
-    assert ("swept" in result.stdout, "tasks:remind" in result.stdout) == (True, False), result.stderr
+    queue = [("taskflow", "migrate"), (sys.executable, "-c", "import chores; chores.sweep.dispatch()")]
+    work = [("taskflow", *line.split()) for line in ("queue:work --stop-when-empty", "runs:show 1", "jobs:list")]
+    results = [site.run(*command, **alone) for command in queue + work]
+    assert [each.stderr for each in results if each.returncode] == []
+    printed = "".join(each.stdout for each in results)
+    assert ("swept" in printed, "tasks:remind" in printed) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +238,7 @@ def test_engine_or_session_at_the_address_of_a_freed_one_is_prepared_anew(make_s
     def address(target):
         return 1 if isinstance(target, Engine | Session) else id(target)
 
-    monkeypatch.setattr("sqlalchemy.event.registry.id", address, raising=False)
+    monkeypatch.setattr(registry, "id", address, raising=False)
     work, sessions = job("work")(lambda: None), []
     for name in ("first", "second"):
         shop = make_shop(f"sqlite:///{name}.db", config={"TASKFLOW_QUEUE_CONNECTION": "sync"})

@@ -10,6 +10,7 @@ from taskflow import clock, job, result_of
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
 from taskflow.history import RunFilter
+from taskflow.ledger import leases, retention
 from taskflow.ledger.claims import Ending, Timing
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.pauses import MAINTENANCE, clear_pause, queue_pause, set_pause
@@ -130,7 +131,7 @@ def test_forget_waits_for_the_hook_and_ids_are_never_reused(work):
 
 
 def test_prune_keeps_live_runs_and_keeps_failures_longer(work, monkeypatch):
-    monkeypatch.setattr("taskflow.ledger.retention.BATCH", 2)
+    monkeypatch.setattr(retention, "BATCH", 2)
     long_ago = clock.now() - timedelta(days=99)
 
     def ended(state, days):
@@ -171,7 +172,7 @@ def test_queued_run_says_what_it_waits_for(work):
 
 def test_lease_judges_others_only_after_half_a_lease_of_its_own_renewals(monkeypatch):
     seconds = [1000.0]
-    monkeypatch.setattr("taskflow.ledger.leases.time", SimpleNamespace(monotonic=lambda: seconds[0]))
+    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
     lease = Lease(WORKER)
 
     def judges_after(pause):

@@ -38,7 +38,7 @@ def listed():
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_arguments_arrive_as_the_values_that_were_given(database, clockwork, greet, by_name):
+def test_arguments_arrive_as_the_values_that_were_given(clockwork, greet, by_name):
     arguments = {"name": "O'Brien --day \"x", "day": date(2027, 5, 1)}
     operations.add("it", " Greet" if by_name else greet, "@hourly", arguments=arguments)
     clockwork.tick("01:00")
@@ -155,6 +155,7 @@ def test_operating_on_one_entry_decodes_no_other(clockwork, greet, monkeypatch):
     assert decoded == {"greet it"}
 
 
+@pytest.mark.processes
 def test_entry_of_the_first_release_runs_as_before_even_with_a_wide_step(empty_database, request):
     on_first_release("""
         from shared.schedule import operations

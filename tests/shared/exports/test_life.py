@@ -1,7 +1,9 @@
 """An export from its request to its deletion."""
 
 import errno
+import os
 import re
+import tempfile
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import time_machine
 from sqlalchemy import update
 
+from shared.exports import pruning, scratch
 from shared.exports.findings import export_findings
 from shared.exports.scratch import PREFIX, scratch_folder
 from shared.exports.tables import Export
@@ -24,6 +27,7 @@ from taskflow.worker.rescue import rescue
 from tests.support.ledger import change, claim, run, work_off
 from tests.support.mail_server import text_of
 from tests.support.people import client, person, task
+from tests.support.servers import sqlite_only
 from workers.jobs import export as export_job
 
 
@@ -64,7 +68,7 @@ def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskf
 
     export_id, run_id = ask(api)
     with monkeypatch.context() as patch:
-        patch.setattr("shared.storage.folder.os.fsync", full)
+        patch.setattr(os, "fsync", full)
         work_off()
     gone = api.get(f"/api/v1/exports/{export_id}/download")
     cause = "The storage cannot be written: no space left on device."
@@ -77,6 +81,7 @@ def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskf
     assert (status(api, export_id), len(files())) == ("done", 1)
 
 
+@sqlite_only
 def test_internal_error_is_not_shown_to_the_owner(api, monkeypatch):
     monkeypatch.setattr(export_job, "write_file", lambda *_: open("/secret/path"))  # noqa: PTH123, SIM115
     export_id, run_id = ask(api)
@@ -85,6 +90,7 @@ def test_internal_error_is_not_shown_to_the_owner(api, monkeypatch):
     assert error == f"An internal error stopped it (FileNotFoundError). An operator can look it up as run {run_id}."
 
 
+@sqlite_only
 def test_only_a_long_export_is_announced_by_a_link_that_expires(api):
     ask(api, finish=True)
     ask(api, age=timedelta(minutes=5), finish=True)
@@ -135,6 +141,7 @@ def test_deleting_a_running_export_cancels_it_and_leaves_no_file(api):
     assert (run(run_id).state, status(api, export_id), files(), outbox) == ("cancelled", None, [], [])
 
 
+@sqlite_only
 def test_cancelling_its_run_fails_the_export_at_once(api, taskflow):
     export_id, run_id = ask(api)
     taskflow("queue:cancel", run_id)
@@ -162,7 +169,7 @@ def test_detector_marks_orphans_and_only_reports_those_that_wait(api, taskflow):
 
 
 def test_prune_takes_old_stuck_and_stray_and_nothing_else(api, either_storage, taskflow, monkeypatch):
-    monkeypatch.setattr("shared.exports.pruning.BATCH", 2)
+    monkeypatch.setattr(pruning, "BATCH", 2)
     ask(api, age=timedelta(days=8), finish=True)
     storage().delete(files()[0])
     ask(api, age=timedelta(days=8), finish=True)
@@ -188,6 +195,7 @@ def test_prune_takes_old_stuck_and_stray_and_nothing_else(api, either_storage, t
     assert files() == kept
 
 
+@sqlite_only
 def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
     stubborn, _ = ask(api, age=timedelta(days=8), finish=True)
     path = Path("storage/app", files()[0])
@@ -199,8 +207,8 @@ def test_prune_carries_on_past_a_file_that_it_cannot_delete(api, taskflow):
 
 
 def test_prune_clears_the_scratch_folders_of_dead_workers_only(taskflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("shared.exports.scratch.NEW_SECONDS", -1)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(scratch, "NEW_SECONDS", -1)
     with scratch_folder() as in_use:
         (tmp_path / f"{PREFIX}crashed").mkdir()
         taskflow("exports:prune")

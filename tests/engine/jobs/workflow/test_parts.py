@@ -7,6 +7,7 @@ from taskflow import PartsFailed, Skip, current_run, job, result_of
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
+from taskflow.jobs.workflow import parts as workflow_parts
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import expire
@@ -47,7 +48,7 @@ def states(name):
     return [each.state for each in all_runs(job=name)]
 
 
-def test_nested_parts_complete_on_one_thread_and_descendants_finish_first(database, worker, total):
+def test_nested_parts_complete_on_one_thread_and_descendants_finish_first(worker, total):
     root = total.dispatch(2)
     worker.work()
 
@@ -105,7 +106,7 @@ def test_every_way_in_which_a_part_can_fail_wakes_the_parent_with_which_and_why(
     assert [each.attempt for each in all_runs(state="done")] == [4, 1, 2, 2, 1, 1]
 
 
-def test_code_after_a_gather_fails_alone_and_its_retry_runs_no_part_again(database, worker, square, broken, operate):
+def test_code_after_a_gather_fails_alone_and_its_retry_runs_no_part_again(worker, square, broken, operate):
     skipper = job("skipper")(lambda: (_ for _ in ()).throw(Skip("nothing to do")))
     broken.add(2)
 
@@ -214,8 +215,8 @@ def test_parts_are_pruned_and_forgotten_only_with_their_root(database, worker, t
 
 
 def test_limits_on_parts_are_refused_clearly(worker, total, square, monkeypatch):
-    monkeypatch.setattr("taskflow.jobs.workflow.parts.MAX_PARTS", 4)
-    monkeypatch.setattr("taskflow.jobs.workflow.parts.MAX_DEPTH", 2)
+    monkeypatch.setattr(workflow_parts, "MAX_PARTS", 4)
+    monkeypatch.setattr(workflow_parts, "MAX_DEPTH", 2)
     endless = job("endless")(lambda: current_run().gather("all", iter(lambda: square.part(1), None))).dispatch()
     deep = total.dispatch(2)
     worker.work()

@@ -27,6 +27,7 @@ from tests.support.ledger import work_off
 from tests.support.people import client, person
 from tests.support.production import deploy
 from tests.support.release import on_first_release
+from tests.support.servers import sqlite_only
 from tests.support.site import configure
 
 FIRST_RELEASE = """
@@ -134,6 +135,7 @@ def test_clone_of_the_whole_host_is_told_apart_by_its_address():
     assert len(names) == 2
 
 
+@sqlite_only
 @pytest.mark.parametrize("original_lives", [True, False])
 def test_moved_database_inherits_its_files_once_the_original_has_gone(copy_of_database, original_lives):
     make_files()
@@ -149,7 +151,7 @@ def test_moved_database_inherits_its_files_once_the_original_has_gone(copy_of_da
     assert files() == (theirs if original_lives else set())
 
 
-def test_output_file_carries_on_under_a_new_address(database):
+def test_output_file_carries_on_under_a_new_address():
     deploy()
     for site in ("http://example.com", "https://example.com", "https://example.org"):
         configure(APP_URL=site, MAIL_URL="memory://")
@@ -175,6 +177,7 @@ def test_moved_database_takes_over_its_own_files_when_told_to(copy_of_database, 
     assert (storage().read("out"), files()) == (b"before after", set())
 
 
+@pytest.mark.processes
 def test_first_releases_files_download_and_go_with_their_own_rows_only(empty_database, copy_of_database):
     on_first_release(FIRST_RELEASE)
     migrate()
@@ -199,6 +202,7 @@ def test_other_users_can_read_no_file_or_folder():
         assert {mode(each) for each in made} == {0o600, 0o700}
 
 
+@pytest.mark.processes
 def test_what_the_first_release_left_is_closed_to_other_users(empty_database):
     on_first_release(FIRST_RELEASE)
     assert mode("storage/app") == 0o755
