@@ -120,6 +120,7 @@ def test_transactions_example_credits_once(ledger):
         assert db.scalar(text("SELECT credited FROM payments")) == 1
 
 
+@pytest.mark.processes
 def test_scheduling_examples():
     load(ENGINE / "scheduling.md")
     assert upcoming("daily", 1) == ["Sat 08:00:00"]

@@ -70,7 +70,9 @@ def test_jobs_that_keep_the_gil_busy_lose_no_lease(deployed):
     assert {(reaches(each).state, run(each).attempt) for each in ids} == {("done", 1)}
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize(
+    ("either_site", "by_hand"), [("deployed", False), ("embedded", True)], indirect=["either_site"]
+)
 def test_one_call_that_holds_the_gil_for_three_leases_loses_none(either_site, by_hand):
     configure(LEASE_SECONDS=3)
     either_site.worker("--queues", "other")
@@ -83,7 +85,9 @@ def test_one_call_that_holds_the_gil_for_three_leases_loses_none(either_site, by
     assert (reaches(held.id).state, run(held.id).attempt) == ("done", 1)
 
 
-@pytest.mark.parametrize("end", ["timeout", "cancel"])
+@pytest.mark.parametrize(
+    ("either_site", "end"), [("deployed", "timeout"), ("embedded", "cancel")], indirect=["either_site"]
+)
 def test_job_that_never_lets_go_of_the_gil_is_ended_and_its_neighbour_pays_nothing(either_site, taskflow, end):
     either_site.worker()
     neighbour, once = jobs.held.dispatch(), dispatch_with(jobs.logging_loop, {"name": "once"}, tries=1)

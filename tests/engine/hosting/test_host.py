@@ -40,6 +40,7 @@ def test_what_is_not_given_stays_as_the_class_has_it(base):
     assert (host.modules, host.slow_queues, host.dashboard_path) == (["shop.jobs"], ("reports",), "/admin/jobs")
 
 
+@pytest.mark.processes
 def test_host_pays_for_no_library_that_it_does_not_use():
     program = "import sys, taskflow, taskflow.monitoring; print(*{'flask', 'alembic'} & sys.modules.keys(), 'only')"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "only\n"

@@ -25,6 +25,7 @@ THEIR_RUNS = """
 """
 
 
+@pytest.mark.processes
 def test_runs_of_a_worker_that_was_killed_before_the_upgrade_go_on(empty_database):
     started, prefetched, completed = on_second_release(THEIR_RUNS)
     migrate()

@@ -80,6 +80,7 @@ def test_command_moves_an_entrys_history_to_the_name_that_it_has_been_given(site
     assert {each.schedule for each in all_runs(job="schedule:exec")} == {"backup"}
 
 
+@pytest.mark.processes
 def test_storage_that_is_away_stops_the_upgrade_and_missing_files_do_not(monkeypatch):
     def away(*_):
         raise StorageError("The storage cannot be read.")
@@ -102,6 +103,7 @@ def test_storage_that_is_away_stops_the_upgrade_and_missing_files_do_not(monkeyp
 
 
 @pytest.mark.parametrize("since", [SECOND, BEFORE_0010])
+@pytest.mark.processes
 def test_doubt_whether_it_is_deployed_is_recorded_and_outlasts_the_accounts(taskflow, since):
     Path("storage/taskflow.db").unlink()
     on_first_release("from tests.support.people import person\nperson()", APP_ENV="local")
