@@ -1,24 +1,28 @@
 """The watcher: a thread in every worker and beat. One of them leads: it sends the alerts, and tallies the runs."""
 
 import time
+from contextlib import suppress
 
+import redis
 from sqlalchemy.exc import DBAPIError
 
+from taskflow import clock
 from taskflow.database import OUTAGES, reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.hosting import current_host, settings
+from taskflow.hosting.finding import Finding
 from taskflow.ledger.leases import BEAT, WORKER, Lease, live_processes
+from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tallies import roll_up
-from taskflow.monitoring.alerts import alert_recipients, send_notices
+from taskflow.monitoring.alerts import alert_recipients, failure_to_send, reconcile, send_notices
 from taskflow.monitoring.findings import database_finding, other_findings
-from taskflow.monitoring.incidents import reconcile
-from taskflow.monitoring.outage import OutageReporter
 
 DEADLINE_SECONDS = 30
 DETAILS_SECONDS = 60
 ROLL_UP_SECONDS = 2
+_REPORTER = "reports-the-outage"
 
 
 class Watcher:
@@ -29,7 +33,7 @@ class Watcher:
         self._loop = ServiceLoop("watch for trouble", deadline=DEADLINE_SECONDS)
         self._details_noted = float("-inf")
         self._leads = False
-        self._outage = OutageReporter(lease.id)
+        self._outage = _OutageReporter(lease.id)
 
     def start(self) -> None:
         self._loop.start(self._round)
@@ -89,3 +93,48 @@ def _rank(me: str, candidates: list[str]) -> int:
         return 0
     elsewhere = [each for each in candidates if each.partition(":")[0] != candidates[0].partition(":")[0]]
     return 1 if elsewhere[:1] == [me] else 2
+
+
+class _OutageReporter:
+    """The database cannot keep the incident of its own outage, so this works from memory."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        #: Both as of the last good round: how long an outage must last before this process reports it, and to whom.
+        self.patience: float | None = None
+        self.recipients: list[str] = []
+        self._finding: Finding | None = None
+        self._since = clock.now()
+        self._told: set[str] = set()
+
+    def database_is_down(self, finding: Finding) -> None:
+        if self._finding is None:
+            self._since = clock.now()
+        if self._finding is None or not self._told:
+            self._finding = finding
+        overdue = self.patience and (clock.now() - self._since).total_seconds() >= self.patience
+        if overdue and (self._told or self._is_first()):
+            untold = [each for each in self.recipients if each not in self._told]
+            self._told |= {each for each in untold if self._tell(self._finding, each, recovered=False)}
+
+    def database_is_up(self) -> None:
+        if self._finding is None:
+            return
+        if settings().queue_connection == "redis":
+            with suppress(redis.RedisError):
+                redis_queues().client.delete(redis_queues().prefix + _REPORTER)
+        self._told = {each for each in self._told if not self._tell(self._finding, each, recovered=True)}
+        if not self._told:
+            self._finding = None
+
+    def _tell(self, finding: Finding, recipient: str, *, recovered: bool) -> bool:
+        return failure_to_send(finding, self._since, recipient, recovered=recovered) is None
+
+    def _is_first(self) -> bool:
+        """Redis, if it is there, keeps the deputy from repeating what the leader has said."""
+        if settings().queue_connection == "redis":
+            with suppress(redis.RedisError):
+                client, key = redis_queues().client, redis_queues().prefix + _REPORTER
+                client.set(key, self.name, nx=True, ex=86400)
+                return client.get(key) == self.name.encode()
+        return True
