@@ -1,6 +1,5 @@
 """`taskflow doctor`: checks of an installation, each with its remedy."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ from sqlalchemy.exc import DBAPIError
 
 from taskflow import clock
 from taskflow.base.errors import Refused
-from taskflow.base.plurals import plural
 from taskflow.base.redaction import redact
 from taskflow.database import cause_of, reading
 from taskflow.database.pools import Pool
@@ -17,16 +15,11 @@ from taskflow.database.schema import read_clock
 from taskflow.hosting import Check, current_host, settings
 from taskflow.hosting.extension import Problems
 from taskflow.hosting.finding import Finding
-from taskflow.hosting.keys import Undecryptable, unseal
-from taskflow.jobs.arguments import BadArguments
-from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.leases import BEAT, WORKER, clock_ahead, live_processes
-from taskflow.ledger.tables import FAILED, QUEUED, SUSPENDED, ended_as, runs, state_is
 from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings
 from taskflow.monitoring.findings import beat_findings, database_finding, database_findings, redis_findings
-from taskflow.monitoring.recorded_steps import unreadable_steps
-from taskflow.monitoring.sealed_data import unreadable_data
+from taskflow.monitoring.stored_data import unreadable_runs, unreadable_steps
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.definitions import unknown_to_the_beats
@@ -148,44 +141,6 @@ def _nobody_to_alert() -> tuple[str, str]:
     return "Nobody would get an alert.", f"Set {webhook}, or {emails}."
 
 
-def _stored_runs() -> Problems:
-    counts: Counter[tuple[str, str]] = Counter()
-    examples: dict[tuple[str, str], int] = {}
-    for state in (state_is(QUEUED), state_is(SUSPENDED), ended_as(FAILED)):
-        with reading() as db:
-            stored = select(runs.c.id, runs.c.job, runs.c.arguments).where(state).execution_options(yield_per=500)
-            for run_id, job, arguments in db.execute(stored):
-                if problem := _unrunnable(job, arguments):
-                    counts[problem] += 1
-                    examples.setdefault(problem, run_id)
-    for (cause, fix), count in counts.most_common(20):
-        yield f"{count:,} waiting or failed, such as run {examples[cause, fix]}: {cause}", fix
-    previous = settings().variable("app_previous_keys")
-    for lost in unreadable_data():
-        rows = f"{plural(lost.rows, 'row')} of {lost.table}" + (lost.example and f", such as {lost.example}")
-        yield (
-            f"{rows}: no key decrypts the {', '.join(sorted(lost.columns))}.",
-            f"Keep the old key in {previous} until these have ended and been pruned. If it is lost, "
-            "end the runs with `taskflow queue:cancel` or `queue:forget`.",
-        )
-
-
-def _unrunnable(name: str, arguments: str) -> tuple[str, str] | None:
-    otherwise = "or end the runs with `taskflow queue:cancel` or `queue:forget`."
-    if (job := known_jobs().get(name)) is None:
-        return (f"no job is named {name}.", f"Restore the job or add its module to TASKFLOW_MODULES, {otherwise}")
-    try:
-        job.signature.load(unseal(arguments))
-    except Undecryptable:
-        return None  # `unreadable_data` finds it
-    except BadArguments as error:
-        return (
-            f"the arguments no longer fit. {error}",
-            f"Keep the old parameters and give new ones defaults, {otherwise}",
-        )
-    return None
-
-
 def _added_entries() -> Problems:
     with reading() as db:
         for entry in all_entries(db).values():
@@ -203,7 +158,7 @@ _CHECKS = [
     Check("workers", _workers),
     Check("beats", _beats),
     Check("alerts", _alerts),
-    Check("stored runs", _stored_runs),
+    Check("stored runs", unreadable_runs),
     Check("recorded steps", unreadable_steps),
     Check("added entries", _added_entries),
 ]

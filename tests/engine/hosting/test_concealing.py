@@ -19,7 +19,7 @@ from taskflow.hosting.keys import generate_key, seal, subkey
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.tables import runs, starts, tags
 from taskflow.ledger.workflow_tables import signals, steps
-from taskflow.monitoring import sealed_data
+from taskflow.monitoring import stored_data
 from taskflow.operations import control
 from tests.support.ledger import all_runs, change, claim, end, one_attempt, run
 from tests.support.site import configure
@@ -220,7 +220,7 @@ def test_doctor_finds_what_an_old_key_sealed_in_any_table(database, taskflow, mo
         results = json.loads(taskflow("doctor", "--json", code=1))
         return sorted(each["problem"] for each in results if each["check"] == "stored runs" and each["problem"])
 
-    monkeypatch.setattr(sealed_data, "BATCH", 2)
+    monkeypatch.setattr(stored_data, "ROWS_BATCH", 2)
     work = job("work", rate="1/hour", rate_key="word")(lambda word: None)
     old, sealed, rate_key = settings().app_key, seal("{}"), work.limit_keys({"word": 1})["rate_key"]
     rotate()
