@@ -4,23 +4,23 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 import redis
-from sqlalchemy import exists, func, select
+from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow.base.plurals import plural
 from taskflow.database import cause_of, on_postgresql, reading
 from taskflow.database.errors import sqlstate
-from taskflow.database.schema import db_now
+from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.finding import Finding
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.probe import probe_database
-from taskflow.ledger.tables import DONE, FAILED, ended_as, runs, state_is
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
+from taskflow.ledger.undos import IS_AN_UNDO
 from taskflow.monitoring.alerts import webhook_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
-from taskflow.monitoring.workflow_findings import workflow_findings
 from taskflow.schedule import schedule, schedule_clock
 from taskflow.schedule.tables import entries
 
@@ -29,6 +29,13 @@ QUIET_SECONDS = 15 * 60
 SKIPS_TO_TOLERATE = 2
 #: Longer than the wait for a `schedule:run` from cron.
 OVERDUE = timedelta(seconds=90)
+_before = runs.alias("before")
+#: A first undo waits for its workflow's parts and threads, and any other for the undo before it.
+PATIENCE_SECONDS = 600
+_HELD_UP = (runs.c.cause == Cause.UNDO) & (
+    (runs.c.blocked_by.is_(None) & (runs.c.created_at < db_now(-PATIENCE_SECONDS)))
+    | exists().where(_before.c.id == runs.c.blocked_by, _before.c.state == CANCELLED)
+)
 
 
 def current_findings() -> list[Finding]:
@@ -46,7 +53,7 @@ def other_findings() -> list[Finding]:
             *redis_findings(),
             *webhook_findings(db),
             *_failures(db),
-            *workflow_findings(db),
+            *_workflows(db),
             *_blocked_entries(db, started_only=unserved),
             *current_host().findings(db),
         ]
@@ -109,9 +116,7 @@ def _failures(db: Session) -> Iterator[Finding]:
     if failing:
         sentences.append(f"These entries have not succeeded since they failed: {', '.join(list(failing)[:5])}.")
     latest = max([*(run_id for *_, run_id in lately), *failing.values()])
-    # The exception's class only: its text may quote the arguments, and this goes out by mail.
-    reason = db.scalar(select(runs.c.reason).where(runs.c.id == latest)) or ""
-    cause = f"{' '.join(sentences)} The latest is run {latest}: {reason.rstrip('.')}."
+    cause = f"{' '.join(sentences)} The latest is run {latest}: {_reason(db, latest)}."
     remedy = f"See why with `taskflow runs:show {latest}`, mend the cause, and retry."
     subjects = [*(row[0] for row in lately), *failing]
     yield Finding("failures", "Runs have failed", cause, remedy, "/runs?state=failed", True, subjects, flaps=True)
@@ -137,3 +142,49 @@ def _blocked_entries(db: Session, *, started_only: bool) -> Iterator[Finding]:
         remedy = "Cancel the run if it hangs, or let the entry go on beside it with `taskflow schedule:clear-cache`."
         page, names = f"/runs/{found[0].blocked_by}", [row.schedule for row in found]
         yield Finding("blocked", "An entry keeps being skipped", cause, remedy, page, subjects=names, flaps=True)
+
+
+def _workflows(db: Session) -> Iterator[Finding]:
+    """Those that wait for a person: they are held, or their undos have stopped."""
+    yield from _by_job(
+        db,
+        state_is(SUSPENDED) & (runs.c.cause == Cause.RENAMED),
+        "renamed",
+        "A step may have been renamed",
+        "Runs wait because their steps no longer match the code",
+        "Deploy the job with run.renamed(old, new) or run.removed(old) at its start. "
+        "For one run, use `taskflow runs:rename-step` or `taskflow runs:forget-step`.",
+    )
+    yield from _by_job(
+        db,
+        state_is(SUSPENDED) & (runs.c.cause == Cause.HELD),
+        "held",
+        "A workflow is held",
+        "Runs wait because they cannot go on as their earlier passes did",
+        "Bring back the code or the key that they recorded with, and they resume. If a step's arguments have changed "
+        "on purpose, say run.renamed(name, name) at the job's start. To run a step again, use "
+        "`taskflow queue:retry ID --from STEP`.",
+    )
+    remedy = "Mend the cause, and retry the undo. If its work was done by hand, forget it, and the next one starts."
+    stopped = "Undos have failed for good, and hold back the rest of their workflows' undos"
+    title = "A workflow is not undone"
+    if failed := list(_by_job(db, ended_as(FAILED) & IS_AN_UNDO, "undo", title, stopped, remedy)):
+        yield from failed
+    else:
+        waiting = "Undos wait for a part of their workflow that has not ended, or behind an undo that was cancelled"
+        remedy = "Cancel that part, or retry or forget that undo. The workflow's page lists both."
+        yield from _by_job(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy)
+
+
+def _by_job(db: Session, which: ColumnElement[bool], key: str, title: str, what: str, remedy: str) -> Iterator[Finding]:
+    job = unindexed(runs.c.job)  # or SQLite reads every run, to have them in this order
+    by_job = select(job.label("job"), func.count(), func.max(runs.c.id)).where(which).group_by(job).order_by(job)
+    if found := db.execute(by_job).all():
+        jobs, latest = ", ".join(f"{job} ({count:,})" for job, count, _ in found[:5]), max(row[2] for row in found)
+        cause = f"{what}: {jobs}. In run {latest}: {_reason(db, latest)}."
+        yield Finding(key, title, cause, remedy, f"/runs/{latest}", subjects=[row.job for row in found], flaps=True)
+
+
+def _reason(db: Session, run_id: int) -> str:
+    """Of an exception, only its class: its text may quote the arguments, and this goes out by mail."""
+    return str(db.scalar(select(runs.c.reason).where(runs.c.id == run_id)) or "").rstrip(".")
