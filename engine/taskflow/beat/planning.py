@@ -1,21 +1,27 @@
 """A beat's work, once a second: keep its lease, keep its definitions stored, and plan what is due."""
 
+import socket
 import time
 from collections.abc import Mapping
 from datetime import datetime
 
-from taskflow.clock import iso
+from taskflow import clock
+from taskflow.database import reading
 from taskflow.hosting.logs.background import BackgroundLog
-from taskflow.ledger.leases import Lease
-from taskflow.schedule import schedule_clock
+from taskflow.ledger.leases import BEAT, Lease
+from taskflow.ledger.pauses import all_pauses
+from taskflow.schedule import schedule, schedule_clock
 from taskflow.schedule.adding import reseal_entries
-from taskflow.schedule.definitions import forget_removed, store_definitions
+from taskflow.schedule.catalogue import all_entries
+from taskflow.schedule.definitions import forget_removed, rewind_cursors, store_definitions
 from taskflow.schedule.entry import Entry
+from taskflow.schedule.operations import INTERRUPT
 from taskflow.schedule.planner import Plan, plan_due
-from taskflow.schedule.rewinding import rewind_cursors
 
 log = BackgroundLog(__name__)
 RECHECK_SECONDS = 5
+#: A crontab line's lease outlasts the process, so that the beat counts as alive until cron starts it again.
+CRONTAB_LEASE_SECONDS = 150
 
 
 class Beat:
@@ -49,8 +55,40 @@ class Beat:
 
 def _log(plan: Plan) -> None:
     for run_id, request in zip(plan.run_ids, plan.requests, strict=True):
-        fields = {"run_id": run_id, "entry": request.schedule, "slot": request.slot and iso(request.slot)}
+        fields = {"run_id": run_id, "entry": request.schedule, "slot": request.slot and clock.iso(request.slot)}
         log.info("Queued.", extra=fields)
     for skips in plan.skips:
-        fields = {"entry": skips.entry.name, "slot": iso(skips.series.last_slot), "slots": skips.series.slots}
+        fields = {"entry": skips.entry.name, "slot": clock.iso(skips.series.last_slot), "slots": skips.series.slots}
         log.info("Skipped: %s", skips.verdict.reason, extra=fields)
+
+
+class Minute:
+    """`schedule:run`: a beat that lasts a moment, or a minute, for a crontab line."""
+
+    def __init__(self, *, works: bool) -> None:
+        self.lease = Lease(BEAT, {"crontab": True, "works": works}, seconds=CRONTAB_LEASE_SECONDS)
+        self.lease.id = f"{socket.gethostname()}:crontab"
+        self._interrupted_before = self._last_interrupt()
+        self._beat = Beat(schedule.entries(), self.lease)
+        self._ticked_at = now = clock.now()
+        with reading() as db:
+            stays = any(entry.timing.within_minutes for entry in all_entries(db).values())
+        #: The time of its last tick.
+        self.until: datetime = now.replace(second=59, microsecond=0) if stays else now
+
+    def tick(self) -> None:
+        self._ticked_at = clock.now()
+        self._beat.tick()
+
+    def stay(self) -> bool:
+        """Tick each second until `until`. False means that `schedule:interrupt` cut that short."""
+        while self._ticked_at < self.until:
+            time.sleep(1 - time.time() % 1)
+            if self._last_interrupt() != self._interrupted_before:
+                return False
+            self.tick()
+        return True
+
+    def _last_interrupt(self) -> datetime | None:
+        with reading() as db:
+            return all_pauses(db).get(INTERRUPT)

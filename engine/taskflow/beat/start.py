@@ -49,7 +49,7 @@ class Tick(dramatiq.Actor[[], None]):
         self.beat = beat
         self._loop = ServiceLoop("plan")
         super().__init__(
-            self.plan,
+            lambda: None,
             broker=StubBroker(middleware=[]),
             actor_name="plan",
             queue_name="beat",
@@ -58,9 +58,6 @@ class Tick(dramatiq.Actor[[], None]):
         )
 
     def send_with_options(self, **_options: Any) -> Any:
-        self.plan()
-
-    def plan(self) -> None:
         if stopping.is_set():
             raise SystemExit(0)
         self._loop.perform(self._tick)

@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from taskflow import clock
 from taskflow.base.errors import BadInput, Refused
 from taskflow.base.plurals import plural
-from taskflow.beat.crontab import Minute
+from taskflow.beat.planning import Minute
 from taskflow.cli.base import TASKFLOW, command, json_option, load_what_loads, show, show_json
 from taskflow.database import reading
 from taskflow.hosting import current_host, settings
