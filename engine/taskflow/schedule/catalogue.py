@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput, NotFound, Refused
 from taskflow.base.redaction import passwords_in, redact
+from taskflow.database.schema import among
 from taskflow.hosting import settings
 from taskflow.hosting.keys import Undecryptable, seal, unseal
 from taskflow.jobs.definition import Job, find_job, known_jobs
@@ -21,7 +22,6 @@ from taskflow.schedule.tables import entries
 from taskflow.schedule.timing import stored_timing
 
 IS_ADDED = entries.c.command.is_not(None)
-_BATCH = 2000
 
 
 class UnknownEntry(NotFound, BadInput):
@@ -59,9 +59,8 @@ def entry_names(db: Session) -> list[str]:
 
 def entries_named(db: Session, names: Sequence[str]) -> list[Entry]:
     found = dict(schedule.entries())
-    added = [name for name in names if name not in found]
-    for start in range(0, len(added), _BATCH):
-        rows = db.execute(select(entries).where(IS_ADDED, entries.c.name.in_(added[start : start + _BATCH])))
+    if added := [name for name in names if name not in found]:
+        rows = db.execute(select(entries).where(IS_ADDED, among(entries.c.name, "names", added)))
         found |= {row.name: added_entry(row) for row in rows}
     return [found[name] for name in names if name in found]
 

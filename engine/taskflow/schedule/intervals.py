@@ -24,13 +24,15 @@ def origin(seconds: int, since: date, zone: ZoneInfo, at: time = time()) -> str:
 def occurrences(seconds: int, first: datetime | None, zone: ZoneInfo, after: datetime) -> Iterator[Occurrence]:
     """In order of instant. The first few may not be after `after`."""
     length = timedelta(seconds=seconds)
-    if first is None:
-        return _elapsed(_EPOCH + ((after - _EPOCH) // length + 1) * length, length, zone)
-    if first.tzinfo:
-        return _elapsed(first.astimezone(UTC) + max((after - first) // length + 1, 0) * length, length, zone)
-    # One early, since a clock change can move a slot past its own wall time.
-    passed = (after.astimezone(zone).replace(tzinfo=None) - first) // length - 1
-    return _on_the_wall(first + max(passed, 0) * length, length, zone)
+    if first and not first.tzinfo:
+        # One early, since a clock change can move a slot past its own wall time.
+        passed = (after.astimezone(zone).replace(tzinfo=None) - first) // length - 1
+        walls = _series(first + max(passed, 0) * length, length)
+        return (Occurrence(cron.fixed_instant(wall, zone), wall) for wall in walls)
+    start = (first or _EPOCH).astimezone(UTC)
+    passed = (after - start) // length + 1
+    instants = _series(start + (max(passed, 0) if first else passed) * length, length)
+    return (Occurrence(each, each.astimezone(zone).replace(tzinfo=None)) for each in instants)
 
 
 def expression(seconds: int, first: datetime | None) -> str:
@@ -50,16 +52,6 @@ def words(seconds: int, first: datetime | None) -> str:
     amount, unit = (seconds // DAY, "day") if seconds % WEEK else (seconds // WEEK, "week")
     weekday = f" on {DAY_NAMES[first.isoweekday() % 7]}" if unit == "week" else ""
     return f"Every {unit if amount == 1 else f'{amount} {unit}s'}{weekday} at {at} since {first.date()}"
-
-
-def _elapsed(start: datetime, length: timedelta, zone: ZoneInfo) -> Iterator[Occurrence]:
-    for instant in _series(start, length):
-        yield Occurrence(instant, instant.astimezone(zone).replace(tzinfo=None))
-
-
-def _on_the_wall(start: datetime, length: timedelta, zone: ZoneInfo) -> Iterator[Occurrence]:
-    for wall in _series(start, length):
-        yield Occurrence(cron.fixed_instant(wall, zone), wall)
 
 
 def _series(start: datetime, length: timedelta) -> Iterator[datetime]:

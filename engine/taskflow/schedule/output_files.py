@@ -6,10 +6,9 @@ It leaves a receipt, since a run can end first: by `completing()`, by its timeou
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import IO
 
 from sqlalchemy import ColumnElement, exists, insert, select, update
 
@@ -37,8 +36,8 @@ WriteFile = Callable[[str, Iterable[bytes], bool], None]
 class _Spool:
     """A full disk must not fail the job's `print`, so the error waits until the content is asked for."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._error: OSError | None = None
 
     def write(self, data: bytes) -> None:
@@ -54,6 +53,10 @@ class _Spool:
         self._file.seek(0)
         return iter(lambda: self._file.read(CHUNK), b"")
 
+    def close(self) -> None:
+        with suppress(OSError):  # closing flushes, and a full disk has been reported already
+            self._file.close()
+
 
 @contextmanager
 def copying_output(entry: Entry, attempt: Attempt, write: WriteFile) -> Iterator[Copy]:
@@ -63,8 +66,7 @@ def copying_output(entry: Entry, attempt: Attempt, write: WriteFile) -> Iterator
         if db.scalar(select(exists().where(attempts.c.run_id == attempt.id, attempts.c.ending == Ending.SUSPENDED))):
             # A workflow goes on where its last pass ended.
             entry = replace(entry, output_files=tuple((path, True) for path, _ in entry.output_files))
-    with _temporary_file() as file:
-        spool = _Spool(file)
+    with closing(_Spool()) as spool:
         try:
             yield spool.write
         except (Skip, Postpone):
@@ -132,16 +134,6 @@ def _write_all(entry: Entry, content: Callable[[], Iterable[bytes]], write: Writ
         except Exception as error:
             problems.append(f"Writing {path} failed. {error}")
     return " ".join(problems) or None
-
-
-@contextmanager
-def _temporary_file() -> Iterator[IO[bytes]]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    try:
-        yield file
-    finally:
-        with suppress(OSError):  # closing flushes, and a full disk has been reported already
-            file.close()
 
 
 def _of(run_id: int, attempt: int) -> ColumnElement[bool]:

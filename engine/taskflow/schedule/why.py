@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, tzinfo
+from functools import partial
 from itertools import takewhile
 
 from sqlalchemy import select
@@ -14,17 +15,7 @@ from taskflow.history import Run, read_runs
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.retention import last_pruned_slot
-from taskflow.ledger.tables import (
-    DONE,
-    LIVE_STATES,
-    SKIPPED,
-    TAKES_NO_SLOT,
-    TAKES_SLOT,
-    Cause,
-    forgotten,
-    runs,
-    state_is,
-)
+from taskflow.ledger.tables import DONE, SKIPPED, TAKES_NO_SLOT, TAKES_SLOT, Cause, forgotten, runs, state_is
 from taskflow.schedule import cron
 from taskflow.schedule.backfilling import TAG
 from taskflow.schedule.catalogue import find_entry
@@ -70,9 +61,8 @@ def why(name: str, at: datetime | None = None) -> Answer:
     now = clock.now()
     with reading() as db:
         entry = find_entry(db, name)
-        return _Inquiry(db, entry, now).about(
-            clock.aware(at or entry.timing.latest_slot(now) or now).replace(microsecond=0)
-        )
+        at = clock.aware(at or entry.timing.latest_slot(now) or now)
+        return _Inquiry(db, entry, now).about(at.replace(microsecond=0))
 
 
 def why_as_typed(entry: Entry, text: str, *, otherwise: tzinfo | None = None) -> Answer:
@@ -92,6 +82,7 @@ class _Inquiry:
         self.entry = entry
         self.now = now
         self.stored = db.execute(select(entries).where(entries.c.name == entry.name)).first()
+        self._local, self._both = (partial(spell, zone=entry.timing.zone) for spell in (local, local_and_utc))
 
     def about(self, at: datetime) -> Answer:
         timing = self.entry.timing
@@ -113,12 +104,6 @@ class _Inquiry:
             text += f" The slot after it is {self._local(after)}."
         return Answer(self.entry.name, at, "no slot", text)
 
-    def _local(self, instant: datetime) -> str:
-        return local(instant, self.entry.timing.zone)
-
-    def _both(self, instant: datetime) -> str:
-        return local_and_utc(instant, self.entry.timing.zone)
-
     def _record_of(self, at: datetime, is_slot: bool) -> Run | None:
         mine = runs.c.schedule == self.entry.name
         ran = read_runs(self.db, mine, TAKES_SLOT, runs.c.slot == at, limit=1)
@@ -138,12 +123,12 @@ class _Inquiry:
             if run.slot and run.last_slot and (run.slots or 1) > 1:
                 reach = f"from {self._local(run.slot)} to {self._local(run.last_slot)}"
                 text += f" That holds for {run.slots:,} slots, {reach}."
-        elif run.state in LIVE_STATES:
+        elif not run.finished_at:
             text = f"{self._both(at)} is run {run.id}, which is {run.state}. {run.reason or ''}".strip()
         elif run.attempt == 0:
             text = f"{self._both(at)} was run {run.id}, which was {run.state} before it started. {run.reason}"
         else:
-            ended = f"{run.state} at {self._local(run.finished_at or at)}"
+            ended = f"{run.state} at {self._local(run.finished_at)}"
             text = f"{self._both(at)} ran as run {run.id}: {ended}." + ("" if run.state == DONE else f" {run.reason}")
         if any(tag.startswith(TAG) for tag in run.tags):
             text += " A backfill queued it."

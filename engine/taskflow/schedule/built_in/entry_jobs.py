@@ -1,6 +1,5 @@
 """The workers' side of the schedule: an entry's function or shell command, and what follows its runs."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 from taskflow import clock
@@ -16,7 +15,7 @@ from taskflow.jobs.attempt import current_attempt
 from taskflow.jobs.definition import job
 from taskflow.ledger.tables import CANCELLED, DONE
 from taskflow.schedule.builder import name_of
-from taskflow.schedule.entry import AFTER_JOB, CALL_JOB, EMAIL_JOB, EXEC_JOB, Entry
+from taskflow.schedule.entry import AFTER_JOB, CALL_JOB, EMAIL_JOB, EXEC_JOB
 from taskflow.schedule.output_files import settle_output
 from taskflow.schedule.preparing import defined_entry, try_hook
 from taskflow.schedule.registry import schedule
@@ -53,7 +52,9 @@ def after(entry: str) -> None:
     defined = defined_entry(entry)
     owes_files = defined.output_files and run.state != CANCELLED
     failures = [settle_output(defined, run, output, current_host().write_file)] if owes_files else []
-    failures += [try_hook(name, step) for name, step in _after_steps(defined, run, output)]
+    for hook, states, wants_output in defined.after:
+        if run.state in states:
+            failures.append(try_hook(f"The hook {name_of(hook)}", partial(hook, output) if wants_output else hook))
     if any(failures):
         raise Permanent(" ".join(filter(None, failures)))
 
@@ -70,12 +71,6 @@ def email_output(entry: str, address: str) -> None:
     link = dashboard_link(f"/runs/{run.id}")
     name = redact(run.schedule or entry)
     call(send, address, OutputMail(name, run.id, run.state, mask(run.reason or ""), mask(output), link))
-
-
-def _after_steps(entry: Entry, run: Run, output: str) -> Iterator[tuple[str, Callable[[], object]]]:
-    for function, states, wants_output in entry.after:
-        if run.state in states:
-            yield f"The hook {name_of(function)}", partial(function, output) if wants_output else function
 
 
 def _followed_run() -> tuple[Run, str]:
