@@ -17,12 +17,11 @@ from taskflow.database import reading
 from taskflow.database.schema import MAX_ID, among, db_now
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
-from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
+from taskflow.ledger.leases import ABANDONED, WORKER, Threads, live_processes
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
 from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, attempts, runs, tags
-from taskflow.ledger.threads import Threads
 
 PASSES = 20
 UNREADABLE = "(encrypted with a key that this process lacks)"

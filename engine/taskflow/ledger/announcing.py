@@ -27,13 +27,9 @@ def announce_now(queued: Queued) -> None:
     """The `database` driver does nothing, since its workers poll the ledger."""
     driver = settings().queue_connection
     if driver == "redis":
-        _publish(queued)
+        # A delayed run is published by a sweeper when it falls due, and one with a limit when it is admitted.
+        due = [run for run in queued if run.run_at <= run.created_at]
+        ready = [Message(run.id, run.queue, run.run_at, run.priority) for run in due if not run.awaits_limit]
+        publisher().submit(ready, awaits_limit=len(ready) < len(due))
     elif driver == "sync":
         sync_driver.call(queued)
-
-
-def _publish(queued: Queued) -> None:
-    # A delayed run is published by a sweeper when it falls due, and one with a limit when it is admitted.
-    due = [run for run in queued if run.run_at <= run.created_at]
-    ready = [Message(run.id, run.queue, run.run_at, run.priority) for run in due if not run.awaits_limit]
-    publisher().submit(ready, awaits_limit=len(ready) < len(due))

@@ -164,13 +164,8 @@ def record(db: Session, requests: Sequence[Request], *, announced: bool = True) 
 
 def record_alone(requests: Sequence[Request]) -> list[int]:
     """`record` in a transaction of its own. For one plain run, that is a single statement."""
-    if (
-        len(requests) != 1
-        or requests[0].tags
-        or requests[0].unique_key
-        or requests[0].debounce_key
-        or not on_postgresql()
-    ):
+    plain = len(requests) == 1 and not (requests[0].tags or requests[0].unique_key or requests[0].debounce_key)
+    if not (plain and on_postgresql()):
         with transaction() as db:
             return record(db, requests)
     requests, recorded = _observed(requests)

@@ -34,7 +34,7 @@ def delete_trees(db: Session, level: list[int]) -> None:
 
 
 def prune_history(*, days: int, failed_days: int) -> int:
-    """Delete the runs that ended long enough ago, each batch in a short transaction of its own."""
+    """Delete the runs and incidents that ended long enough ago, each batch in a short transaction of its own."""
     roll_up(seconds=ROLL_UP_SECONDS)  # with the sync driver and cron, nothing else does
     deleted = 0
     # A part is kept for as long as its workflow, so a tree goes from its root down.
@@ -44,6 +44,7 @@ def prune_history(*, days: int, failed_days: int) -> int:
         pruned = select(pruned_until.c.slot).where(pruned_until.c.schedule == forgotten.c.schedule).scalar_subquery()
         db.execute(delete(forgotten).where(forgotten.c.slot <= pruned))
         db.execute(delete(starts).where(starts.c.counts_until <= db_now()))
+        db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-failed_days * 86400)))
         prune_tallies(db)
     return deleted
 
@@ -73,11 +74,6 @@ def prune_runs(db: Session, ids: Sequence[int]) -> None:
 def last_pruned_slot(db: Session, entry: str) -> datetime | None:
     slot: datetime | None = db.scalar(select(pruned_until.c.slot).where(pruned_until.c.schedule == entry))
     return slot
-
-
-def prune_incidents(*, days: int) -> None:
-    with transaction() as db:
-        db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-days * 86400)))
 
 
 def erase_runs_of(connection: Connection, request_id: str) -> None:

@@ -14,7 +14,7 @@ from taskflow.database import on_postgresql
 from taskflow.database.for_each import ForEach
 from taskflow.database.schema import Id, among
 from taskflow.hosting.keys import Undecryptable, unseal
-from taskflow.ledger.relatives import Tree, by_index, trees_of
+from taskflow.ledger.relatives import by_index, trees_of
 from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import signals, steps
 
@@ -49,8 +49,8 @@ def secrets_by_run(db: Session, ids: Sequence[int]) -> dict[int, list[str]]:
         ]
     for run_id, secrets in (each for reader in readers for each in reader):
         found[run_id] += secrets
-    of_trees = ((tree, _all_of(tree, found)) for tree in trees)
-    return {run_id: secrets for tree, secrets in of_trees for run_id in tree.near}
+    of_trees = (list({secret for run_id in (*tree.near, *tree.others) for secret in found[run_id]}) for tree in trees)
+    return {run_id: secrets for tree, secrets in zip(trees, of_trees, strict=True) for run_id in tree.near}
 
 
 def secrets_in_sealed(*sealed: str | None, name: str = "") -> list[str]:
@@ -59,10 +59,6 @@ def secrets_in_sealed(*sealed: str | None, name: str = "") -> list[str]:
         with suppress(Undecryptable, ValueError):  # a run that failed for its unreadable arguments must still be listed
             found += secrets_in(unseal(each), name)
     return found
-
-
-def _all_of(tree: Tree, found: dict[int, list[str]]) -> list[str]:
-    return list({secret for run_id in (*tree.near, *tree.others) for secret in found[run_id]})
 
 
 def _these(ids: Sequence[int]) -> ColumnElement[bool]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, exists, select, update
+from sqlalchemy import ColumnElement, Row, Select, bindparam, exists, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.requests import HOOK_FIELDS, Request, record
-from taskflow.ledger.tables import DONE, SKIPPED, SUSPENDED, Cause, runs
+from taskflow.ledger.tables import ATTEMPT, DONE, SKIPPED, SUSPENDED, Cause, runs
 from taskflow.ledger.waking import ITS_TURN_TO_UNDO, wake_locked
 from taskflow.ledger.workflow_tables import IS_UNDO, steps
 
@@ -36,6 +36,13 @@ def unfinished_undos(ids: Sequence[int]) -> Select[int, int, str]:
     """In their order."""
     theirs = select(runs.c.id, runs.c.step_id, runs.c.state).where(undos_of(ids))
     return theirs.where(runs.c.state.not_in([DONE, SKIPPED])).order_by(runs.c.id)
+
+
+def lock_undos(db: Session, run_id: int, recorded: Sequence[Row[*tuple[Any, ...]]]) -> dict[int, Any]:
+    """The runs of these steps' undos, by the id of their steps. None of them starts meanwhile."""
+    ids = [each.id for each in recorded if each.undo]
+    found = select(runs.c.id, runs.c.step_id, runs.c.state, ATTEMPT).where(undos_of([run_id]))
+    return {row.step_id: row for row in db.execute(found.with_for_update()) if row.step_id in ids}
 
 
 def queue_undos(db: Session, ids: Sequence[int]) -> None:

@@ -9,9 +9,8 @@ from taskflow.admission.gates import admissible
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.ledger.backlog import any_run, may_start, waiting_queues
-from taskflow.ledger.leases import WORKER, Process, live_processes
+from taskflow.ledger.leases import WORKER, Process, Threads, live_processes
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
-from taskflow.ledger.threads import Threads
 
 
 @dataclass(frozen=True)

@@ -23,20 +23,8 @@ from taskflow.ledger.backlog import any_run
 from taskflow.ledger.retention import delete_trees
 from taskflow.ledger.signals import TOO_MANY_DIGITS, Receipt
 from taskflow.ledger.steps import Recorded, recorded_steps
-from taskflow.ledger.tables import (
-    ATTEMPT,
-    CANCELLED,
-    DONE,
-    FAILED,
-    HOLDS,
-    LIVE,
-    QUEUED,
-    SKIPPED,
-    SUSPENDED,
-    Cause,
-    runs,
-)
-from taskflow.ledger.undos import undos_of, unfinished_undos
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, HOLDS, LIVE, QUEUED, SKIPPED, SUSPENDED, Cause, runs
+from taskflow.ledger.undos import lock_undos, unfinished_undos
 from taskflow.ledger.waking import wake_locked
 from taskflow.ledger.workflow_tables import ACTS, IS_UNDO, OPEN, SIGNAL_WAITS, Kind, signals, steps
 
@@ -58,7 +46,7 @@ def reopen_steps(db: Session, ids: Sequence[int]) -> None:
         recorded = recorded_steps(db, run_id)
         _refuse_to_build_on_undone_steps(db, run_id, recorded, [])
         # None has started. If the run ends badly again, they are queued anew.
-        delete_trees(db, [each.id for each in _undo_runs(db, run_id, recorded).values()])
+        delete_trees(db, [each.id for each in lock_undos(db, run_id, recorded).values()])
         for blamed in (each for each in recorded if each.to_blame):
             if acted := _built_on(blamed, recorded):
                 raise Refused(
@@ -194,18 +182,11 @@ def _built_on(step: Recorded, recorded: Sequence[Recorded]) -> str | None:
     return next((each.name for each in later), None)
 
 
-def _undo_runs(db: Session, run_id: int, recorded: Sequence[Recorded]) -> dict[int, Any]:
-    """By the id of their steps. They are locked, so that none starts meanwhile."""
-    ids = [each.id for each in recorded if each.undo]
-    found = select(runs.c.id, runs.c.step_id, runs.c.state, ATTEMPT).where(undos_of([run_id]))
-    return {row.step_id: row for row in db.execute(found.with_for_update()) if row.step_id in ids}
-
-
 def _refuse_to_build_on_undone_steps(
     db: Session, run_id: int, recorded: Sequence[Recorded], dropped: Sequence[Recorded]
 ) -> None:
     """Nor may a step be taken again whose undo has yet to run. An undo whose run is gone counts as having run."""
-    undos, theirs = [each for each in recorded if each.undo], _undo_runs(db, run_id, recorded)
+    undos, theirs = [each for each in recorded if each.undo], lock_undos(db, run_id, recorded)
     is_live = any_run(db, runs.c.id == run_id, LIVE)
     none_has_started = is_live or all(each.id in theirs and not theirs[each.id].attempt for each in undos)
     if none_has_started and not any(each.undo for each in dropped):

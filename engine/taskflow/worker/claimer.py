@@ -16,9 +16,9 @@ from taskflow.database.schema import among
 from taskflow.ledger.backlog import of_jobs
 from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.leases import room
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
-from taskflow.ledger.threads import room
 from taskflow.worker.prefetch import Prefetch
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope

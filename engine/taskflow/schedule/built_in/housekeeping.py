@@ -4,7 +4,7 @@ from taskflow.base.errors import Skip
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.webhooks import request
 from taskflow.jobs.definition import job
-from taskflow.ledger.retention import prune_history, prune_incidents
+from taskflow.ledger.retention import prune_history
 
 
 @job("history:prune")
@@ -13,7 +13,6 @@ def prune() -> None:
     days = settings().history_days
     longer = max(days, settings().failed_history_days)
     deleted = {"runs": prune_history(days=days, failed_days=longer)}
-    prune_incidents(days=longer)
     # The host's records are kept as long as a failed run, whose retry may ask them what was done.
     deleted |= current_host().prune(longer)
     print(f"Deleted {' and '.join(f'{count:,} {what}' for what, count in deleted.items())}.")
