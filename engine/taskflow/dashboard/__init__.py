@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from flask import Blueprint, Flask
 from jinja2 import BaseLoader
 
-from taskflow.dashboard import access, failures, jobs, overview, run_actions, runs, schedule
+from taskflow.dashboard import access, jobs, overview, run_actions, runs, schedule
+from taskflow.dashboard.access import error_page
 from taskflow.dashboard.confirming import Question, confirmed
-from taskflow.dashboard.errors import error_page
 from taskflow.dashboard.forms import about_field, asked, back, check_form, csrf_token, own_page, page_cursor, posted
-from taskflow.dashboard.pages import Layout, render
+from taskflow.dashboard.pages import environment, render
 from taskflow.hosting import current_host
 from taskflow.monitoring.metrics import exposition
 
@@ -46,9 +46,9 @@ def mount(
     """
     root = Blueprint("taskflow", __name__, url_prefix=current_host().dashboard_path, static_folder="static")
     root.enable_openapi = False  # type: ignore[attr-defined]  # APIFlask expects this of every blueprint
-    listed = [overview.blueprint, schedule.blueprint, jobs.blueprint, runs.blueprint, failures.blueprint, *pages]
+    listed = [overview.blueprint, schedule.blueprint, jobs.blueprint, runs.blueprint, runs.failures, *pages]
     for each in (*listed, run_actions.blueprint):
         root.register_blueprint(each)
     access.guard(root, may_operate)
-    app.extensions["taskflow.dashboard"] = Layout([each.name for each in listed], templates, logout)
+    app.extensions["taskflow.dashboard"] = environment([each.name for each in listed], templates, logout)
     app.register_blueprint(root)

@@ -15,31 +15,31 @@ from taskflow.ledger.endings import counted_as
 from taskflow.operations.run_values import as_text
 
 
-class Layout:
-    def __init__(self, pages: Sequence[str], templates: BaseLoader | None, logout: str | None) -> None:
-        loader = ChoiceLoader([PackageLoader("taskflow.dashboard"), *filter(None, [templates])])
-        self.environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        words = (wording.duration, wording.number, wording.percent, wording.code, wording.linked, as_text, plural)
-        times = (wording.moment, wording.span, wording.in_zone, wording.whole_times, iso)
-        self.environment.filters |= {each.__name__: each for each in (*words, *times, wording.breakable)}
-        self.environment.globals |= {
-            "pages": pages,
-            "logout": logout,
-            "request": request,
-            "url_for": url_for,
-            "csrf_token": csrf_token,
-            "counted_as": counted_as,
-            "shares": shares,
-            "typed_into": typed_into,
-            "ops": lambda path="": home() + path,
-        }
+def environment(pages: Sequence[str], templates: BaseLoader | None, logout: str | None) -> Environment:
+    loader = ChoiceLoader([PackageLoader("taskflow.dashboard"), *filter(None, [templates])])
+    jinja = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    words = (wording.duration, wording.number, wording.percent, wording.code, wording.linked, as_text, plural)
+    times = (wording.moment, wording.span, wording.in_zone, wording.whole_times, iso)
+    jinja.filters |= {each.__name__: each for each in (*words, *times, wording.breakable)}
+    jinja.globals |= {
+        "pages": pages,
+        "logout": logout,
+        "request": request,
+        "url_for": url_for,
+        "csrf_token": csrf_token,
+        "counted_as": counted_as,
+        "shares": shares,
+        "typed_into": typed_into,
+        "ops": lambda path="": home() + path,
+    }
+    return jinja
 
 
 def render(template: str, **context: Any) -> str:
-    layout: Layout = current_app.extensions["taskflow.dashboard"]
+    jinja: Environment = current_app.extensions["taskflow.dashboard"]
     notices: list[tuple[str, str]] = []
     # A page that refreshes itself must not take what was meant for another tab.
     if "TaskFlow-Refresh" not in request.headers:
         notices = session.pop(NOTICES) if NOTICES in session else []
         take_kept_form()
-    return layout.environment.get_template(template).render(context, notices=notices)
+    return jinja.get_template(template).render(context, notices=notices)

@@ -18,13 +18,15 @@ from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.signals import deliver_signal, open_waits
 from taskflow.ledger.tables import QUEUED, STATES
+from taskflow.monitoring.summaries import failure_groups
 from taskflow.operations import control, step_control
 from taskflow.operations.run_values import brief_arguments, masked_arguments, masked_result
 from taskflow.operations.step_history import gather_of, signals_of, steps_of
 from taskflow.schedule.catalogue import zone_of
 
 blueprint = Blueprint("runs", __name__)
-PAGE = 50
+failures = Blueprint("failures", __name__)
+PAGE, GROUPS = 50, 100
 STEPS, ATTEMPTS, SIGNALS = 100, 20, 20
 #: A page shows this much of a run's arguments or result.
 MAX_SHOWN = 20_000
@@ -47,6 +49,13 @@ def index() -> str:
         states=STATES,
         jobs=sorted(known_jobs()),
     )
+
+
+@failures.get("/failures", endpoint="index")
+def grouped_failures() -> str:
+    with reading() as db:
+        groups = failure_groups(db, limit=GROUPS + 1)
+    return render("taskflow/failures.html", groups=groups[:GROUPS], more=len(groups) > GROUPS)
 
 
 @blueprint.get("/runs/<int(max=999999999999999999):id>")
