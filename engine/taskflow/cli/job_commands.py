@@ -1,4 +1,4 @@
-"""Starting a job from the terminal: queued with `enqueue`, or here and now as a command of its own."""
+"""Listing the jobs, and starting one: queued with `enqueue`, or here and now as a command of its own."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -9,14 +9,14 @@ import click
 from taskflow.base import options
 from taskflow.base.errors import BadInput, Refused, RunFailed
 from taskflow.base.masking import masked
-from taskflow.cli.base import command, progress_bar, show_json, show_text
+from taskflow.cli.base import command, json_option, progress_bar, show, show_json, show_text
 from taskflow.clock import parse_instant
 from taskflow.database import reading
 from taskflow.history import Run, get_run, secrets_of
 from taskflow.hosting import settings
 from taskflow.hosting.logs import configure_logging
 from taskflow.jobs.attempt import Attempt
-from taskflow.jobs.definition import Job, find_job
+from taskflow.jobs.definition import Job, find_job, known_jobs, public_jobs
 from taskflow.jobs.flags import arguments_from, parameters_of, parse_flags
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
 from taskflow.operations.results import result_of
@@ -58,6 +58,26 @@ def _with_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+@command("jobs:list")
+@click.option("--all", "internal_too", is_flag=True, help="Also the jobs that only code dispatches.")
+@json_option
+def jobs_list(internal_too: bool, as_json: bool) -> None:
+    """List the jobs."""
+    rows = [
+        {
+            **{name: getattr(job, name) for name in ("name", "tries", "backoff", "timeout", "concurrency", "summary")},
+            "queue": job.queue_name,
+            "priority": job.run_priority,
+            "rate": job.rate and str(job.rate),
+            "flags": " ".join(
+                each.opts[0] if isinstance(each, click.Option) else each.opts[0].upper() for each in parameters_of(job)
+            ),
+        }
+        for _, job in sorted((known_jobs() if internal_too else public_jobs()).items())
+    ]
+    show(rows, ["name", "queue", "tries", "flags", "summary"], as_json=as_json, empty="There are no jobs.")
 
 
 @command("enqueue", context_settings=_LEAVES_THE_REST)

@@ -1,4 +1,4 @@
-"""Starting the long-lived processes, and asking whether they are well."""
+"""Setting an installation up, starting its processes, and asking whether they are well."""
 
 import os
 import socket
@@ -9,9 +9,10 @@ import click
 
 from taskflow.base.errors import BadInput, Refused
 from taskflow.base.options import queue_weights
-from taskflow.cli.base import TASKFLOW, json_option, show_json
-from taskflow.database import reading
+from taskflow.cli.base import TASKFLOW, command, json_option, show_json
+from taskflow.database import engine, reading
 from taskflow.database.pools import Pool
+from taskflow.hosting.keys import generate_key
 from taskflow.hosting.logs import configure_logging
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
 from taskflow.monitoring.stalls import stalls
@@ -19,6 +20,23 @@ from taskflow.schedule.loading import load
 from taskflow.worker.until_empty import STOP_WHEN_EMPTY
 
 HEALTH_SECONDS = 5
+
+
+@click.command("key:generate")
+def key_generate() -> None:
+    """Print a new key, with which runs are encrypted."""
+    click.echo(generate_key())
+
+
+@command("migrate", needs_jobs=False)
+def migrate() -> None:
+    """Bring the database up to date."""
+    from taskflow import migrations  # Alembic is slow to import, and few commands need it
+
+    url = engine().url
+    shown = url.difference_update_query([name for name in url.query if "password" in name or "secret" in name])
+    click.echo(f"Database: {shown.render_as_string(hide_password=True)}")
+    click.echo("\n".join(f"Applied {each}." for each in migrations.migrate()) or "The database is up to date.")
 
 
 @click.command("queue:work", context_settings={"ignore_unknown_options": True})

@@ -42,12 +42,8 @@ def schedule_list(as_json: bool) -> None:
     rows = [asdict(each) for each in operations.list_entries()]
     for row in () if as_json else rows:
         row["next_due"] = row["next_due"] and local_and_utc(row["next_due"], clock.parse_zone(row["timezone"]))
-    show(
-        rows,
-        ["name", "cron", "timezone", "next_due", "paused", "words"],
-        as_json=as_json,
-        empty="There are no entries.",
-    )
+    columns = ["name", "cron", "timezone", "next_due", "paused", "words"]
+    show(rows, columns, as_json=as_json, empty="There are no entries.")
 
 
 @command("schedule:history")
