@@ -31,6 +31,8 @@ MAX_ENTRIES = 2000
 MAX_SLOTS = 20_000
 
 EntryRow = Row[*tuple[Any, ...]]
+#: Gives the entry to plan a row by, or None to leave the row alone.
+Define = Callable[[EntryRow], Entry | None]
 
 
 @dataclass
@@ -57,18 +59,14 @@ def definition_of(row: EntryRow, defined: Mapping[str, Entry]) -> Entry | None:
     return entry if entry and entry.timing.stored == row.timing else None
 
 
-def plan_named(
-    names: Sequence[str], definition: Callable[[EntryRow], Entry | None], now: datetime, *, wait: bool
-) -> Plan:
+def plan_named(names: Sequence[str], definition: Define, now: datetime, *, wait: bool) -> Plan:
     total = Plan()
     for start in range(0, len(names), MAX_ENTRIES):
         _plan_names(total, names[start : start + MAX_ENTRIES], definition, now, wait=wait)
     return total
 
 
-def _plan_names(
-    total: Plan, names: Sequence[str], definition: Callable[[EntryRow], Entry | None], now: datetime, *, wait: bool
-) -> None:
+def _plan_names(total: Plan, names: Sequence[str], definition: Define, now: datetime, *, wait: bool) -> None:
     """Together if that works, and else in halves, so that an entry whose rows are locked holds up no other."""
     these = (entries.c.next_slot <= now) & entries.c.name.in_(names)
     try:
@@ -93,9 +91,7 @@ def lock_entries(db: Session, which: ColumnElement[bool], *, wait: bool) -> Sequ
     return db.execute(select(entries).where(which).order_by(entries.c.name).with_for_update(skip_locked=not wait)).all()
 
 
-def plan_rows(
-    db: Session, rows: Sequence[EntryRow], definition: Callable[[EntryRow], Entry | None], now: datetime
-) -> Plan:
+def plan_rows(db: Session, rows: Sequence[EntryRow], definition: Define, now: datetime) -> Plan:
     """Plan locked entries by their stored times, and move their cursors, all in the caller's transaction."""
     plan = Plan()
     if not rows:
