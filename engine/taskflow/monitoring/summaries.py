@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from taskflow import clock
 from taskflow.database.schema import among
 from taskflow.history import read_runs
+from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.endings import COUNTED_AS
@@ -17,6 +18,7 @@ from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.run_filter import FAILURE_CAUSE
 from taskflow.ledger.tables import DONE, FAILED, QUEUED, RUNNING, SUSPENDED, ended_as, runs, state_is
+from taskflow.schedule.entry import EMAIL_JOB
 
 
 @dataclass
@@ -36,7 +38,9 @@ class QueueStatus:
 def queue_statuses(db: Session) -> list[QueueStatus]:
     """Every queue that a job declares, has live or failed runs, or is paused."""
     paused = paused_queues(db)
-    found = {name: QueueStatus(name) for name in {job.queue_name for job in known_jobs().values()} | paused}
+    # The job that mails an entry's output is loaded in every app, but can get runs only where mail can be sent.
+    declared = {job.queue_name for name, job in known_jobs().items() if name != EMAIL_JOB or current_host().send_mail}
+    found = {name: QueueStatus(name) for name in declared | paused}
     counts = (func.count().filter(DUE), func.count().filter(~DUE), func.min(runs.c.run_at).filter(DUE))
     queued = select(runs.c.queue, *counts).where(state_is(QUEUED)).group_by(runs.c.queue)
     for name, waiting, delayed, oldest in db.execute(queued):

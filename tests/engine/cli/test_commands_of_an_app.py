@@ -22,6 +22,14 @@ from logging.config import dictConfig
 handler = {"class": "logging.StreamHandler", "stream": "ext://flask.logging.wsgi_errors_stream"}
 dictConfig({"version": 1, "handlers": {"wsgi": handler}, "root": {"level": "INFO", "handlers": ["wsgi"]}})
 """
+LOOK = """
+import chores, shop
+app = shop.create_app()
+app.secret_key = "its own"
+with app.app_context():
+    chores.sweep.using(queue="mail"){dispatch}
+print(*(app.test_client().get(path).text for path in ("/ops", "/ops/metrics")))
+"""
 
 
 @pytest.fixture
@@ -80,3 +88,13 @@ def test_migrate_names_the_database_without_its_password(sh, postgres):
     name = postgres.new_database()
     said = sh("taskflow migrate", DB=f"postgresql://postgres:hunter2@127.0.0.1:{postgres.port}/{name}?password=hunter2")
     assert (f":{postgres.port}/{name}" in said, "hunter2" in said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("send_mail", "dispatch", "shown"), [(None, "", False), ("print", "", True), (None, ".dispatch()", True)]
+)
+def test_mail_queue_is_shown_only_if_the_app_sends_mail_or_has_runs_in_it(sh, send_mail, dispatch, shown):
+    Path("shop.py").write_text(SHOP.replace("modules=", f"may_operate=lambda: True, send_mail={send_mail}, modules="))
+    Path("look.py").write_text(LOOK.format(dispatch=dispatch))
+    seen = sh("taskflow migrate; python look.py")
+    assert ("queue=default" in seen, "queue=mail" in seen, 'queue="mail"' in seen) == (True, shown, shown)
