@@ -20,11 +20,10 @@ from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import Attempt, current_attempt
 from taskflow.jobs.broker import LedgerMessage, broker
-from taskflow.jobs.dispatch import Dispatcher
+from taskflow.jobs.dispatch import Dispatcher, Using, read_options
 from taskflow.jobs.executor import execute
 from taskflow.jobs.labels import Labels
 from taskflow.jobs.limit_keys import limit_key
-from taskflow.jobs.using import Using, labels_in, request_fields
 from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
@@ -91,7 +90,7 @@ class Job(dramatiq.Actor[P, Any]):
 
     def using(self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]) -> Dispatcher[P]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
-        fields, labels = (request_fields(chosen), labels_in(chosen)) if chosen else ({}, None)
+        fields, labels = read_options(chosen) if chosen else ({}, None)
         request = partial(self.request, labels=labels) if labels else self.request
         if session := chosen_session(db, at_once=at_once):
             session.flush()  # so that new rows have their ids when the arguments are read

@@ -1,21 +1,75 @@
-"""Dispatching: from a call's arguments to a run in the caller's transaction."""
+"""Dispatching: from a call's options and arguments to a run in the caller's transaction."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, ParamSpec
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypedDict
 
 from sqlalchemy.orm import Session
 
+from taskflow.base import options
 from taskflow.base.errors import BadInput
+from taskflow.base.options import Duration
 from taskflow.database.belonging import callers_transaction
 from taskflow.hosting.logs import current_request_id
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
+from taskflow.jobs.labels import Labels, RunKey
 from taskflow.jobs.tracing import trace_dispatch
 from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, record, record_alone
 
 P = ParamSpec("P")
+
+
+class Using(TypedDict, total=False):
+    """None stands for the job's own."""
+
+    queue: str | None
+    priority: int | None
+    tries: int | None
+    timeout: Duration | None
+    tags: Sequence[str] | None
+    delay: Duration | None
+    at: datetime | None
+    expires: Duration | datetime | None
+    unique: object
+    debounce: object
+    max_wait: Duration | None
+
+
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "queue": options.queue_name,
+    "priority": options.priority,
+    "tries": partial(options.count, "tries"),
+    "timeout": partial(options.seconds, "timeout", least=0.001),
+    "delay": partial(options.seconds, "delay"),
+    "at": partial(options.instant, "at"),
+    "max_wait": partial(options.seconds, "max_wait"),
+}
+
+
+def read_options(chosen: Using) -> tuple[dict[str, Any], Labels | None]:
+    """As fields of a `Request`, and the labels, whose stored form depends on the arguments."""
+    options.refuse_unknown(chosen, Using.__annotations__)
+    given: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    fields: dict[str, Any] = {name: check(given[name]) for name, check in _CHECKS.items() if name in given}
+    if "at" in fields and fields.get("delay"):
+        raise BadInput("Give `at` or `delay`, not both.")
+    if "unique" in given and "debounce" in given:
+        raise BadInput("Give `unique` or `debounce`, not both: one keeps the first arguments, the other the last.")
+    if "max_wait" in given and "debounce" not in given:
+        raise BadInput("`max_wait` needs `debounce`.")
+    if isinstance(expires := chosen.get("expires"), datetime):
+        fields["expires_at"] = options.instant("expires", expires)
+    elif expires is not None:
+        lasts = options.seconds("expires", expires, least=0.001)
+        fields["expires_in"] = fields.get("delay", 0) + lasts
+        fields["expires_at"] = fields["at"] + timedelta(seconds=lasts) if "at" in fields else None
+    key = next((RunKey(option, given[option]) for option in ("unique", "debounce") if option in given), None)
+    tags = options.tags(given.get("tags", ()))
+    return fields, Labels(tags, key) if tags or key else None
 
 
 @dataclass(frozen=True)
