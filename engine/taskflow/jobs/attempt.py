@@ -180,7 +180,7 @@ class Attempt:
     def report(self) -> Report:
         return Report(self.output.text(), *self.progress)
 
-    def perform(self, body: Callable[[], object]) -> None:
+    def perform(self, body: Callable[[], Outcome]) -> Outcome:
         """Call the job. Only in here can an interruption be raised."""
         self._callers_loop = running_loop()
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
@@ -192,7 +192,7 @@ class Attempt:
                     if self.outcome:
                         raise Interrupted
                     self._thread, self._has_started = threading.get_ident(), True
-                body()
+                outcome = body()
             except BaseException as error:
                 if self.fault:
                     raise self.fault.with_traceback(error.__traceback__) from None
@@ -202,6 +202,7 @@ class Attempt:
                     self._thread = None
             if self.fault:
                 raise self.fault
+            return outcome
         finally:
             self._thread = None  # again, since the interruption may have landed just above
             while_waiting.reset(waiting)

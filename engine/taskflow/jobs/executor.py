@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -34,52 +35,46 @@ entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
 
 def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
     """Settle the attempt's outcome. A failure is raised on, so that Dramatiq middleware sees it."""
-    with trace_attempt(attempt):
-        _execute(attempt, signature, function)
-
-
-def _execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
-    claim, returned = attempt.claim, _DONE
+    claim = attempt.claim
     attempt.may_return, attempt.function = signature.may_return, signature.innermost
-
-    def body() -> None:
-        nonlocal returned
+    with trace_attempt(attempt):
         try:
-            arguments = signature.load(unseal(claim.arguments))
-        except (Undecryptable, BadArguments) as error:
-            if not (held := attempt.as_workflow().hold_if_under_way("Its arguments cannot be read", str(error))):
-                raise
-            returned = held
-            return
-        if claim.request_id == OF_A_TEST and not current_host().under_test:
-            raise Skip("A test dispatched this run, so only a test may execute it.")
-        entry_preparation.call(attempt)
-        try:
-            value = signature.call(function, arguments)
+            ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
+            with ids, host_context(), captured(attempt.output):
+                outcome = attempt.perform(partial(_call_job, attempt, signature, function))
         except BaseException as error:
-            if not (stopped := attempt.workflow and attempt.workflow.end(error)):
+            outcome = _outcome_of(error, attempt)
+            if attempt.workflow and attempt.workflow.fails_for_good:
+                outcome = replace(outcome, ending=Ending.PERMANENT)
+            if attempt.stored and outcome.traceback:
+                attempt.output.write(f"The run had completed when this was raised:\n{outcome.traceback}")
+            attempt.end(outcome)
+            if outcome.traceback:
                 raise
-            returned = stopped
         else:
-            returned = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
-        if returned.ending is not Ending.DONE and (returned.cause or returned.ending is not Ending.SUSPENDED):
-            raise Suspended(returned)  # it was cut short, so it is no fault of the job's if it has not committed
+            attempt.end(outcome)
 
+
+def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Outcome:
     try:
-        ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
-        with ids, host_context(), captured(attempt.output):
-            attempt.perform(body)
+        arguments = signature.load(unseal(attempt.claim.arguments))
+    except (Undecryptable, BadArguments) as error:
+        if held := attempt.as_workflow().hold_if_under_way("Its arguments cannot be read", str(error)):
+            return held
+        raise
+    if attempt.claim.request_id == OF_A_TEST and not current_host().under_test:
+        raise Skip("A test dispatched this run, so only a test may execute it.")
+    entry_preparation.call(attempt)
+    try:
+        value = signature.call(function, arguments)
     except BaseException as error:
-        outcome = _outcome_of(error, attempt)
-        if attempt.workflow and attempt.workflow.fails_for_good:
-            outcome = replace(outcome, ending=Ending.PERMANENT)
-        if attempt.stored and outcome.traceback:
-            attempt.output.write(f"The run had completed when this was raised:\n{outcome.traceback}")
-        attempt.end(outcome)
-        if outcome.traceback:
+        if not (outcome := attempt.workflow and attempt.workflow.end(error)):
             raise
     else:
-        attempt.end(returned)
+        outcome = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
+    if outcome.ending is not Ending.DONE and (outcome.cause or outcome.ending is not Ending.SUSPENDED):
+        raise Suspended(outcome)  # it was cut short, so it is no fault of the job's if it has not committed
+    return outcome
 
 
 def _done_with(value: object, signature: Signature) -> Outcome:
