@@ -135,16 +135,6 @@ class Attempt:
     def overdue_at(self) -> float:
         return self.began + (self.claim.timeout or MAX_SECONDS)
 
-    @property
-    def has_undos(self) -> bool:
-        return bool(self.workflow and self.workflow.has_undos)
-
-    def overdue_step(self) -> Outcome | None:
-        return self.workflow.overdue_step() if self.workflow else None
-
-    def excused_by_an_outage(self) -> Outcome | None:
-        return self.workflow.excused_by_an_outage() if self.workflow else None
-
     def as_workflow(self) -> Pass:
         if self.workflow is None:
             self.workflow = Pass(self, self.function, self._callers_loop, one_step_a_pass=self.one_step_a_pass)

@@ -142,7 +142,7 @@ def _store_one(db: Session, attempt: Attempt) -> str | None:
     """It may be repeated, and is once an interrupted job has stopped."""
     outcome = _outcome(attempt)
     if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
-        if state == FAILED and attempt.has_undos:  # which would wait for its parts
+        if state == FAILED and attempt.workflow and attempt.workflow.has_undos:  # which would wait for its parts
             cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
         return state
     if attempt.report() != attempt.stored_report:

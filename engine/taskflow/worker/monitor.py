@@ -75,8 +75,9 @@ class Monitor:
         for attempt in self.attempts:
             if now > attempt.overdue_at and not attempt.outcome:
                 reason = f"The attempt timed out after {attempt.claim.timeout:g} s."
-                attempt.end(attempt.excused_by_an_outage() or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
-            elif not attempt.outcome and (overdue := attempt.overdue_step()):
+                excused = attempt.workflow and attempt.workflow.excused_by_an_outage()
+                attempt.end(excused or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
+            elif attempt.workflow and not attempt.outcome and (overdue := attempt.workflow.overdue_step()):
                 attempt.end(overdue)
         self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
 
