@@ -30,6 +30,9 @@ class Signature:
         self.innermost = innermost(function)
         self._signature = inspect.signature(function)
         self.parameters = self._signature.parameters
+        self.may_return = self._signature.return_annotation not in (None, "None")
+        self._positional = [name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self._required = {name for name, each in self.parameters.items() if each.default is each.empty}
         for each in self.parameters.values():
             if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
                 raise BadInput(f"Job {job} must take its arguments by name, which `{each}` does not.")
@@ -39,9 +42,10 @@ class Signature:
 
     @cached_property
     def types(self) -> dict[str, Any]:
+        annotated = self._function if inspect.isroutine(inspect.unwrap(self._function)) else self.innermost
         # Resolved at first use, when the names that the annotations mention have all been defined.
         try:
-            hints = get_type_hints(self._annotated, include_extras=True)
+            hints = get_type_hints(annotated, include_extras=True)
         except NameError as error:
             raise BadInput(f"Job {self.job}: its annotations must exist at run time, but {error}.") from None
         return {name: hints.get(name, Any) for name in self.parameters}
@@ -49,10 +53,6 @@ class Signature:
     @cached_property
     def result(self) -> ValueType:
         return returned_by(self._function)
-
-    @cached_property
-    def may_return(self) -> bool:
-        return self._signature.return_annotation not in (None, "None")
 
     def call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         try:
@@ -116,23 +116,11 @@ class Signature:
         """Likewise for a request's JSON. It raises Pydantic's own error, which names each argument that is wrong."""
         return dict(self._codec.adapter.validate_json(text, by_alias=True, by_name=True))
 
-    @property
-    def _annotated(self) -> Any:
-        return self._function if inspect.isroutine(inspect.unwrap(self._function)) else self.innermost
-
     @cached_property
     def _may_replay_sets(self) -> bool:
         """Only a workflow needs a set to iterate alike in each attempt. Other jobs get Python's own class."""
         code = getattr(self.innermost, "__code__", None)
         return self._codec.holds_sets and code is not None and "current_run" in code.co_names
-
-    @cached_property
-    def _positional(self) -> list[str]:
-        return [name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
-
-    @cached_property
-    def _required(self) -> set[str]:
-        return {name for name, each in self.parameters.items() if each.default is each.empty}
 
     @cached_property
     def _codec(self) -> Codec:

@@ -114,10 +114,10 @@ class Job(dramatiq.Actor[P, Any]):
 
     def on_failure(self, function: Callback) -> Callback:
         """Call `function(error, **arguments)` in a run of its own, after the last attempt has failed."""
-        self._check_callback(function, "error")
+        callback = self._callback(function, "error")
 
         def tell(*_: Any, **arguments: Any) -> None:
-            call(function, failure_of(current_attempt().claim.hook_of), **self._wanted(function, arguments))
+            callback(failure_of(current_attempt().claim.hook_of), arguments)
 
         name = f"{self.name}:on_failure"
         self.failure_hook = Job(self.fn, name, queue=self.queue_name, priority=self.run_priority, internal=True)
@@ -126,14 +126,12 @@ class Job(dramatiq.Actor[P, Any]):
 
     def on_retry(self, function: Callback) -> Callback:
         """Call `function(db, **arguments)` in the transaction in which an operator retries a run."""
-        self._check_callback(function, "db")
-        self.retry_callback = lambda db, arguments: call(function, db, **self._wanted(function, arguments))
+        self.retry_callback = self._callback(function, "db")
         return function
 
     def on_cancel(self, function: Callback) -> Callback:
         """Call `function(db, **arguments)` in the transaction that cancels a run."""
-        self._check_callback(function, "db")
-        self.cancel_callback = lambda db, arguments: call(function, db, **self._wanted(function, arguments))
+        self.cancel_callback = self._callback(function, "db")
         return function
 
     def _take(self, given: JobOptions) -> None:
@@ -191,7 +189,7 @@ class Job(dramatiq.Actor[P, Any]):
             return complete
         return {each.name: complete[each.name] for each in parameters if each.name in complete}
 
-    def _check_callback(self, function: Callable[..., Any], first: str) -> None:
+    def _callback(self, function: Callable[..., Any], first: str) -> Callable[[Any, Mapping[str, Any]], Any]:
         if is_generator(function):
             raise BadInput(f"Job {self.name}: its hook is a generator, so calling it would not run its body.")
         try:
@@ -200,6 +198,7 @@ class Job(dramatiq.Actor[P, Any]):
             raise BadInput(
                 f"Job {self.name}: {function.__name__} must take `{first}`, then the job's arguments: {error}."
             ) from None
+        return lambda given, arguments: call(function, given, **self._wanted(function, arguments))
 
 
 def job(name: str, **given: Unpack[JobOptions]) -> Callable[[Callable[P, Any]], Job[P]]:
