@@ -17,7 +17,6 @@ from taskflow.jobs.workflow.calls import Call, Policy
 from taskflow.jobs.workflow.commits import Commit
 from taskflow.jobs.workflow.cursors import Cursor
 from taskflow.jobs.workflow.fingerprints import fingerprints
-from taskflow.jobs.workflow.objects import state_of
 from taskflow.jobs.workflow.origins import Origin, digest_of_call
 from taskflow.jobs.workflow.parts import Gather, GatherOfOne, Part, Undo, checked, origin_with
 from taskflow.jobs.workflow.passes import Pass
@@ -56,7 +55,7 @@ class Calls:
                 raise Permanent(f"{name!r} needs a function and its arguments, not the value that it returns.")
             given = Arguments(function, args, kwargs, caller, current.function, supplied=kind == Kind.COMMIT)
             digest = digest_of_call(function, args, kwargs) if replay.records.has_digests else None
-            origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, state_of(given.objects))
+            origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, given.state())
             step = replay.reach(name, kind, origin)
             action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, self._policy)
         return current.take(action, caller)

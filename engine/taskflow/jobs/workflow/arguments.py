@@ -1,6 +1,10 @@
 """All that a workflow hands to a step's function: arguments, a method's object, and the variables it closes over.
 
 What the job's function found outside itself, such as a global, outlasts the pass, and is left out.
+
+Among it are the app's own objects, such as a cart, a client or a workflow's `self`. Nothing shows whether one is
+state, whose changes a later pass needs, or a service that keeps a token or a count. So what a step assigns to its
+attributes is recorded, and a later pass assigns that again, to an object that lacks it.
 """
 
 import inspect
@@ -11,8 +15,18 @@ from itertools import islice
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from taskflow.jobs.values.ordered_sets import in_stored_order
+from taskflow.jobs.values.pickling import pickled, signed, unpickled, verified
 from taskflow.jobs.values.returned import callee_of
-from taskflow.jobs.workflow.fingerprints import fingerprint, is_a_value, is_an_object, is_data
+from taskflow.jobs.workflow.fingerprints import (
+    attributes_of,
+    fingerprint,
+    fingerprints,
+    is_a_value,
+    is_an_object,
+    is_data,
+)
+from taskflow.jobs.workflow.origins import Changes
 
 #: How many of a variable's attributes or items are searched for a method's object.
 MAX_PARTS = 100
@@ -55,18 +69,52 @@ class Arguments:
     def values(self) -> dict[str, Any]:
         """All but the `objects`."""
         found = self._all()
-        return (
-            {name: each for name, each in found.items() if each is not self.objects.get(name, self)}
-            if self.objects
-            else found
-        )
+        if not self.objects:
+            return found
+        return {name: each for name, each in found.items() if each is not self.objects.get(name, self)}
 
     def data(self) -> dict[str, Any]:
         """What must be the same in every pass: the values, and the objects that are plainly data."""
         return self.values() | {name: each for name, each in self.objects.items() if is_data(each)}
 
+    def state(self) -> dict[str, str]:
+        """The fingerprint of each of its objects' attributes that is data."""
+        return fingerprints(self._attributes()) if self.objects else {}
+
+    def changes_since(self, before: Mapping[str, str]) -> Changes:
+        now = self._attributes()
+        changed = [path for path, found in fingerprints(now).items() if before.get(path) != found]
+        changes: Changes = {path: (before.get(path), signed(pickled(now[path]))) for path in changed}
+        return changes | {path: (before[path], None) for path in before.keys() - now.keys()}
+
+    def make_again(self, changes: Changes) -> None:
+        """An attribute that is not as it was before the step belongs to a shared object, which has gone on since."""
+        now = self._attributes()
+        for path, (before, stored) in changes.items():
+            name, _, attribute = path.partition(".")
+            if name not in self.objects or (fingerprint(now[path]) if path in now else None) != before:
+                continue
+            if stored is None:
+                object.__delattr__(self.objects[name], attribute)
+            else:
+                _assign(self.objects[name], attribute, now.get(path), in_stored_order(unpickled(verified(stored))))
+
+    def _attributes(self) -> dict[str, Any]:
+        return {f"{name}.{key}": each for name, it in self.objects.items() for key, each in attributes_of(it).items()}
+
     def _all(self) -> dict[str, Any]:
         return _contents(self._cells) | self._own if self._cells else self._own
+
+
+def _assign(owner: Any, attribute: str, old: Any, new: Any) -> None:
+    """A container is filled anew, since other variables may name it too."""
+    if isinstance(old, list) and isinstance(new, list):
+        old[:] = new
+    elif isinstance(old, dict) and isinstance(new, dict):
+        old.clear()
+        old.update(new)
+    else:
+        object.__setattr__(owner, attribute, new)
 
 
 def _name_of(callee: Any) -> str:

@@ -30,7 +30,6 @@ from taskflow.jobs.workflow.arguments import Arguments
 from taskflow.jobs.workflow.exceptions import dump_exception, load_exception, with_tracebacks_of
 from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import identity
-from taskflow.jobs.workflow.objects import changes_in, make_again
 from taskflow.jobs.workflow.replay import Replay, running_step
 from taskflow.jobs.workflow.step import Pending, Step
 from taskflow.ledger.claims import Ending, Outcome
@@ -114,7 +113,7 @@ class Call(Action):
             )
         if self.step.is_replayed and self._arguments.objects and recorded.origin:
             with self.reading("change to an argument"):
-                make_again(self._arguments.objects, self.replay.records.origin_of(recorded).changes or {})
+                self._arguments.make_again(self.replay.records.origin_of(recorded).changes or {})
         if recorded.value in self._known:
             return self._known[recorded.value]
         if not recorded.raised:
@@ -188,7 +187,7 @@ class Call(Action):
                 "pass would see. Give it a copy, and return what it has made"
             )
         try:
-            self.step.origin = origin._replace(changes=changes_in(self._arguments.objects, origin.state or {}) or None)
+            self.step.origin = origin._replace(changes=self._arguments.changes_since(origin.state or {}) or None)
         except Unstorable as error:
             return (
                 f"is not all that it gave: what it has assigned to one of {', '.join(self._arguments.objects)} {error}"

@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from taskflow.hosting.keys import unseal
-from taskflow.jobs.workflow.objects import Changes
+
+#: By `argument.attribute`: its fingerprint before the step, and its pickled value after it, or None if it was deleted.
+Changes = dict[str, tuple[str | None, str | None]]
 
 
 class Origin(NamedTuple):
