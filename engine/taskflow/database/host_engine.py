@@ -20,7 +20,7 @@ from taskflow.base.context_vars import Bound
 from taskflow.base.errors import BadInput
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
-from taskflow.database.poolers import have_host_suit_a_pooler
+from taskflow.database.postgresql import have_host_suit_a_pooler
 from taskflow.database.sqlite import give_a_clock
 from taskflow.hosting.urls import check_sqlite_version
 

@@ -13,8 +13,7 @@ from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import awake_seconds
 from taskflow.database.host_engine import allow_asking, connect_like, has_creator, url_of
 from taskflow.database.postgresql import postgresql_engine
-from taskflow.database.sqlite import sqlite_engine
-from taskflow.database.sqlite_files import guard_files
+from taskflow.database.sqlite import guard_files, sqlite_engine
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import per_host
 

@@ -1,9 +1,13 @@
-"""Connections to PostgreSQL, which behave the same whatever the server's defaults are."""
+"""Connections to PostgreSQL, which behave the same whatever the server's defaults are.
+
+They may lead to a pooler, such as PgBouncer, where each transaction may get another server session.
+"""
 
 import os
 import secrets
 import select
 import time
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +18,7 @@ from sqlalchemy.exc import InvalidatePoolError, OperationalError
 from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import Deadline
 from taskflow.database.errors import READ_ONLY, sqlstate
-from taskflow.database.poolers import BACKEND_PID, POOLED, suit_a_pooler
+from taskflow.database.listening import listen_once
 
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25
@@ -41,6 +45,9 @@ _READABLE_TIMES = f"{_READABLE_DATES}, set_config('IntervalStyle', 'postgres', f
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "enable_bitmapscan": "off"}
 # Process ids repeat across containers.
 _LAUNCH = secrets.token_hex(6)
+_BACKEND_PID = "SELECT pg_backend_pid()"
+#: Where a connection's `info` says whether it leads to a pooler.
+_POOLED = "taskflow.pooled"
 
 
 def connection_name() -> str:
@@ -71,9 +78,29 @@ def _name(_dialect: Any, _record: Any, _arguments: Any, parameters: dict[str, An
 
 
 def _prepare(dbapi_connection: Any, record: Any) -> None:
-    suit_a_pooler(dbapi_connection, record, _ask(dbapi_connection, BACKEND_PID))
+    _suit_a_pooler(dbapi_connection, record, _ask(dbapi_connection, _BACKEND_PID))
     # PgBouncer keeps a DateStyle for each client, but would hand an IntervalStyle on to others.
-    _ask(dbapi_connection, _READABLE_DATES if record.info[POOLED] else _READABLE_TIMES)
+    _ask(dbapi_connection, _READABLE_DATES if record.info[_POOLED] else _READABLE_TIMES)
+
+
+def _suit_a_pooler(dbapi_connection: Any, record: Any, backend_pid: int) -> None:
+    """A pooler gives itself away by making up the process id that it greets a client with."""
+    record.info[_POOLED] = backend_pid != dbapi_connection.info.backend_pid
+    if record.info[_POOLED] and hasattr(dbapi_connection, "prepare_threshold"):  # psycopg2 prepares nothing
+        dbapi_connection.prepare_threshold = None  # the next session would not know the statement
+
+
+def have_host_suit_a_pooler(engine: Engine) -> None:
+    """A dispatch runs on the host's own connections. Some may be open already, so each is asked as it is taken."""
+    if engine.dialect.driver == "psycopg":
+        listen_once(engine.pool, "checkout", _ask_once)
+
+
+def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
+    if _POOLED not in record.info and dbapi_connection.prepare_threshold is not None:
+        # If it is broken, the host's own statement is the one to say so.
+        with suppress(dbapi_connection.Error), dbapi_connection.transaction():
+            _suit_a_pooler(dbapi_connection, record, dbapi_connection.execute(_BACKEND_PID).fetchone()[0])
 
 
 def connection_in_a_hurry(engine: Engine) -> PoolProxiedConnection:
@@ -122,15 +149,11 @@ def silence(seconds: float) -> OperationalError:
 
 def _report_standby(context: ExceptionContext) -> Exception | None:
     """A server that stops taking writes is an outage, and its connections are of no more use."""
-    error = context.original_exception
-    if sqlstate(error) == READ_ONLY and context.connection and not _reads_only(context.connection):
+    error, used = context.original_exception, context.connection
+    if sqlstate(error) == READ_ONLY and used and not used.get_execution_options().get("postgresql_readonly"):
         context.is_disconnect = True
         return OperationalError(None, None, error, connection_invalidated=True)
     return None
-
-
-def _reads_only(connection: Connection) -> bool:
-    return bool(connection.get_execution_options().get("postgresql_readonly"))
 
 
 def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
@@ -151,7 +174,7 @@ def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     @event.listens_for(engine, "connect", insert=True)
     def connected(dbapi_connection: Any, record: Any) -> None:
         # A pooler would hand a session's settings on to others, so there each transaction pays a trip for its own.
-        if record.info[POOLED]:
+        if record.info[_POOLED]:
             record.info[OWN_LIMITS] = for_a_transaction
         else:
             _ask(dbapi_connection, for_good)
@@ -170,7 +193,7 @@ def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     @event.listens_for(engine, "begin")
     def begun(connection: Connection) -> None:
         connection.info["deadline"].start()
-        if connection.info[POOLED] and connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
+        if connection.info[_POOLED] and connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
             connection.exec_driver_sql(for_a_transaction)
 
     @event.listens_for(engine, "handle_error")
