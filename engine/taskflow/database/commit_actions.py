@@ -1,19 +1,27 @@
-"""Actions that wait for a commit, and warnings of one that never came."""
+"""Around a commit: actions that wait for it, warnings of one that never came, and refusing one that is too early."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
+from taskflow.base.errors import Permanent
 from taskflow.database.listening import listen_once
 
 log = logging.getLogger(__name__)
 _WAITING = "taskflow.awaiting_commit"
 _COMMITTED = "taskflow.committed"
 _ROLLED_BACK = "taskflow.rolled_back"
+_GUARD = "taskflow.commit_guard"
+_REFUSAL = (
+    "commit() was called inside completing() or run.commit(), whose writes must commit together "
+    "as it ends. None of them was kept. Remove that call, or use flush() if a new row needs its id."
+)
 
 
 class OwnSession(Session):
@@ -37,6 +45,30 @@ def log_if_dropped(db: Session, what: str) -> None:
     """`what` begins a sentence."""
     listen_once(db, "after_rollback", _note_rollback)
     _waiting(db).at_stake.append(what)
+
+
+@contextmanager
+def refusing_commits(db: Session, stop: Callable[[Permanent], NoReturn]) -> Iterator[None]:
+    """A block that catches what `stop` raises fails all the same: its code takes its writes for committed or lost."""
+    refusals: list[Permanent] = []
+
+    def refuse() -> NoReturn:
+        refusals.append(Permanent(_REFUSAL))
+        stop(refusals[-1])
+
+    outer, db.info[_GUARD] = db.info.get(_GUARD), refuse
+    try:
+        yield
+    finally:
+        db.info[_GUARD] = outer
+    if refusals:
+        stop(refusals[0])
+
+
+@event.listens_for(Session, "before_commit", insert=True)  # ahead of the others, which may have effects
+def _ask_the_guard(db: Session) -> None:
+    if (refuse := db.info.get(_GUARD)) and not db.in_nested_transaction():
+        refuse()
 
 
 def _waiting(db: Session) -> _Waiting:

@@ -20,7 +20,7 @@ from taskflow.base.forks import ForkEndsHere
 from taskflow.base.options import MAX_SECONDS
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
-from taskflow.database.early_commits import refusing_commits
+from taskflow.database.commit_actions import refusing_commits
 from taskflow.database.host_work import uncommitted
 from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.transactions import NOT_THE_CHILDS

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.calling import call
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
-from taskflow.database.early_commits import refusing_commits
+from taskflow.database.commit_actions import refusing_commits
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.calls import Call, storing
 from taskflow.jobs.workflow.step import Pending
