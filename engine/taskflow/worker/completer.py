@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import cause_of, transaction
 from taskflow.database.errors import affects_every_row, is_contention
-from taskflow.database.failure_log import FailureLog
+from taskflow.database.service_loop import FailureLog
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts

@@ -6,7 +6,7 @@ import threading
 import time
 from functools import cache
 
-from taskflow.database.failure_log import FailureLog
+from taskflow.database.service_loop import FailureLog
 from taskflow.ledger.messages.redis_queues import AT_A_GATE, MAX_MESSAGES, Message, redis_queues
 
 EXIT_WAIT_SECONDS = 0.5
