@@ -8,8 +8,8 @@ from taskflow.hosting.current import current_host as current_host
 from taskflow.hosting.current import settings as settings
 from taskflow.hosting.extension import Check as Check
 from taskflow.hosting.extension import Extension as Extension
+from taskflow.hosting.extension import Finding as Finding
 from taskflow.hosting.extension import Problems as Problems
-from taskflow.hosting.finding import Finding as Finding
 from taskflow.hosting.host import Host as Host
 from taskflow.hosting.mail import Alert as Alert
 from taskflow.hosting.mail import EngineMail as EngineMail

@@ -1,16 +1,34 @@
 """What a feature adds to the engine's own alerts, metrics, checks, commands, pruning and migrations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import click
 from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
-from taskflow.hosting.finding import Finding
-
 #: For each: what is wrong, and what to do about it.
 Problems = Iterable[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that needs attention."""
+
+    #: One incident lasts for as long as there is a finding with its key.
+    key: str
+    title: str
+    cause: str
+    remedy: str
+    #: Where to look, below the dashboard's own path.
+    page: str = ""
+    #: Whether it is worth an alert at once, or only when it outlasts what a restart takes.
+    urgent: bool = False
+    #: The jobs, entries or queues concerned. A new one is news, even while the incident lasts.
+    subjects: Sequence[str] = ()
+    #: Whether it tends to come and go, so that a second incident should be slow to end.
+    flaps: bool = False
 
 
 class Check(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from taskflow.clock import iso
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 
 
 @dataclass(frozen=True)

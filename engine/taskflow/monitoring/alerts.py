@@ -19,7 +19,7 @@ from taskflow.database import cause_of, lock, reading, transaction, upsert
 from taskflow.database.schema import db_now, read_clock
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import dashboard_link
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.hosting.mail import Alert
 from taskflow.hosting.webhooks import request

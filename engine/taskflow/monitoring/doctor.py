@@ -13,8 +13,7 @@ from taskflow.database import cause_of, reading
 from taskflow.database.pools import Pool
 from taskflow.database.schema import read_clock
 from taskflow.hosting import Check, current_host, settings
-from taskflow.hosting.extension import Problems
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding, Problems
 from taskflow.ledger.leases import BEAT, WORKER, clock_ahead, live_processes
 from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings

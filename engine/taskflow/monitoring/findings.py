@@ -13,7 +13,7 @@ from taskflow.database import cause_of, on_postgresql, reading
 from taskflow.database.errors import sqlstate
 from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.probe import probe_database

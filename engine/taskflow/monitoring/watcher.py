@@ -11,7 +11,7 @@ from taskflow.database import OUTAGES, reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 from taskflow.ledger.leases import BEAT, WORKER, Lease, live_processes
 from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.probe import probe_database

@@ -6,7 +6,7 @@ from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes

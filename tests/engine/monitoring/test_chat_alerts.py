@@ -6,7 +6,7 @@ import pytest
 
 from shared.mail.sending import outbox
 from taskflow import clock
-from taskflow.hosting.finding import Finding
+from taskflow.hosting.extension import Finding
 from taskflow.monitoring.alerts import WEBHOOK, send_alert
 from tests.support.chat_tools import DISCORD, TOOLS, ChatTools
 from tests.support.site import configure
