@@ -51,19 +51,11 @@ def unseal(sealed: str) -> str:
         raise Undecryptable from None
 
 
-def can_unseal(sealed: str) -> bool:
-    try:
-        _cipher().extract_timestamp(sealed)  # which checks its signature, and spares decrypting it
-    except InvalidToken:
-        return False
-    return True
-
-
 def key_of(sealed: str) -> int | None:
     """Which key sealed it, in the order of `subkeys`. None if it was none of them."""
     for place, key in enumerate((settings().app_key, *settings().app_previous_keys)):
         with suppress(InvalidToken):
-            _cipher_of(key).decrypt(sealed)
+            _cipher_of(key).extract_timestamp(sealed)  # which checks its signature, and spares decrypting it
             return place
     return None
 

@@ -14,7 +14,7 @@ from taskflow.base.plurals import plural
 from taskflow.database import reading
 from taskflow.hosting import settings
 from taskflow.hosting.extension import Problems
-from taskflow.hosting.keys import SEALED, SEALED_START, Undecryptable, can_unseal, unseal
+from taskflow.hosting.keys import SEALED, SEALED_START, Undecryptable, key_of, unseal
 from taskflow.jobs.arguments import BadArguments
 from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.limit_keys import PREFIX, decrypted, is_encrypted
@@ -157,7 +157,7 @@ def unreadable_data() -> Iterator[Unreadable]:
 
 def _opens(text: str) -> bool:
     """A limit's key counts too, since a start may count against a rate for longer than its run is kept."""
-    return bool(decrypted(text)) if is_encrypted(text) else all(map(can_unseal, SEALED.findall(text)))
+    return bool(decrypted(text)) if is_encrypted(text) else None not in map(key_of, SEALED.findall(text))
 
 
 def _may_be_sealed(column: Column[Any]) -> bool:
