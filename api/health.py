@@ -6,9 +6,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from api.errors import Problem, retry_after
 from api.ops.access import operator
+from shared.migrations import is_behind
 from shared.users.tokens import API, METRICS
 from taskflow.dashboard import exposition
-from taskflow.migrations import is_behind
 
 blueprint = APIBlueprint("health", __name__, enable_openapi=False)
 

@@ -16,14 +16,31 @@ from shared.environment.guard import (
 from shared.environment.tables import environment
 from shared.migrations.ownership import drop_tables, refuse_taken_names
 from shared.schema import metadata
+from taskflow import Refused
 from taskflow.database import engine
 from taskflow.database.schema import PREFIX
-from taskflow.migrations import ENGINE, Scripts, migrate, migrating, upgrade
+from taskflow.migrations import ENGINE, Scripts, migrate, migrating, pending_migrations, upgrade
 from taskflow.migrations import metadata as engine_metadata
 
-__all__ = ["SERVICE", "declared_schema", "migrate", "migrate_fresh", "pending_of_service", "upgrade_service"]
+__all__ = [
+    "SERVICE",
+    "declared_schema",
+    "is_behind",
+    "migrate",
+    "migrate_fresh",
+    "pending_of_service",
+    "upgrade_service",
+]
 
 SERVICE = Scripts("shared:migrations")
+
+
+def is_behind() -> bool:
+    """A database that is ahead is not: old processes go on serving while a deploy goes round."""
+    try:
+        return bool(pending_migrations())
+    except Refused:
+        return False
 
 
 def upgrade_service(connection: Connection) -> None:

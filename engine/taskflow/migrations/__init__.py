@@ -55,14 +55,6 @@ def pending_migrations() -> list[str]:
         return _pending(db.connection())
 
 
-def is_behind() -> bool:
-    """A database that is ahead is not: old processes go on serving while a deploy goes round."""
-    try:
-        return bool(pending_migrations())
-    except Refused:
-        return False
-
-
 @contextmanager
 def migrating() -> Iterator[Connection]:
     """A transaction in which no other migration runs."""

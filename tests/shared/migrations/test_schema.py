@@ -3,12 +3,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import select, text
 
-from shared.migrations import declared_schema, migrate, migrate_fresh
+from shared.migrations import declared_schema, is_behind, migrate, migrate_fresh
 from shared.tasks.tables import SEARCH_INDEX
 from shared.users.tables import User
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
-from taskflow.migrations import is_behind
 from taskflow.migrations.tables import metadata as engine_tables
 from tests.support.people import person
 from tests.support.site import configure
