@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sqlalchemy import Connection
@@ -58,35 +58,21 @@ def pending_migrations() -> list[str]:
 @contextmanager
 def migrating() -> Iterator[Connection]:
     """A transaction in which no other migration runs."""
-    with _sqlite_turn(), _connection() as connection, transaction(connection) as db:
-        lock(db, "migrate")
-        yield db.connection()
+    with ExitStack() as stack:
+        if not on_postgresql():
+            # Two processes that switch a new file to WAL at once fail without waiting, so they queue here.
+            turn = Path(f"{engine().url.database}-migrate")
+            turn.touch(0o600)
+            fcntl.flock(stack.enter_context(turn.open("w")), fcntl.LOCK_EX)
+        connection = stack.enter_context(engine().connect())
+        stack.callback(connection.invalidate)
+        if not on_postgresql():
+            # SQLite changes a table by copying it. Dropping the old one must not delete the rows that refer to it.
+            connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
+        with transaction(connection) as db:
+            lock(db, "migrate")
+            yield db.connection()
 
 
 def _pending(connection: Connection) -> list[str]:
     return [*current_host().pending_migrations(connection), *ENGINE.pending(connection)]
-
-
-@contextmanager
-def _connection() -> Iterator[Connection]:
-    """SQLite changes a table by copying it. Dropping the old one must not delete the rows that refer to it."""
-    with engine().connect() as connection:
-        if not on_postgresql():
-            connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
-        try:
-            yield connection
-        finally:
-            connection.invalidate()
-
-
-@contextmanager
-def _sqlite_turn() -> Iterator[None]:
-    """Two processes that switch a new file to WAL at once fail without waiting, so they queue here."""
-    if on_postgresql():
-        yield
-        return
-    path = Path(f"{engine().url.database}-migrate")
-    path.touch(0o600)
-    with path.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
