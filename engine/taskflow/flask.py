@@ -85,7 +85,8 @@ class TaskFlow(Host):
         app.extensions.update({_APP: (new := self._prepare(app)), "taskflow": self})
         if not is_kept():
             last = adopted_host()
-            in_doubt = isinstance(last, TaskFlow) and not new.under_test and last._is_rival_of(new)
+            rival = last if isinstance(last, TaskFlow) and not new.under_test else None
+            in_doubt = rival is not None and (rival._in_doubt or rival._served.database != new.database)
             self.serve(app)
             self._in_doubt = in_doubt
         enable_loggers()
@@ -152,9 +153,6 @@ class TaskFlow(Host):
         for each in binds:
             follow_transactions(each)
         return _App(self._db, reader.engine, settings, reader.under_test)
-
-    def _is_rival_of(self, new: _App) -> bool:
-        return self._in_doubt or self._served.database != new.database
 
     def _sessions(self) -> scoped_session[Session] | None:
         if (context := _app_context()) is None:

@@ -40,7 +40,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with ForkEndsHere():
             result = function(*args, **kwargs)
         while inspect.isawaitable(result) or isinstance(result, Future):
-            result = _wait_for(_finished(result) if isinstance(result, Future) else result)
+            result = _wait_for(result)
     finally:
         _dropped.reset(token)
     for code in dropped:
@@ -128,11 +128,7 @@ def _forget_the_loop() -> None:
 os.register_at_fork(after_in_child=_forget_the_loop)
 
 
-async def _finished(future: Future[Any]) -> Any:
-    return await asyncio.wrap_future(future)
-
-
-def _wait_for(awaitable: Awaitable[Any]) -> Any:
+def _wait_for(awaitable: Awaitable[Any] | Future[Any]) -> Any:
     """Waits until the task is over, even when it is cancelled, so that its clean-up counts as part of the job."""
     # Called from a task, as by the sync driver, it must not wait for the loop that it is holding up.
     nested = threading.current_thread().name == _THREAD
@@ -144,7 +140,7 @@ def _wait_for(awaitable: Awaitable[Any]) -> Any:
         scope.set(Scope(asyncio.current_task()))
         try:
             with ForkEndsHere():
-                value = await awaitable
+                value = await (asyncio.wrap_future(awaitable) if isinstance(awaitable, Future) else awaitable)
             outcome.set_result((value, None))
         except BaseException as error:
             outcome.set_result((None, error))

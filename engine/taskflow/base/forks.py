@@ -3,10 +3,11 @@
 import os
 import sys
 import traceback
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
 
-class ForkEndsHere:
+class ForkEndsHere(AbstractContextManager["ForkEndsHere"]):
     """A child that is forked inside the block exits at its end, as a script would, and never goes on as the engine.
 
     With a `complaint`, getting there without an exception is an error too.
@@ -14,9 +15,6 @@ class ForkEndsHere:
 
     def __init__(self, complaint: str | None = None) -> None:
         self._pid, self._complaint = os.getpid(), complaint
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if os.getpid() != self._pid:

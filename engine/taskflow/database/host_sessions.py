@@ -44,8 +44,9 @@ def refreshing() -> Iterator[None]:
     try:
         yield
     finally:
-        for db in _of_this_thread():
-            expire_unchanged(db)
+        for db, thread in list(_threads.items()):
+            if thread == threading.get_ident():
+                expire_unchanged(db)
 
 
 def release_locks() -> None:
@@ -54,7 +55,3 @@ def release_locks() -> None:
         db.rollback()
     for each in open_in_this_thread():
         each.connection.rollback()  # below SQLAlchemy, so that its owner can still end it
-
-
-def _of_this_thread() -> list[Session]:
-    return [db for db, thread in list(_threads.items()) if thread == threading.get_ident()]

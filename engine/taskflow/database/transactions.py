@@ -106,11 +106,9 @@ def reading() -> Iterator[Session]:
         yield db
 
 
-@contextmanager
-def autocommit() -> Iterator[Connection]:
+def autocommit() -> Connection:
     """Each statement commits by itself, so no lock is held while this thread waits for the GIL, or is frozen."""
-    with current_pool().autocommitter.connect() as connection:
-        yield connection
+    return current_pool().autocommitter.connect()
 
 
 def lock(db: Session, name: str) -> None:

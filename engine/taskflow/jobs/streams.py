@@ -30,9 +30,6 @@ class _Shared:
     def __init__(self, stream: Any) -> None:
         self.real_stream = stream
 
-    def write(self, data: Any) -> int:
-        raise NotImplementedError
-
     def writelines(self, lines: Iterable[Any]) -> None:
         for line in lines:
             self.write(line)

@@ -6,7 +6,6 @@ After each end, the workflow's tasks run until they all wait again. When only wa
 import asyncio
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -77,7 +76,7 @@ class Sequencer:
 
     def abandon(self) -> None:
         if self.loop.is_running():
-            self.loop.call_soon_threadsafe(lambda: self._cancel(self._flights))
+            self.loop.call_soon_threadsafe(self._cancel)
 
     async def _see_through(self, flight: Flight) -> Any:
         action = flight.action
@@ -228,7 +227,7 @@ class Sequencer:
         if self._in(State.BUSY) and self._replay.stopped is not INTERRUPTED:
             return None
         if self._closing or self._in(State.BUSY):
-            self._cancel(self._flights)
+            self._cancel()
             return TICK_SECONDS
         if root and not root.cancelling() and root not in [each.task for each in self._flights]:
             root.cancel()  # first, or `asyncio.wait` and its like would go on as if these steps had ended
@@ -246,8 +245,8 @@ class Sequencer:
         if not self._flights:
             closed.set()
 
-    def _cancel(self, flights: Iterable[Flight]) -> None:
-        for task in (self._code.root, *(each.task for each in flights)):
+    def _cancel(self) -> None:
+        for task in (self._code.root, *(each.task for each in self._flights)):
             if task:
                 task.cancel()
 

@@ -48,17 +48,13 @@ class SignalWait(Action):
         self._end = end
         self.names = [step.name]
 
-    @property
-    def listed(self) -> list[str] | None:
-        return None if self.names == [self.step.key] else self.names
-
     def go_on(self) -> Pending | None:
-        step = self.step
+        step, listed = self.step, None if self.names == [self.step.key] else self.names
         with bounded_transaction() as db:
             # A sender takes the same lock, so its signal is either read here or finds the wait over.
             wait = self.journal.look_up(db, step)
-            if wait is None or wait.signals != self.listed:
-                wait = self.journal.record(db, step, signals=self.listed, until=wait.until if wait else self._end)
+            if wait is None or wait.signals != listed:
+                wait = self.journal.record(db, step, signals=listed, until=wait.until if wait else self._end)
             sent = select(signals).where(signals.c.run_id == wait.run_id, signals.c.name.in_(self.names))
             first = db.execute(sent.order_by(signals.c.sent_at, signals.c.name).limit(1)).first()
             if not (first or wait.overdue):
