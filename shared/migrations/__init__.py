@@ -19,18 +19,9 @@ from shared.schema import metadata
 from taskflow import Refused
 from taskflow.database import engine
 from taskflow.database.schema import PREFIX
-from taskflow.migrations import ENGINE, Scripts, migrate, migrating, pending_migrations, upgrade
+from taskflow.migrations import ENGINE, Scripts, migrating, pending_migrations, upgrade
 from taskflow.migrations import metadata as engine_metadata
-
-__all__ = [
-    "SERVICE",
-    "declared_schema",
-    "is_behind",
-    "migrate",
-    "migrate_fresh",
-    "pending_of_service",
-    "upgrade_service",
-]
+from taskflow.migrations import migrate as migrate
 
 SERVICE = Scripts("shared:migrations")
 

@@ -12,9 +12,11 @@ from taskflow.base.errors import Refused
 from taskflow.database import engine, lock, on_postgresql, reading, transaction
 from taskflow.database.errors import is_contention
 from taskflow.database.schema import PREFIX
+from taskflow.database.schema import metadata as metadata
 from taskflow.hosting import current_host
+from taskflow.ledger import incident_tables, tables, tally_tables, workflow_tables  # noqa: F401 - they fill `metadata`
 from taskflow.migrations.scripts import Scripts as Scripts
-from taskflow.migrations.tables import metadata as metadata
+from taskflow.schedule import tables as schedule_tables  # noqa: F401
 
 ENGINE = Scripts("taskflow:migrations", version_table=f"{PREFIX}alembic_version", label="engine ")
 TRIES = 5

@@ -1,7 +1,6 @@
 """What Alembic executes for each of its commands."""
 
-from taskflow.migrations import ENGINE, include_name
-from taskflow.migrations.tables import metadata
+from taskflow.migrations import ENGINE, include_name, metadata
 
 ENGINE.run_environment(
     target_metadata=metadata,

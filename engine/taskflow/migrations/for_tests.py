@@ -20,8 +20,7 @@ from taskflow.hosting import current_host
 from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.ledger.retention import erase_everything, erase_runs_of
 from taskflow.ledger.tables import leases, runs
-from taskflow.migrations import ENGINE
-from taskflow.migrations.tables import metadata
+from taskflow.migrations import ENGINE, metadata
 
 _INSERT = re.compile(rf"INSERT INTO ({PREFIX}\w+)")
 #: The ledgers that held nothing real when this process first wrote to them, and those that this test has found so.

@@ -28,7 +28,7 @@ from taskflow.jobs.workflow.source import named_steps
 from taskflow.jobs.workflow.step import CALLS
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE_STATES, QUEUED, SUSPENDED, ended_as, runs, state_is
 from taskflow.ledger.workflow_tables import Kind, steps
-from taskflow.migrations.tables import metadata
+from taskflow.migrations import metadata
 
 STEPS_BATCH, ROWS_BATCH = 500, 2000
 _END = "end the runs with `taskflow queue:cancel` or `queue:forget`."

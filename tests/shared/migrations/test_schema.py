@@ -8,7 +8,7 @@ from shared.tasks.tables import SEARCH_INDEX
 from shared.users.tables import User
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
-from taskflow.migrations.tables import metadata as engine_tables
+from taskflow.migrations import metadata as engine_tables
 from tests.support.people import person
 from tests.support.site import configure
 
