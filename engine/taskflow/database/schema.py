@@ -1,9 +1,9 @@
 """What all tables are built from, so that they behave alike on PostgreSQL and SQLite."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -24,8 +24,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import NullType, TypeEngine
 
-T = TypeVar("T")
 NAMING = {
     "pk": "%(table_name)s_pkey",
     "fk": "%(table_name)s_%(column_0_N_name)s_fkey",
@@ -57,32 +57,48 @@ class Instant(TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
-class _Spelled(FunctionElement[T]):
-    """An expression that each database spells in its own way. `{0}` is its first argument, of the SQL `{type}`."""
+def _spelled(kind: TypeEngine[Any], *, on_postgresql: str, on_sqlite: str) -> Callable[..., ColumnElement[Any]]:
+    """An SQL function that each database spells in its own way. `{0}` is its first argument, of the SQL `{type}`."""
 
-    inherit_cache = True
-    on_postgresql: str
-    on_sqlite: str
+    class Spelled(FunctionElement[Any]):
+        type = kind
+        inherit_cache = True
+
+    @compiles(Spelled)
+    def spell(element: Spelled, compiler: SQLCompiler, **options: Any) -> str:
+        spelling = on_postgresql if compiler.dialect.name == "postgresql" else on_sqlite
+        arguments = list(element.clauses)
+        first = arguments[0].type.compile(compiler.dialect) if "{type}" in spelling else None
+        return spelling.format(*(compiler.process(each, **options) for each in arguments), type=first)
+
+    return Spelled
 
 
-@compiles(_Spelled)
-def _spell(element: _Spelled[Any], compiler: SQLCompiler, **options: Any) -> str:
-    spelling = element.on_postgresql if compiler.dialect.name == "postgresql" else element.on_sqlite
-    arguments = list(element.clauses)
-    kind = arguments[0].type.compile(compiler.dialect) if "{type}" in spelling else None
-    return spelling.format(*(compiler.process(each, **options) for each in arguments), type=kind)
-
-
-class _DatabaseNow(_Spelled[datetime]):
-    type = Instant()
-    inherit_cache = True
-    on_postgresql = "(statement_timestamp() + make_interval(secs => {0}))"
-    on_sqlite = "taskflow_now({0})"  # which `sqlite.py` defines on every connection that needs it
+_now = _spelled(
+    Instant(),
+    on_postgresql="(statement_timestamp() + make_interval(secs => {0}))",
+    on_sqlite="taskflow_now({0})",  # which `sqlite.py` defines on every connection that needs it
+)
+epoch_milliseconds = _spelled(
+    BigInteger(),
+    on_postgresql="CAST(date_part('epoch', {0}) * 1000 AS BIGINT)",
+    on_sqlite="CAST((julianday({0}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
+)
+_among = _spelled(
+    NullType(),
+    on_postgresql="({0} = ANY ((SELECT CAST({1} AS {type}[]))::{type}[]))",  # as a subquery, it is parsed once
+    on_sqlite="({0} IN (SELECT value FROM json_each({1})))",
+)
+_look_up = _spelled(
+    Text(),
+    on_postgresql="((SELECT CAST({1} AS JSONB)) ->> ({0}))",  # as a subquery, it is parsed once for all rows
+    on_sqlite="json_extract({1}, '$.' || {0})",
+)
 
 
 def db_now(plus_seconds: float | ColumnElement[Any] = 0) -> ColumnElement[datetime]:
     """The time on the database's clock: the only one that all hosts share."""
-    return _DatabaseNow(plus_seconds)
+    return _now(plus_seconds)
 
 
 def later(first: ColumnElement[Any], second: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -92,17 +108,6 @@ def later(first: ColumnElement[Any], second: ColumnElement[Any]) -> ColumnElemen
 
 def earlier(first: ColumnElement[Any], second: ColumnElement[Any]) -> ColumnElement[Any]:
     return case((first < second, first), else_=func.coalesce(second, first))
-
-
-class _EpochMilliseconds(_Spelled[int]):
-    type = BigInteger()
-    inherit_cache = True
-    on_postgresql = "CAST(date_part('epoch', {0}) * 1000 AS BIGINT)"
-    on_sqlite = "CAST((julianday({0}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)"
-
-
-def epoch_milliseconds(instant: ColumnElement[Any]) -> ColumnElement[int]:
-    return _EpochMilliseconds(instant)
 
 
 def read_clock(db: Session) -> datetime:
@@ -122,27 +127,14 @@ class _List(TypeDecorator[Sequence[Any]]):
         return "{" + ",".join(items) + "}"
 
 
-class _Among(_Spelled[bool]):
-    inherit_cache = True
-    on_postgresql = "({0} = ANY ((SELECT CAST({1} AS {type}[]))::{type}[]))"  # as a subquery, it is parsed once
-    on_sqlite = "({0} IN (SELECT value FROM json_each({1})))"
-
-
 def among(value: ColumnElement[Any], parameter: str, listed: Sequence[Any] = ()) -> ColumnElement[bool]:
     """`value IN` a list that is bound as one parameter, so that every length shares one prepared statement."""
-    return _Among(value, bindparam(parameter, listed, type_=_List()))
-
-
-class _LookUp(_Spelled[str]):
-    type = Text()
-    inherit_cache = True
-    on_postgresql = "((SELECT CAST({1} AS JSONB)) ->> ({0}))"  # as a subquery, it is parsed once for all rows
-    on_sqlite = "json_extract({1}, '$.' || {0})"
+    return _among(value, bindparam(parameter, listed, type_=_List()))
 
 
 def look_up(key: ColumnElement[str], parameter: str) -> ColumnElement[str]:
     """The text for this key in a mapping that is bound as JSON, or NULL."""
-    return _LookUp(key, bindparam(parameter, type_=Text))
+    return _look_up(key, bindparam(parameter, type_=Text))
 
 
 def unindexed(text: ColumnElement[str]) -> ColumnElement[str]:
