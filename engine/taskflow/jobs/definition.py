@@ -20,9 +20,8 @@ from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import Attempt, current_attempt
 from taskflow.jobs.broker import LedgerMessage, broker
-from taskflow.jobs.dispatch import Dispatcher, Using, read_options
+from taskflow.jobs.dispatch import Dispatcher, Labels, Using, read_options
 from taskflow.jobs.executor import execute
-from taskflow.jobs.labels import Labels
 from taskflow.jobs.limit_keys import limit_key
 from taskflow.jobs.workflow.parts import Part
 from taskflow.ledger.requests import Request, hook
