@@ -42,7 +42,7 @@ class _Descriptor(int):
                 os.close(self)
 
 
-class Output:
+class Output(AbstractContextManager["Output"]):
     """Keeps the start and the end of a long output, since those say the most."""
 
     def __init__(self, *, echo: bool = False) -> None:
@@ -99,7 +99,7 @@ class Output:
         assert self._pipe is not None
         return _ChildOutput(self._pipe, self)
 
-    def close(self, error: BaseException | None) -> None:
+    def __exit__(self, *raised: Any) -> None:
         """The job has returned or raised."""
         while self.streams:
             with suppress(Exception):  # it may be closed, or no stream at all
@@ -111,7 +111,7 @@ class Output:
                 os.close(self._pipe[1])
             self._pipe = None
         if self._copying:
-            self._copying.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+            self._copying.__exit__(*raised)
 
     def text(self) -> str:
         with self._lock:

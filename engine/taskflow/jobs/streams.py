@@ -159,13 +159,8 @@ def captured(output: Output) -> Iterator[None]:
             sys.stdout, sys.stderr = sys.stdout, sys.stderr
     if _LOG_TO_OUTPUT not in logging.root.handlers:
         logging.root.addHandler(_LOG_TO_OUTPUT)
-    with Bound(_current, output):
-        try:
-            yield
-        except BaseException as error:
-            output.close(error)
-            raise
-        output.close(None)
+    with Bound(_current, output), output:
+        yield
 
 
 def _open_the_pipe() -> None:

@@ -6,7 +6,7 @@ import math
 import select
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -131,11 +131,8 @@ def written_together() -> Iterator[None]:
     with Bound(_gathered, gathered):
         yield
     for handler, lines in gathered.items():
-        handler.acquire()
-        try:
+        with handler.lock or nullcontext():
             handler.write_lines(lines)
-        finally:
-            handler.release()
 
 
 def configure_logging() -> None:

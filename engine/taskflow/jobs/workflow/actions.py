@@ -1,11 +1,11 @@
 """What all kinds of step have in common."""
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from typing import Any, Self
+from typing import Any
 
 from sqlalchemy.orm import Session
 
@@ -17,7 +17,7 @@ from taskflow.jobs.workflow.step import WAITS, Pending, Step
 from taskflow.ledger.workflow_tables import Kind
 
 
-class Action(ABC):
+class Action(AbstractContextManager["Action"]):
     """Takes a step to its end, and reads what the workflow gets from it."""
 
     #: When it ended, by which steps that ran side by side are put in order.
@@ -25,9 +25,6 @@ class Action(ABC):
 
     def __init__(self, replay: Replay, step: Step) -> None:
         self.replay, self.journal, self.step = replay, replay.journal, step
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         """Outside the pass's door, so that the step's own failure is the workflow's to catch."""
@@ -54,7 +51,7 @@ class Action(ABC):
         with self.step.writing:
             return self.journal.reliably(self._go_on_unless_over, self.step)
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Before `advance_async`, in another thread, whatever would make it start later than a step beside it."""
 
     async def advance_async(self) -> Pending | None:
