@@ -85,10 +85,7 @@ _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
 _RUNS = select(
-    *(
-        runs.c[name]
-        for name in (*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched")
-    ),
+    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched"],
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
     IS_STOPPING.label("stopping"),

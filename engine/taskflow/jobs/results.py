@@ -20,10 +20,7 @@ _RETURNING = (
 )
 #: Rows for `result_in`, which may be asked unless they are `pending`.
 ENDINGS = select(
-    *(
-        runs.c[name]
-        for name in ("id", "job", "state", "reason", "error", "cause", "result", "awaits_result", "finished_at")
-    ),
+    *runs.c["id", "job", "state", "reason", "error", "cause", "result", "awaits_result", "finished_at"],
     (LIVE | _RETURNING).label("pending"),
 )
 
