@@ -14,10 +14,6 @@ _ENCODE = "write / ? # in a password as %2F %3F %23"
 _OLDEST_SQLITE = (3, 35)
 
 
-def web_url(text: str) -> str:
-    return server_url(text, "https", "http")
-
-
 def database_url(text: str) -> str:
     scheme, rest = _split_scheme(text, "postgresql", "postgres", "postgresql+psycopg", "postgresql+psycopg2", "sqlite")
     if scheme == "sqlite":

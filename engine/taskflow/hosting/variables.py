@@ -49,7 +49,7 @@ Lower = BeforeValidator(lambda value: str(value).lower())
 Commas = BeforeValidator(_split)
 Key = Annotated[str, AfterValidator(_key)]
 Address = Annotated[str, AfterValidator(_address)]
-WebUrl = Annotated[str, AfterValidator(urls.web_url)]
+WebUrl = Annotated[str, AfterValidator(lambda url: urls.server_url(url, "https", "http"))]
 BaseUrl = Annotated[WebUrl, AfterValidator(lambda url: url.rstrip("/"))]
 
 

@@ -26,7 +26,8 @@ class Records:
         self.last_position = max((each.position or 0 for each in self._by_name.values()), default=0)
         self.awaited = {each.name for each in self._by_name.values() if each.awaited}
         self._beyond = 0
-        self._vouched_for: set[str] = set()
+        #: The steps that `run.renamed` has named.
+        self.vouched_for: set[str] = set()
         self._behind_a_cursor: set[str] = set()
         #: The recorded calls whose own step has made another, each with that step's name.
         self._met_by_another: dict[object, str] = {}
@@ -58,11 +59,11 @@ class Records:
             was_unreached = self.unreached.pop(name, None)
             if now and (now == name or now not in self._by_name):
                 self._by_name[now] = self._by_name.pop(name)
-                self._vouched_for.add(now)
+                self.vouched_for.add(now)
                 self.unreached |= {now: was_unreached} if was_unreached else {}
             elif not now:
                 del self._by_name[name]
-        self._vouched_for |= {new} if new else set()
+        self.vouched_for |= {new} if new else set()
 
     @cached_property
     def has_digests(self) -> bool:
@@ -82,7 +83,7 @@ class Records:
             return next(filter(None, (self._mix_up(step, self._met_by_another.get(each)) for each in calls)), None)
         if recorded.kind != step.kind and {recorded.kind, step.kind} != CALLS:
             return f"{name!r} was recorded as a {recorded.kind}, and is now a {step.kind}."
-        if not (step.origin and recorded.origin) or name in self._vouched_for:
+        if not (step.origin and recorded.origin) or name in self.vouched_for:
             return None
         then = self.origin_of(recorded)
         if argument := step.origin.other_argument(then):
@@ -95,7 +96,7 @@ class Records:
         return self._mix_up(step, other) if then.calls and not then.changes else None
 
     def _mix_up(self, step: Step, other: str | None) -> str | None:
-        if other is None or step.name in self._vouched_for or other in self._vouched_for:
+        if other is None or step.name in self.vouched_for or other in self.vouched_for:
             return None
         return f"The {step.kind} {step.name!r} makes the call that was recorded for {other!r}."
 
@@ -103,7 +104,7 @@ class Records:
         """The recorded step that this new one may be, renamed. In doubt, it may."""
         name, origin, kinds = step.name, step.origin, ACTS if step.kind in ACTS else [step.kind]
         for old, recorded in self.unreached.copy().items():
-            is_in_doubt = not (recorded.cancelled or old in self._vouched_for)
+            is_in_doubt = not (recorded.cancelled or old in self.vouched_for)
             if origin and recorded.origin and recorded.kind in kinds and is_in_doubt:
                 then = self.origin_of(recorded)
                 if self._may_have_become(REPEAT.sub("", name), origin, REPEAT.sub("", old), then, recorded):
@@ -123,9 +124,6 @@ class Records:
         for each in self.unreached.copy().values():
             if each.after >= cursor.after and each.finished_at and each.finished_at <= cursor.finished_at:
                 self._behind_a_cursor.add(each.name)
-
-    def vouches_for(self, name: str) -> bool:
-        return name in self._vouched_for
 
     def _may_have_become(self, name: str, origin: Origin, old: str, then: Origin, recorded: Recorded) -> bool:
         if then.inside and (outer := self._by_name.get(then.inside)) and outer.finished_at:

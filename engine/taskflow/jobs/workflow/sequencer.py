@@ -104,7 +104,7 @@ class Sequencer:
         mine: Any = step.recorded
         other: Any = last.action.step.recorded
         was_added_later = other.after < mine.position and other.started_at > mine.finished_at
-        if not (was_added_later or self._replay.records.vouches_for(step.name)):
+        if not (was_added_later or step.name in self._replay.records.vouched_for):
             self._replay.hold(
                 f"The {step.kind} {step.name!r} came before {other.name!r} in an earlier pass, and now comes after it. "
                 f"If a deploy has moved it, say run.renamed({step.name!r}, {step.name!r}). If this is `as_completed`, "
