@@ -6,7 +6,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -24,7 +24,7 @@ def _output() -> Output | None:
     return _current.get(_inherited)
 
 
-class _Shared:
+class _Shared(AbstractContextManager["_Shared"]):
     """What a stream's two faces have in common."""
 
     def __init__(self, stream: Any) -> None:
@@ -44,9 +44,6 @@ class _Shared:
 
     def close(self) -> None:
         """A job, or a wrapper that it has made, calls this, and the stream is not that job's."""
-
-    def __enter__(self) -> Any:
-        return self
 
     def __exit__(self, *_: object) -> None:
         pass

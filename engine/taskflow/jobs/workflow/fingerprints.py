@@ -73,7 +73,7 @@ def _spelled(value: Any, *, whole: bool) -> str:
         return f"[{','.join(each_of(value))}]"
     if hasattr(kind, "_sa_class_manager"):  # a row, which may well have other contents by now
         return f"{kind.__name__}{value._sa_instance_state.identity}"
-    if issubclass(kind, BaseModel) or _is_record(value):
+    if issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind):
         return _spelled(_fields(value), whole=False)
     if not is_an_object(value):
         raise _NoData
@@ -91,7 +91,8 @@ def is_an_object(value: Any) -> bool:
 def is_data(value: Any) -> bool:
     """Whether it says that it is, as a dataclass or a model does, and holds nothing else."""
     with suppress(Exception):
-        return (isinstance(value, BaseModel) or _is_record(value)) and bool(_spelled(_fields(value), whole=True))
+        says_so = isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value))
+        return says_so and bool(_spelled(_fields(value), whole=True))
     return False
 
 
@@ -155,7 +156,3 @@ def _is_default(value: Any, default: Any, factory: Any) -> bool:
 def is_a_value(value: Any) -> bool:
     """Whether it is immutable, and has no parts."""
     return type(value) in _SCALARS or issubclass(type(value), (*_PRINT_IN_FULL, Enum))
-
-
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value))
