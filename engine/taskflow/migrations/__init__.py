@@ -1,25 +1,92 @@
-"""The engine's own Alembic migrations, and bringing a database up to date."""
+"""Alembic migrations, the engine's own and a host's, and bringing a database up to date."""
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
+from alembic import command, context
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import Script, ScriptDirectory
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.base.errors import Refused
 from taskflow.database import engine, lock, on_postgresql, reading, transaction
 from taskflow.database.errors import is_contention
-from taskflow.database.schema import PREFIX
+from taskflow.database.schema import PREFIX, Instant
 from taskflow.database.schema import metadata as metadata
 from taskflow.hosting import current_host
 from taskflow.ledger import incident_tables, tables, tally_tables, workflow_tables  # noqa: F401 - they fill `metadata`
-from taskflow.migrations.scripts import Scripts as Scripts
 from taskflow.schedule import tables as schedule_tables  # noqa: F401
 
-ENGINE = Scripts("taskflow:migrations", version_table=f"{PREFIX}alembic_version", label="engine ")
 TRIES = 5
+
+
+@dataclass(frozen=True)
+class Scripts:
+    """One line of migrations, with a version table of its own."""
+
+    #: As Alembic's `script_location`.
+    location: str
+    version_table: str = "alembic_version"
+    #: Comes before each one's number, where they are listed.
+    label: str = ""
+
+    def upgrade(self, connection: Connection, revision: str = "head") -> None:
+        command.upgrade(self._config(connection), revision)
+
+    def begin_inside_another(self, connection: Connection) -> None:
+        """Apply the first of these from within a migration of another line, since Alembic's commands do not nest."""
+        first = self.newest_first()[-1]
+        first.module.upgrade()
+        self._context(connection).stamp(self._directory(), first.revision)
+
+    def current(self, connection: Connection) -> str | None:
+        return self._context(connection).get_current_revision()
+
+    def newest_first(self) -> list[Script]:
+        return list(self._directory().walk_revisions())
+
+    def pending(self, connection: Connection) -> list[str]:
+        current, pending = self.current(connection), list[str]()
+        for script in self.newest_first():
+            if script.revision == current:
+                return pending
+            pending.insert(0, f"{self.label}{script.revision} {script.doc}")
+        if current is not None:
+            raise Refused(f"The database is at migration {current}, from a newer TaskFlow. Deploy that one.")
+        return pending
+
+    def run_environment(self, **options: Any) -> None:
+        """All that its `env.py` has to do."""
+        given = context.config.attributes.get("connection")
+        with nullcontext(given) if given else engine().begin() as connection:
+            context.configure(connection, version_table=self.version_table, render_item=_render_item, **options)
+            with context.begin_transaction():
+                context.run_migrations()
+
+    def _context(self, connection: Connection) -> MigrationContext:
+        return MigrationContext.configure(connection, opts={"version_table": self.version_table})
+
+    def _directory(self) -> ScriptDirectory:
+        return ScriptDirectory.from_config(self._config(None))
+
+    def _config(self, connection: Connection | None) -> Config:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", self.location)
+        return config
+
+
+def _render_item(kind: str, item: Any, _context: Any) -> str | Literal[False]:
+    # A migration must keep its meaning when the code changes, so it imports none of it.
+    return "sa.DateTime(timezone=True)" if kind == "type" and isinstance(item, Instant) else False
+
+
+ENGINE = Scripts("taskflow:migrations", version_table=f"{PREFIX}alembic_version", label="engine ")
 
 
 def include_name(name: str | None, kind: str, _parents: object) -> bool:
