@@ -57,7 +57,7 @@ def record_at_once(postgres, at_once, monkeypatch):
     monkeypatch.setattr(steps, "_group_commit", GroupCommit(steps._record_unless_locked))
 
     def record(claimed, name):
-        return steps.record_call(None, claimed, 0, name=name, kind="step", after=0, value=f"by {claimed.attempt}")
+        return steps.record_call(None, claimed, 0, name=name, kind="step", after=0, value=f"by {claimed.token}")
 
     def record_at_once(claims, names=None):
         return at_once(steps._group_commit, record, list(zip(claims, names or ["a"] * len(claims), strict=True)))
