@@ -8,8 +8,10 @@ from datetime import timedelta
 from itertools import accumulate
 
 import pytest
+from sqlalchemy import text
 
 from shared.migrations import migrate
+from taskflow.database import engine
 from taskflow.hosting.keys import unseal
 from taskflow.ledger.tables import runs
 from tests.support import jobs
@@ -104,6 +106,20 @@ def test_signal_lets_running_jobs_finish_and_starts_no_more(site, number, target
     assert worker.wait(60) == 0
     assert [(run(each).state, run(each).attempt) for each in (running, later)] == [("done", 1), ("queued", 0)]
     assert "Killing" not in worker.log
+
+
+def test_sigterm_amid_a_claim_costs_a_run_with_one_try_nothing(deployed, postgres):
+    worker, name = deployed.worker(), engine().url.database
+    postgres.sql(
+        "CREATE FUNCTION nap() RETURNS trigger AS 'BEGIN PERFORM pg_sleep(4); RETURN NEW; END' LANGUAGE plpgsql", name
+    )
+    claims = "BEFORE UPDATE ON taskflow_runs FOR EACH ROW WHEN (NEW.token > OLD.token)"
+    postgres.sql(f"CREATE TRIGGER slow {claims} EXECUTE FUNCTION nap()", name)
+    run_id = jobs.once.dispatch()
+    wait_for(lambda: count_runs(text("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep')")))
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert (run(run_id).state, run(run_id).attempt, notes("once")) in (("queued", 0, []), ("done", 1, [str(run_id)]))
 
 
 def test_job_that_outlasts_the_grace_goes_back_without_losing_a_try(either_site):

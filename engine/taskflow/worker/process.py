@@ -94,6 +94,8 @@ class WorkerProcess:
         has_long_job = any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
         if (stuck := self.stuck_for(patience)) and not (self.role.crowded and has_long_job):
             return f"Run {stuck[0].id} ignores its interruption."
+        if self._storing is not self._pipeline.claiming:  # its stand-in uses its pool, which hides that it is stuck
+            return f"This worker cannot {self._pipeline.claiming.failures.doing}: that thread is stuck."
         if loop := next((each for each in self._loops if each.is_stuck(patience)), None):
             return f"This worker {loop.trouble(patience)}."
         return "The log cannot be written." if log_blocked_for() > patience else None
@@ -128,6 +130,10 @@ class WorkerProcess:
         if self.monitor.attempts:
             kill_all(descendants(psutil.Process()))
         self._storing.stop()
+        for attempt in self.monitor.attempts:  # its last round may have claimed some
+            shut_down(attempt)
+        if self._completer or self._pipeline.prefetch:
+            self._storing.perform(self._pipeline.claim)
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():
             self.lease.release()
