@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
@@ -33,6 +33,16 @@ _waiting: dict[int, int | None] = {}
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Returns once the function's body has run to its end. A coroutine runs on the process's one event loop."""
+    return call_with(function, args, kwargs)
+
+
+def call_with(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    on_the_loop: Callable[[], None] | None = None,
+) -> Any:
+    """An `async def` may wait long for the loop. `on_the_loop` is called just before its first line, and may raise."""
     _listen_for_dropped_coroutines()
     dropped: list[CodeType] = []
     token = _dropped.set(dropped)
@@ -40,7 +50,10 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with ForkEndsHere():
             result = function(*args, **kwargs)
         while inspect.isawaitable(result) or isinstance(result, Future):
-            result = _wait_for(result)
+            result, on_the_loop = (
+                _wait_for(result, on_the_loop if inspect.iscoroutinefunction(function) else None),
+                None,
+            )
     finally:
         _dropped.reset(token)
     for code in dropped:
@@ -128,7 +141,7 @@ def _forget_the_loop() -> None:
 os.register_at_fork(after_in_child=_forget_the_loop)
 
 
-def _wait_for(awaitable: Awaitable[Any] | Future[Any]) -> Any:
+def _wait_for(awaitable: Awaitable[Any] | Future[Any], on_the_loop: Callable[[], None] | None) -> Any:
     """Waits until the task is over, even when it is cancelled, so that its clean-up counts as part of the job."""
     # Called from a task, as by the sync driver, it must not wait for the loop that it is holding up.
     nested = threading.current_thread().name == _THREAD
@@ -139,10 +152,14 @@ def _wait_for(awaitable: Awaitable[Any] | Future[Any]) -> Any:
     async def run() -> None:
         scope.set(Scope(asyncio.current_task()))
         try:
+            if on_the_loop:
+                on_the_loop()
             with ForkEndsHere():
                 value = await (asyncio.wrap_future(awaitable) if isinstance(awaitable, Future) else awaitable)
             outcome.set_result((value, None))
         except BaseException as error:
+            if on_the_loop and inspect.iscoroutine(awaitable):
+                awaitable.close()  # it may never have been awaited
             outcome.set_result((None, error))
 
     def cancelled_before_its_start(_: object) -> None:

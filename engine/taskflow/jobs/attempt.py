@@ -15,7 +15,7 @@ from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import running_loop, while_waiting
-from taskflow.base.errors import Interrupted, Permanent
+from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.options import MAX_SECONDS
 from taskflow.database import after_commit, open_transaction, transaction
@@ -26,7 +26,7 @@ from taskflow.database.joining import AnySession, unflushed
 from taskflow.database.transactions import NOT_THE_CHILDS
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
-from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing
+from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
 from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.transitions import end_attempt
 
@@ -170,14 +170,19 @@ class Attempt:
     def report(self) -> Report:
         return Report(self.output.text(), *self.progress)
 
+    def confirm_start(self) -> None:
+        """Stop here, unless the run may still start. By a second call, an entry's conditions and hooks have run."""
+        if self._may_start and not self._may_start():
+            is_untouched = not (self._has_started and self.claim.schedule)
+            raise Suspended(not_started("its claim could not be confirmed in time", unstarted=is_untouched))
+
     def perform(self, body: Callable[[], Outcome]) -> Outcome:
         """Call the job. Only in here can an interruption be raised."""
         self._callers_loop = running_loop()
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
         try:
             try:
-                if self._may_start and not self._may_start():
-                    self.end(Outcome(Ending.HANDED_BACK, "It did not start, since its claim could not be confirmed."))
+                self.confirm_start()
                 with self._lock:
                     if self.outcome:
                         raise Interrupted

@@ -1,9 +1,11 @@
 """Claiming runs, and releasing those that were prefetched and never started."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, Update, bindparam, case, false, null, select, true, update
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.database.autocommit import execute_alone
@@ -71,6 +73,13 @@ def release(db: Session, claims: Sequence[Claim]) -> bool:
     return len(released) == len(claims)
 
 
+def unclaim(db: Session, claim: Claim) -> bool:
+    """The same for a first claim that had a thread. False if it is over, or a newer run has its debounce key."""
+    with suppress(IntegrityError), db.begin_nested():
+        return claim.attempt == 1 and bool(db.execute(_releasing(fence(claim))).all())
+    return False
+
+
 def held_by(db: Session, worker: str) -> tuple[list[Claim], list[Claim], set[tuple[int, int]]]:
     """Its claims that count as started, its prefetched ones, and the ids and tokens that are still stopping."""
     rows = db.execute(select(*CLAIM_COLUMNS, runs.c.prefetched).where(state_is(RUNNING), runs.c.worker == worker)).all()
@@ -96,17 +105,19 @@ def _claiming(which: ColumnElement[bool], worker: str, prefetch: ColumnElement[b
     )
 
 
-def _releasing(*which: ColumnElement[bool]) -> Update:
-    held = _unless_locked(select(runs.c.id).where(*which, runs.c.prefetched == true()))
-    queued = update(runs).where(held).values(state=QUEUED, prefetched=false(), worker=null(), started_at=null())
+def _releasing(which: ColumnElement[bool]) -> Update:
+    queued = (
+        update(runs).where(which).values(state=QUEUED, attempt=0, prefetched=false(), worker=null(), started_at=null())
+    )
     columns = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.awaits_limit)
     return queued.returning(*columns, runs.c.run_at.label("created_at"))
 
 
 _ONE = (runs.c.id == bindparam("run", 0)) & (runs.c.token == bindparam("by", 0))
-_RELEASE = _releasing(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"))
+_PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
+_RELEASE = _releasing(_unless_locked(_PREFETCHED.where(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"))))
 #: For a keeper, which gives it `run` and the token, `by`.
-RELEASE_ONE = _releasing(_ONE)
+RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
 _CONFIRM = (
     update(runs)
     .where(_ONE, state_guard(RUNNING), NOT_PAUSED)

@@ -109,6 +109,8 @@ class Outcome:
     result: str | None = None
     #: Whether a result may follow, since `completing()` has ended the attempt.
     awaits_result: bool = False
+    #: Whether nothing of the job's or its entry's has been called, so that the attempt need not count.
+    unstarted: bool = False
     delay: float = 0
     wait: Wait = Wait()
     #: None keeps what the attempt last saved.
@@ -126,3 +128,7 @@ def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
     if claim.tries == 1:
         return Outcome(Ending.LOST, f"{reason} A run with one try never starts twice.", cause=Cause.LOST)
     return Outcome(Ending.HANDED_BACK, reason, suspect=suspect)
+
+
+def not_started(why: str, *, unstarted: bool = True) -> Outcome:
+    return Outcome(Ending.HANDED_BACK, f"It did not start, since {why}.", unstarted=unstarted)

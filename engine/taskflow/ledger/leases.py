@@ -40,12 +40,12 @@ class Lease:
         self.kind = kind
         self.details = dict(details or {})
         self.seconds = seconds or settings().lease_seconds
-        self._stored_details: dict[str, Any] = {}
+        self.stored_details: dict[str, Any] = {}
         self._renewed = self._unbroken_since = float("-inf")
 
     @property
     def due(self) -> bool:
-        return time.monotonic() - self._renewed >= self.seconds / 5 or self.details != self._stored_details
+        return time.monotonic() - self._renewed >= self.seconds / 5 or self.details != self.stored_details
 
     @property
     def fresh(self) -> bool:
@@ -72,7 +72,7 @@ class Lease:
             raise
         if not self.fresh or self._unbroken_since == float("inf"):
             self._unbroken_since = time.monotonic()
-        self._renewed, self._stored_details = asked, details
+        self._renewed, self.stored_details = asked, details
         self.details["clock_ahead"] = clock_ahead(before, theirs, clock.now())
 
     def release(self) -> None:
@@ -114,6 +114,7 @@ class Process:
     """Among the details, any process may have `clock_ahead` and `troubles`.
 
     A worker has `threads`, `queues` (None for all), `jobs` and `kept_from`, and may be `draining` or a `quarantine`.
+    It has `start_seconds` while its start window is wider than usual.
     """
 
     id: str

@@ -12,6 +12,7 @@ from taskflow.database.service_loop import FailureLog
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts
+from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
 from taskflow.ledger.tables import DONE, FAILED, QUEUED
 from taskflow.ledger.transitions import end_attempt, finish_all, mark_stopped, save_report, save_result
@@ -141,6 +142,8 @@ def _outcome(attempt: Attempt) -> Outcome:
 def _store_one(db: Session, attempt: Attempt) -> str | None:
     """It may be repeated, and is once an interrupted job has stopped."""
     outcome = _outcome(attempt)
+    if outcome.unstarted and unclaim(db, attempt.claim):
+        return QUEUED
     if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
         if state == FAILED and attempt.workflow and attempt.workflow.has_undos:  # which would wait for its parts
             cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")

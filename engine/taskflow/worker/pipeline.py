@@ -11,15 +11,16 @@ from functools import partial
 
 from taskflow.admission.admitter import Admitter
 from taskflow.admission.limits import note_starts
-from taskflow.database import reading, transaction
+from taskflow.database import cause_of, reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
+from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.claiming import confirm_start, held_by, release
-from taskflow.ledger.claims import Claim, Ending, Outcome
+from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
-from taskflow.ledger.start_window import START_SECONDS
+from taskflow.ledger.start_window import START_SECONDS, StartWindow
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.ledger.waking import BATCH
 from taskflow.worker.claimer import Claimer, Claiming
@@ -31,10 +32,9 @@ from taskflow.worker.scope import Scope
 from taskflow.worker.sweeper import Sweeper
 from taskflow.worker.waker import Waker
 
+log = BackgroundLog(__name__)
 REST_SECONDS = 0.25
 AUDIT_SECONDS = 10
-#: A worker that cannot get an answer within the start window, so often in a row, goes by the last one.
-CONFIRMATIONS = 3
 
 
 class Pipeline:
@@ -57,6 +57,7 @@ class Pipeline:
         self.runner, self.monitor = runner, monitor
         self.completer = Completer(self._follow_up, clock)
         self.audit_at = 0.0
+        self._window = StartWindow(monitor.lease, clock)
         self._threads, self._may_claim, self._clock = scope.threads, may_claim, clock
         #: Held while a run is neither among the prefetched, nor among those that have a thread.
         self._moving = threading.Lock()
@@ -120,10 +121,10 @@ class Pipeline:
         try:
             with self.prefetch.filling() as hold, transaction() as db:
                 states = store(db, ended)
-                start_by = self._clock() + START_SECONDS
+                asked_at, window = self._clock(), self._window.seconds()
                 at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
                 note_starts(db, at_once)
-                hold(prefetched, start_by)
+                hold(prefetched, asked_at)
         except Exception as error:
             self.audit_at = 0  # it may have committed claims whose answer never arrived
             if not ended or affects_every_row(error):
@@ -131,7 +132,7 @@ class Pipeline:
             self.completer.set_apart(ended)
             self.claiming.wake()
             return
-        for attempt in self._begin(at_once, start_by):
+        for attempt in self._begin(at_once, asked_at, window):
             self.runner.start(attempt, self._on_free)
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)
@@ -150,13 +151,14 @@ class Pipeline:
         with reading() as db:
             started, prefetched, stopping = held_by(db, self.monitor.lease.id)
         for claim in (each for each in started if (each.run_id, each.token) not in known):
-            Attempt(claim, self._on_end).end(Outcome(Ending.HANDED_BACK, "The connection broke as it was claimed."))
+            Attempt(claim, self._on_end).end(not_started("the connection broke as it was claimed"))
         prefetched, is_clean = [each for each in prefetched if (each.run_id, each.token) not in known], True
         if prefetched or stopping - known:
             with transaction() as db:
                 is_clean = release(db, prefetched)
                 for run_id, token in stopping - known:
                     mark_stopped(db, run_id, token)
+        self._window.seconds()  # so that an idle worker's narrows too
         self.audit_at = time.monotonic() + AUDIT_SECONDS * is_clean
 
     def _busy(self) -> list[Claim]:
@@ -165,30 +167,33 @@ class Pipeline:
 
     # Run: the runner executes each attempt, while the monitor watches for its timeout or a cancel.
 
-    def _begin(self, claims: list[Claim], start_by: float) -> list[Attempt]:
-        attempts = [Attempt(it, self._on_end, may_start=partial(self._may_start, it, start_by)) for it in claims]
+    def _begin(self, claims: list[Claim], asked_at: float, window: float) -> list[Attempt]:
+        attempts = [
+            Attempt(it, self._on_end, may_start=partial(self._may_start, it, asked_at, window)) for it in claims
+        ]
         if attempts:
             self.monitor.add(*attempts)
         return attempts
 
-    def _may_start(self, claim: Claim, start_by: float) -> bool:
+    def _may_start(self, claim: Claim, asked_at: float, window: float) -> bool:
         """Past its start window, the run may have been cancelled or paused by someone who has had the answer."""
-        for _ in range(CONFIRMATIONS):
-            if (now := self._clock()) <= start_by:
-                break
-            start_by = now + START_SECONDS
-            try:
-                if not confirm_start(claim):
-                    return False
-            except Exception:
-                return False  # the claiming loop meets the same failure, and logs it
-        return True
+        if self._clock() <= asked_at + window:
+            return True
+        self._window.widen(window)
+        self.monitor.loop.wake()
+        asked_at, window = self._clock(), self._window.seconds()
+        try:
+            return confirm_start(claim) and self._clock() <= asked_at + window
+        except Exception as error:
+            log.warning("The claim of run %d could not be confirmed: %s", claim.run_id, cause_of(error))
+            return False
 
     def _run_prefetched(self) -> bool:
         with self._moving:
             if not (held := self._may_claim() and self.prefetch.take()):
                 return False
-            [attempt] = self._begin([held.claim], held.start_by)
+            # Never a wider window, which would reach past the time at which the keeper releases it.
+            [attempt] = self._begin([held.claim], held.asked_at, START_SECONDS)
         self.runner.start(attempt, self._on_free)
         return True
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from taskflow.admission.limits import limited_jobs
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.start_window import START_SECONDS
 from taskflow.worker.keeper.unstarted import Unstarted
 
 MAX_RUNS = 256
@@ -30,8 +31,8 @@ HOLD_SECONDS = 0.2
 
 class Held(NamedTuple):
     claim: Claim
-    #: The end of its start window, and the time at which it goes back, which is no later.
-    start_by: float
+    #: When its start window opened, and when it goes back, which is no later than that closes.
+    asked_at: float
     until: float
     place: int
 
@@ -105,9 +106,9 @@ class Prefetch:
         """Around a transaction. Give it the claims before they commit, after which the GIL may be gone for long."""
         began, new = self._clock(), list[tuple[Claim, float, int]]()
 
-        def hold(claims: Sequence[Claim], start_by: float) -> None:
+        def hold(claims: Sequence[Claim], asked_at: float) -> None:
             places = self._unstarted.put([(claim.run_id, claim.token) for claim in claims])
-            new.extend((claim, start_by, place) for claim, place in zip(claims, places, strict=True))
+            new.extend((claim, asked_at, place) for claim, place in zip(claims, places, strict=True))
 
         try:
             yield hold
@@ -116,7 +117,7 @@ class Prefetch:
                 self._unstarted.clear(place)
             raise
         self._round_seconds = (now := self._clock()) - began
-        self._held += [Held(claim, by, min(now + HOLD_SECONDS, by), place) for claim, by, place in new]
+        self._held += [Held(claim, at, min(now + HOLD_SECONDS, at + START_SECONDS), place) for claim, at, place in new]
 
     def take(self) -> Held | None:
         """The next run, if it may still start."""

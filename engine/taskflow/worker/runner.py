@@ -9,11 +9,8 @@ import dramatiq
 
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, message_for
-from taskflow.ledger.claims import Ending, Outcome, cut_short
+from taskflow.ledger.claims import cut_short, not_started
 from taskflow.worker.leaked_locks import release_all_locks
-
-_SHUTDOWN = "The worker shut down before the job had finished."
-_UNSTARTED = Outcome(Ending.HANDED_BACK, "The worker shut down before the job had started.")
 
 
 class Runner(Protocol):
@@ -62,4 +59,5 @@ class ThreadRunner(dramatiq.Consumer):
 
 
 def shut_down(attempt: Attempt) -> None:
-    attempt.end(cut_short(attempt.claim, _SHUTDOWN), if_unstarted=_UNSTARTED)
+    outcome = cut_short(attempt.claim, "The worker shut down before the job had finished.")
+    attempt.end(outcome, if_unstarted=not_started("its worker shut down"))

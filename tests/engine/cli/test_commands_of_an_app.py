@@ -99,8 +99,9 @@ def test_migrate_names_the_database_without_its_password(command, postgres):
 @pytest.mark.parametrize(
     ("send_mail", "dispatch", "shown"), [(None, "", False), ("print", "", True), (None, ".dispatch()", True)]
 )
-def test_mail_queue_is_shown_only_if_the_app_sends_mail_or_has_runs_in_it(sh, send_mail, dispatch, shown):
+def test_mail_queue_is_shown_only_if_the_app_sends_mail_or_has_runs_in_it(command, send_mail, dispatch, shown):
     Path("shop.py").write_text(SHOP.replace("modules=", f"may_operate=lambda: True, send_mail={send_mail}, modules="))
     Path("look.py").write_text(LOOK.format(dispatch=dispatch))
-    seen = sh("taskflow migrate; python look.py")
+    command("taskflow migrate", TASKFLOW_KEY=(key := generate_key()))
+    seen = command(f"{sys.executable} look.py", TASKFLOW_KEY=key)
     assert ("queue=default" in seen, "queue=mail" in seen, 'queue="mail"' in seen) == (True, shown, shown)

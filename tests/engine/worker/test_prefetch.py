@@ -4,15 +4,17 @@ import json
 from contextvars import Context
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
-from sqlalchemy import select, text
+from sqlalchemy import event, select, text
 
 from taskflow import Permanent, clock, current_run, job
 from taskflow.database import engine, reading, transaction
 from taskflow.database.pools import Pool
 from taskflow.jobs import attempt as attempt_module
 from taskflow.jobs.attempt import current_attempt
+from taskflow.jobs.executor import entry_preparation
 from taskflow.jobs.workflow import journal
 from taskflow.ledger import claiming, start_window
 from taskflow.ledger.claims import Ending
@@ -36,10 +38,11 @@ from tests.support.waiting import wait_for
 def warm(parts, monkeypatch):
     """Makes a worker that has just ended three runs of a job. Time passes for it only while an operator waits."""
     monkeypatch.setattr(claiming, "IDLE_SECONDS", 1000)
-    monkeypatch.setattr(start_window, "START_SECONDS", 1000)
 
     def make(threads=1):
         worker = parts(threads=threads, prefetch=3)
+        worker.lease.details["start_seconds"] = 1000  # so that an operator waits, however slow the test is
+        worker.lease.renew()
         monkeypatch.setattr(start_window, "time", SimpleNamespace(sleep=worker.stand_still))
         for _ in range(3):
             quick.dispatch()
@@ -241,7 +244,7 @@ def test_nothing_starts_once_a_cancel_or_a_pause_has_answered(database, warm, ta
     worker.execute(*first.values())
     assert (worker.handed_over(), take(worker), notes("quick")) == ({}, {}, ran_before)
     assert (states(ids), count_runs(IS_STOPPING)) == (["cancelled" if how == "cancel" else "queued"] * 4, 0)
-    assert {run(each).failures for each in ids} == {0}
+    assert {(run(each).failures, run(each).attempt) for each in ids} == {(0, int(how == "cancel"))}
 
 
 def test_cancel_waits_only_for_a_run_that_was_just_claimed(warm):
@@ -262,6 +265,60 @@ def test_claim_that_has_grown_old_starts_once_the_ledger_has_confirmed_it(databa
     worker.execute(*messages.values())
     assert notes("quick") == [str(run_id)]
     assert clock.now() - run(run_id).started_at < timedelta(minutes=30), "so a cancel would wait for it"
+
+
+def test_async_job_that_has_waited_for_the_loop_does_not_start_after_a_pause(parts):
+    @job("waits")
+    async def waits() -> None:
+        called.append(1)
+
+    def meanwhile():
+        with transaction() as db:
+            set_pause(db, MAINTENANCE)
+        worker.stand_still()
+
+    called, run_id, worker = [], waits.dispatch(), parts()
+    [message] = take(worker).values()
+    with patch.object(entry_preparation, "call", lambda _: meanwhile()):  # the last thing before the loop has it
+        worker.execute(message)
+    worker.store()
+    assert (called, run(run_id).state, run(run_id).attempt) == ([], "queued", 0)
+
+
+def test_worker_whose_answers_come_late_widens_its_window_and_operators_wait_for_that(parts, monkeypatch):
+    def pause_takes():
+        monkeypatch.setattr(start_window, "time", SimpleNamespace(sleep=(slept := []).append))
+        start_window.outwait_pause()
+        return slept[0]
+
+    run_id, worker, seen = quick.using(tries=1).dispatch(), parts(), []
+    for pool in (worker.pipeline.claiming.pool.writer, engine()):
+        event.listen(pool, "commit", lambda _: worker.stand_still(1.5))
+    while not notes("quick") and len(seen) < 9:
+        worker.execute(*take(worker).values())
+        worker.lease.renew()
+        worker.store()
+        seen.append(pause_takes())
+    assert (seen, run(run_id).state, run(run_id).attempt) == ([1, 2, 2], "done", 1)
+
+    worker.stand_still()
+    worker.pipeline.audit_at = 0
+    worker.round()
+    worker.lease.renew()
+    assert pause_takes() == 0.5
+
+
+@pytest.mark.parametrize("has_a_successor", [False, True])
+def test_debounced_run_that_a_pause_kept_from_starting_takes_newer_arguments(database, parts, has_a_successor):
+    first, worker = quick.using(debounce="key").dispatch("old"), parts()
+    messages = take(worker)
+    newer = has_a_successor and quick.using(debounce="key").dispatch("newer")
+    with transaction() as db:
+        set_pause(db, MAINTENANCE)
+    worker.stand_still()
+    worker.execute(*messages.values())
+    worker.store()
+    assert (quick.using(debounce="key").dispatch("newest"), run(first).state) == (newer or first, "queued")
 
 
 def test_run_that_was_prefetched_before_the_process_stood_still_does_not_start(warm):
