@@ -6,13 +6,13 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from taskflow.base.errors import Permanent
 from taskflow.base.event_loop import EventLoop, Scope, scope
@@ -22,6 +22,12 @@ from taskflow.base.forks import ForkEndsHere
 while_waiting: ContextVar[Callable[[Callable[[], object]], AbstractContextManager[object]]] = ContextVar(
     "while_waiting", default=lambda _cancel: nullcontext()
 )
+#: Told of each function that is about to be called, and may raise. What it returns is called on the loop, just before
+#: the first line of an `async def`. An attempt sets this.
+before_call: ContextVar[Callable[[Callable[..., Any]], Callable[[], None] | None]] = ContextVar(
+    "before_call", default=lambda _function: None
+)
+F = TypeVar("F")
 _THREAD = "taskflow event loop"
 _NO_AWAITING = "A forked child cannot go on with its parent's event loop. End it with sys.exit() before any await."
 _dropped: ContextVar[list[CodeType] | None] = ContextVar("coroutines_never_awaited", default=None)
@@ -33,16 +39,7 @@ _waiting: dict[int, int | None] = {}
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Returns once the function's body has run to its end. A coroutine runs on the process's one event loop."""
-    return call_with(function, args, kwargs)
-
-
-def call_with(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    on_the_loop: Callable[[], None] | None = None,
-) -> Any:
-    """An `async def` may wait long for the loop. `on_the_loop` is called just before its first line, and may raise."""
+    on_the_loop = None if getattr(function, "delegates", None) is True else before_call.get()(function)
     _listen_for_dropped_coroutines()
     dropped: list[CodeType] = []
     token = _dropped.set(dropped)
@@ -50,10 +47,7 @@ def call_with(
         with ForkEndsHere():
             result = function(*args, **kwargs)
         while inspect.isawaitable(result) or isinstance(result, Future):
-            result, on_the_loop = (
-                _wait_for(result, on_the_loop if inspect.iscoroutinefunction(function) else None),
-                None,
-            )
+            result, on_the_loop = _wait_for(result, on_the_loop), None
     finally:
         _dropped.reset(token)
     for code in dropped:
@@ -64,6 +58,12 @@ def call_with(
     if inspect.isasyncgen(result) or (inspect.isgenerator(result) and result.gi_code.co_name != "<genexpr>"):
         raise Permanent(f"{result.__name__} is a generator, so calling it does not run its body.")
     return result
+
+
+def delegating(function: F) -> F:
+    """Marks a job of the engine's that only goes on to `call` the user's code, so that its run starts then."""
+    function.delegates = True  # type: ignore[attr-defined]
+    return function
 
 
 def innermost(function: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 from pydantic import ValidationError
 
-from taskflow.base.calling import call_with, innermost, must_be_awaited
+from taskflow.base.calling import call, innermost, must_be_awaited
 from taskflow.base.errors import BadInput, Permanent
 from taskflow.base.stored_values import as_json
 from taskflow.jobs.values.codec import Codec, Unstorable, first_problem
@@ -54,9 +54,9 @@ class Signature:
     def result(self) -> ValueType:
         return returned_by(self._function)
 
-    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any], on_the_loop: Callable[[], None]) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         try:
-            return call_with(function, (), arguments, on_the_loop)
+            return call(function, **arguments)
         except TypeError as error:
             misfit = re.search("got (multiple values for|an unexpected keyword argument)", str(error))
             reached = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]

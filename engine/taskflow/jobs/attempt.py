@@ -1,6 +1,7 @@
 """An attempt in progress: what its process keeps about it, and how it is ended, from inside or from outside."""
 
 import asyncio
+import inspect
 import math
 import os
 import threading
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
 
-from taskflow.base.calling import running_loop, while_waiting
+from taskflow.base.calling import before_call, running_loop, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.options import MAX_SECONDS
@@ -52,9 +54,9 @@ class Attempt:
         on_end: Callable[["Attempt"], None],
         *,
         by_hand: bool = False,
-        may_start: Callable[[], bool] | None = None,
+        may_start: Callable[[bool], bool] | None = None,
     ) -> None:
-        """`may_start` is asked in the job's thread, at the last moment. It vouches that the claim is recent."""
+        """`may_start` is asked just before the user's first code, and is told whether it may wait for the ledger."""
         self.claim = claim
         #: Whether a person started this as a command, and is watching its output.
         self.by_hand = by_hand
@@ -78,9 +80,10 @@ class Attempt:
         self.fault: Permanent | None = None
         #: How much is done, and of how much.
         self.progress: tuple[int | None, int | None] = (None, None)
+        #: Whether any of the user's code has been called.
+        self.has_started = False
         self._on_end = on_end
         self._may_start = may_start
-        self._has_started = False
         self._lock = threading.Lock()
         self._thread: int | None = None
         self._cancel_task: Callable[[], object] | None = None
@@ -170,23 +173,17 @@ class Attempt:
     def report(self) -> Report:
         return Report(self.output.text(), *self.progress)
 
-    def confirm_start(self) -> None:
-        """Stop here, unless the run may still start. By a second call, an entry's conditions and hooks have run."""
-        if self._may_start and not self._may_start():
-            is_untouched = not (self._has_started and self.claim.schedule)
-            raise Suspended(not_started("its claim could not be confirmed in time", unstarted=is_untouched))
-
     def perform(self, body: Callable[[], Outcome]) -> Outcome:
         """Call the job. Only in here can an interruption be raised."""
         self._callers_loop = running_loop()
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
+        calling = before_call.set(self._before_call)
         try:
             try:
-                self.confirm_start()
                 with self._lock:
                     if self.outcome:
                         raise Interrupted
-                    self._thread, self._has_started = threading.get_ident(), True
+                    self._thread = threading.get_ident()
                 outcome = body()
             except BaseException as error:
                 if self.fault:
@@ -200,6 +197,7 @@ class Attempt:
             return outcome
         finally:
             self._thread = None  # again, since the interruption may have landed just above
+            before_call.reset(calling)
             while_waiting.reset(waiting)
             _current.reset(token)
 
@@ -208,7 +206,7 @@ class Attempt:
         with self._lock:
             if self.outcome:
                 return
-            outcome = outcome if self._has_started else if_unstarted or outcome
+            outcome = outcome if self.has_started else if_unstarted or outcome
             self.interrupted = self._thread is not None
             report = self.report()
             reported = outcome if report == outcome.report else replace(outcome, report=report)
@@ -217,7 +215,23 @@ class Attempt:
                 self._cancel_task()
             elif self._thread is not None:
                 raise_thread_exception(self._thread, Interrupted)  # type: ignore[no-untyped-call]
-        self._on_end(self)
+            self._on_end(self)  # before its own thread can go on to say that it is free
+
+    def _before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
+        """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""
+        if self.has_started:
+            return None
+        is_async = inspect.iscoroutinefunction(function)
+        self._start(may_wait=True, is_next=not is_async)
+        return partial(self._start, may_wait=False, is_next=True) if is_async else None  # the loop may be busy for long
+
+    def _start(self, *, may_wait: bool, is_next: bool) -> None:
+        if self._may_start and not self._may_start(may_wait):
+            raise Suspended(not_started("its claim could not be confirmed in time"))
+        with self._lock:
+            if self.outcome:
+                raise Interrupted
+            self.has_started = is_next
 
     @contextmanager
     def _waiting_for_a_task(self, cancel: Callable[[], object]) -> Iterator[None]:

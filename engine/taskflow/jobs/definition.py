@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 import dramatiq
 
 from taskflow.base import options
-from taskflow.base.calling import call, is_generator
+from taskflow.base.calling import call, delegating, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
 from taskflow.database.belonging import chosen_session
@@ -115,6 +115,7 @@ class Job(dramatiq.Actor[P, Any]):
         """Call `function(error, **arguments)` in a run of its own, after the last attempt has failed."""
         callback = self._callback(function, "error")
 
+        @delegating
         def tell(*_: Any, **arguments: Any) -> None:
             callback(failure_of(current_attempt().claim.hook_of), arguments)
 

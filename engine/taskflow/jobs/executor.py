@@ -66,7 +66,7 @@ def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., An
         raise Skip("A test dispatched this run, so only a test may execute it.")
     entry_preparation.call(attempt)
     try:
-        value = signature.call(function, arguments, attempt.confirm_start)
+        value = signature.call(function, arguments)
     except BaseException as error:
         if not (outcome := attempt.workflow and attempt.workflow.end(error)):
             raise

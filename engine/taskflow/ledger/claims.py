@@ -109,7 +109,7 @@ class Outcome:
     result: str | None = None
     #: Whether a result may follow, since `completing()` has ended the attempt.
     awaits_result: bool = False
-    #: Whether nothing of the job's or its entry's has been called, so that the attempt need not count.
+    #: Whether none of the user's code has been called, so that the attempt need not count.
     unstarted: bool = False
     delay: float = 0
     wait: Wait = Wait()
@@ -130,5 +130,5 @@ def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
     return Outcome(Ending.HANDED_BACK, reason, suspect=suspect)
 
 
-def not_started(why: str, *, unstarted: bool = True) -> Outcome:
-    return Outcome(Ending.HANDED_BACK, f"It did not start, since {why}.", unstarted=unstarted)
+def not_started(why: str) -> Outcome:
+    return Outcome(Ending.HANDED_BACK, f"It did not start, since {why}.", unstarted=True)

@@ -217,7 +217,9 @@ def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
     # A job that has returned or raised did not kill its worker this time, and is no longer suspected.
     cut_short = outcome.ending is Ending.HANDED_BACK and not outcome.delay
     suspect = outcome.suspect or outcome.ending is Ending.LOST or (claim.suspect and cut_short)
-    values: dict[str, Any] = {"awaits_limit": runs.c.gate.is_not(None), "suspect": suspect}
+    values: dict[str, Any] = {"suspect": suspect}
+    if not outcome.unstarted:  # which has not used the place that it was admitted to
+        values["awaits_limit"] = runs.c.gate.is_not(None)
     if outcome.ending is Ending.FAILED:
         values["run_at"] = db_now(backoff_after(claim.failures + 1, claim.backoff))
     elif outcome.ending is Ending.SUSPENDED:

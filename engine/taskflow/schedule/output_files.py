@@ -74,7 +74,8 @@ def copying_output(entry: Entry, attempt: Attempt, write: WriteFile) -> Iterator
                 _finish(entry, attempt, spool, write)
             raise
         except BaseException as error:
-            was_stopped = attempt.outcome.ending is not Ending.FAILED if attempt.outcome else type(error) is Interrupted
+            is_cut_short = type(error) is Interrupted or not attempt.has_started
+            was_stopped = attempt.outcome.ending is not Ending.FAILED if attempt.outcome else is_cut_short
             if was_stopped and attempt.stored != DONE:  # cancelled, or handed back to start again
                 raise
             problem = _finish(entry, attempt, spool, write)

@@ -142,7 +142,8 @@ def _outcome(attempt: Attempt) -> Outcome:
 def _store_one(db: Session, attempt: Attempt) -> str | None:
     """It may be repeated, and is once an interrupted job has stopped."""
     outcome = _outcome(attempt)
-    if outcome.unstarted and unclaim(db, attempt.claim):
+    # An entry's attempt has left the receipt for its output files.
+    if outcome.unstarted and not (outcome.still_running or attempt.claim.schedule) and unclaim(db, attempt.claim):
         return QUEUED
     if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
         if state == FAILED and attempt.workflow and attempt.workflow.has_undos:  # which would wait for its parts

@@ -7,7 +7,6 @@ in whichever thread a runner calls from.
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 
 from taskflow.admission.admitter import Admitter
 from taskflow.admission.limits import note_starts
@@ -168,25 +167,28 @@ class Pipeline:
     # Run: the runner executes each attempt, while the monitor watches for its timeout or a cancel.
 
     def _begin(self, claims: list[Claim], asked_at: float, window: float) -> list[Attempt]:
-        attempts = [
-            Attempt(it, self._on_end, may_start=partial(self._may_start, it, asked_at, window)) for it in claims
-        ]
+        attempts = [Attempt(it, self._on_end, may_start=self._start_check(it, asked_at, window)) for it in claims]
         if attempts:
             self.monitor.add(*attempts)
         return attempts
 
-    def _may_start(self, claim: Claim, asked_at: float, window: float) -> bool:
+    def _start_check(self, claim: Claim, asked_at: float, window: float) -> Callable[[bool], bool]:
         """Past its start window, the run may have been cancelled or paused by someone who has had the answer."""
-        if self._clock() <= asked_at + window:
-            return True
-        self._window.widen(window)
-        self.monitor.loop.wake()
-        asked_at, window = self._clock(), self._window.seconds()
-        try:
-            return confirm_start(claim) and self._clock() <= asked_at + window
-        except Exception as error:
-            log.warning("The claim of run %d could not be confirmed: %s", claim.run_id, cause_of(error))
-            return False
+
+        def may_start(may_wait: bool) -> bool:
+            nonlocal asked_at, window
+            if self._clock() <= asked_at + window:
+                return True
+            self._window.widen(window)
+            self.monitor.loop.wake()
+            asked_at, window = self._clock(), self._window.seconds()
+            try:
+                return may_wait and confirm_start(claim) and self._clock() <= asked_at + window
+            except Exception as error:
+                log.warning("The claim of run %d could not be confirmed: %s", claim.run_id, cause_of(error))
+                return False
+
+        return may_start
 
     def _run_prefetched(self) -> bool:
         with self._moving:

@@ -132,7 +132,9 @@ class WorkerProcess:
         self._storing.stop()
         for attempt in self.monitor.attempts:  # its last round may have claimed some
             shut_down(attempt)
-        if self._completer or self._pipeline.prefetch:
+        if self._completer or self._pipeline.prefetch or not self._pipeline.audit_at:
+            self._storing.perform(self._pipeline.claim)
+        if self._completer:  # one that could not be stored with the others
             self._storing.perform(self._pipeline.claim)
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():

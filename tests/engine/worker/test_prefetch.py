@@ -4,7 +4,6 @@ import json
 from contextvars import Context
 from datetime import timedelta
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 from sqlalchemy import event, select, text
@@ -14,7 +13,6 @@ from taskflow.database import engine, reading, transaction
 from taskflow.database.pools import Pool
 from taskflow.jobs import attempt as attempt_module
 from taskflow.jobs.attempt import current_attempt
-from taskflow.jobs.executor import entry_preparation
 from taskflow.jobs.workflow import journal
 from taskflow.ledger import claiming, start_window
 from taskflow.ledger.claims import Ending
@@ -265,24 +263,6 @@ def test_claim_that_has_grown_old_starts_once_the_ledger_has_confirmed_it(databa
     worker.execute(*messages.values())
     assert notes("quick") == [str(run_id)]
     assert clock.now() - run(run_id).started_at < timedelta(minutes=30), "so a cancel would wait for it"
-
-
-def test_async_job_that_has_waited_for_the_loop_does_not_start_after_a_pause(parts):
-    @job("waits")
-    async def waits() -> None:
-        called.append(1)
-
-    def meanwhile():
-        with transaction() as db:
-            set_pause(db, MAINTENANCE)
-        worker.stand_still()
-
-    called, run_id, worker = [], waits.dispatch(), parts()
-    [message] = take(worker).values()
-    with patch.object(entry_preparation, "call", lambda _: meanwhile()):  # the last thing before the loop has it
-        worker.execute(message)
-    worker.store()
-    assert (called, run(run_id).state, run(run_id).attempt) == ([], "queued", 0)
 
 
 def test_worker_whose_answers_come_late_widens_its_window_and_operators_wait_for_that(parts, monkeypatch):

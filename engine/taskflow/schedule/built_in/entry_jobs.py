@@ -3,7 +3,7 @@
 from functools import partial
 
 from taskflow import clock
-from taskflow.base.calling import call
+from taskflow.base.calling import call, delegating
 from taskflow.base.errors import Permanent, Skip
 from taskflow.base.redaction import redact
 from taskflow.database import reading
@@ -23,6 +23,7 @@ from taskflow.schedule.shell import run_shell
 
 
 @job(CALL_JOB, tries=1, internal=True)
+@delegating
 def call_function(entry: str) -> None:
     function = defined_entry(entry).target.function
     if function is None:
@@ -44,6 +45,7 @@ def execute(entry: str) -> None:
 
 
 @job(AFTER_JOB, internal=True)
+@delegating
 def after(entry: str) -> None:
     """See that the output files are written, then call the hooks in order. One that fails stops no other."""
     run, output = _followed_run()
@@ -60,6 +62,7 @@ def after(entry: str) -> None:
 
 
 @job(EMAIL_JOB, queue="mail", internal=True, tries=30, backoff=[2, 10, 30, 60, 300, 600])
+@delegating
 def email_output(entry: str, address: str) -> None:
     run, output = _followed_run()
     if run.state == DONE and not output.strip():
