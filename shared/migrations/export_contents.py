@@ -13,6 +13,7 @@ from zipfile import BadZipFile, ZipFile
 
 from sqlalchemy import Boolean, Connection, column, select, table, update
 
+from shared.settings import settings
 from shared.storage import Missing, StorageError, storage
 from taskflow import Refused
 
@@ -34,16 +35,22 @@ class _Owner(NamedTuple):
 
 def record_contents(connection: Connection) -> None:
     unknown = select(_exports, _users.c.name).where(_exports.c.file.is_not(None), _exports.c.needs_admin.is_(None))
-    for export in connection.execute(unknown.where(_users.c.id == _exports.c.user_id)).all():
+    exports, missing = connection.execute(unknown.where(_users.c.id == _exports.c.user_id)).all(), 0
+    for export in exports:
         try:
             found = _holds_others_tasks(connection, export.file, export.format, _Owner(export.user_id, export.name))
-        except (Missing, BadZipFile, ParseError, csv.Error, KeyError, ValueError):
+        except (Missing, BadZipFile, ParseError, csv.Error, KeyError, ValueError) as error:
             # No reason to stop: a copy of a database comes without its files.
-            log.warning("The file of export %s is missing or damaged, so only an admin will get it.", export.id)
-            found = True
+            log.warning("The file of export %s is missing or damaged, so its owner must ask again.", export.id)
+            found, missing = True, missing + isinstance(error, Missing)
         except StorageError as error:
             raise Refused(f"Export {export.id} must be read for the upgrade. {error} Check STORAGE_URL.") from error
         connection.execute(update(_exports).where(_exports.c.id == export.id).values(needs_admin=found))
+    if exports and missing == len(exports) and settings().deployed:
+        raise Refused(
+            "The upgrade must read the files of the oldest exports, and finds none. Migrate where STORAGE_URL reaches "
+            f"them. If they are gone for good, run DELETE FROM exports WHERE id <= {max(each.id for each in exports)}."
+        )
 
 
 def _holds_others_tasks(connection: Connection, name: str, kind: str, owner: _Owner) -> bool:

@@ -2,12 +2,13 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import inspect, select, text
 
 from shared.environment.tables import environment
-from shared.migrations import migrate
+from shared.migrations import export_contents, migrate
 from shared.settings import settings
 from shared.storage import StorageError, storage
 from shared.users.accounts import user_by_email
@@ -96,6 +97,11 @@ def test_storage_that_is_away_stops_the_upgrade_and_missing_files_do_not(monkeyp
 
     files = Path(settings().storage_url, "exports")
     shutil.move(files, "aside")
+    with monkeypatch.context() as patch:
+        patch.setattr(export_contents, "settings", lambda: SimpleNamespace(deployed=True))
+        with pytest.raises(Refused, match="finds none"):
+            migrate()
+    assert pending_migrations() == before
     migrate()
     assert "file is gone" in download("ben", 1).json["error"]
     shutil.move("aside", files)
