@@ -85,11 +85,13 @@ def end_attempt(
 
 def finish_all(db: Session, results: Sequence[tuple[Claim, Timing, str | None]]) -> set[tuple[int, int]]:
     """Mark runs done that have only a result to store, in one statement. Returns each id and token that was."""
+    named = [(fence_name(claim), timing, result) for claim, timing, result in results]
     given = {
         "ids": [claim.run_id for claim, _, _ in results],
-        "starts": json.dumps({fence_name(claim): round(timing.start, 6) for claim, timing, _ in results}),
-        "ends": json.dumps({fence_name(claim): round(timing.end, 6) for claim, timing, _ in results}),
-        "results": json.dumps({fence_name(claim): seal(result) for claim, _, result in results if result}),
+        # Whole microseconds, which take a fraction of the time to write that a float does.
+        "starts": json.dumps({name: int(timing.start * 1e6) for name, timing, _ in named}),
+        "ends": json.dumps({name: int(timing.end * 1e6) for name, timing, _ in named}),
+        "results": json.dumps({name: seal(result) for name, _, result in named if result}),
     }
     return set(map(tuple, db.connection().execute(_FINISH_ALL, given).all()))
 
@@ -180,7 +182,7 @@ def _true_end(offset: float | ColumnElement[Any]) -> ColumnElement[Any]:
 
 
 FENCE_NAME = cast(runs.c.id, Text) + "/" + cast(runs.c.token, Text)
-_START, _END = (cast(look_up(FENCE_NAME, each), Float) for each in ("starts", "ends"))
+_START, _END = (cast(look_up(FENCE_NAME, each), Float) / 1e6 for each in ("starts", "ends"))
 _FINISH_ALL = (
     update(runs)
     .where(among(runs.c.id, "ids"), state_guard(RUNNING), _START.is_not(None))

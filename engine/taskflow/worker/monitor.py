@@ -53,7 +53,10 @@ class Monitor:
 
     def add(self, *attempts: Attempt) -> None:
         """Before their jobs are called, which may be the last time for long that this process has its GIL."""
-        self._attempts.update(attempts)
+        with self._telling:
+            self._attempts.update(attempts)
+            if len(attempts) == 1 and abs(attempts[0].overdue_at - (self._told or math.inf)) < 1:
+                return  # as in a drain of one job
         self._tell_keeper(only_news=True)
 
     def remove(self, attempt: Attempt) -> None:

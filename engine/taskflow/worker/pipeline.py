@@ -194,8 +194,9 @@ class Pipeline:
         with self._moving:
             if not (held := self._may_claim() and self.prefetch.take()):
                 return False
+            claim, asked_at = held
             # Never a wider window, which would reach past the time at which the keeper releases it.
-            [attempt] = self._begin([held.claim], held.asked_at, START_SECONDS)
+            [attempt] = self._begin([claim], asked_at, START_SECONDS)
         self.runner.start(attempt, self._on_free)
         return True
 

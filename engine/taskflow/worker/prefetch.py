@@ -9,7 +9,6 @@ from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 from taskflow.admission.limits import limited_jobs
 from taskflow.jobs.attempt import Attempt
@@ -27,14 +26,8 @@ SHORT_SECONDS = 0.1
 AHEAD_SECONDS = 0.05
 #: A run that has not started by then goes back to the queue.
 HOLD_SECONDS = 0.2
-
-
-class Held(NamedTuple):
-    claim: Claim
-    #: When its start window opened, and when it goes back, which is no later than that closes.
-    asked_at: float
-    until: float
-    place: int
+#: A claim, its place among the unstarted, when its start window opened, and when it goes back.
+_Held = tuple[Claim, int, float, float]
 
 
 class Prefetch:
@@ -51,7 +44,7 @@ class Prefetch:
         self._unstarted = unstarted
         self._short_seconds = short_seconds
         self._clock = clock
-        self._held: deque[Held] = deque()
+        self._held: deque[_Held] = deque()
         self._ends: deque[float] = deque(maxlen=most)
         self._short: set[str] = set()
         self._counting_starts = limited_jobs(counting_starts=True)
@@ -63,7 +56,7 @@ class Prefetch:
         return len(self._held)
 
     def claims(self) -> list[Claim]:
-        return [each.claim for each in self._held.copy()]
+        return [claim for claim, _, _, _ in self._held.copy()]
 
     # How many to hold.
 
@@ -104,31 +97,34 @@ class Prefetch:
     @contextmanager
     def filling(self) -> Iterator[Callable[[Sequence[Claim], float], None]]:
         """Around a transaction. Give it the claims before they commit, after which the GIL may be gone for long."""
-        began, new = self._clock(), list[tuple[Claim, float, int]]()
+        began = opened_at = self._clock()
+        new: list[tuple[Claim, int]] = []
 
         def hold(claims: Sequence[Claim], asked_at: float) -> None:
-            places = self._unstarted.put([(claim.run_id, claim.token) for claim in claims])
-            new.extend((claim, asked_at, place) for claim, place in zip(claims, places, strict=True))
+            nonlocal opened_at
+            opened_at = asked_at
+            new.extend(zip(claims, self._unstarted.put([(it.run_id, it.token) for it in claims]), strict=True))
 
         try:
             yield hold
         except BaseException:
-            for _, _, place in new:
+            for _, place in new:
                 self._unstarted.clear(place)
             raise
         self._round_seconds = (now := self._clock()) - began
-        self._held += [Held(claim, at, min(now + HOLD_SECONDS, at + START_SECONDS), place) for claim, at, place in new]
+        until = min(now + HOLD_SECONDS, opened_at + START_SECONDS)
+        self._held += [(claim, place, opened_at, until) for claim, place in new]
 
-    def take(self) -> Held | None:
-        """The next run, if it may still start."""
+    def take(self) -> tuple[Claim, float] | None:
+        """The next run, unless it is overdue, and when its start window opened."""
         try:
             if self._is_overdue():
                 return None
-            held = self._held.popleft()
+            claim, place, asked_at, _ = self._held.popleft()
         except IndexError:
             return None
-        self._unstarted.clear(held.place)
-        return held
+        self._unstarted.clear(place)
+        return claim, asked_at
 
     @contextmanager
     def giving_up(self, *, every: bool) -> Iterator[list[Claim]]:
@@ -138,10 +134,10 @@ class Prefetch:
             while every or self._is_overdue():
                 taken.append(self._held.popleft())
         try:
-            yield [each.claim for each in taken]
+            yield [claim for claim, *_ in taken]
         finally:
-            for each in taken:
-                self._unstarted.clear(each.place)
+            for _, place, *_ in taken:
+                self._unstarted.clear(place)
 
     def _is_overdue(self) -> bool:
-        return self._clock() > self._held[0].until
+        return self._clock() > self._held[0][-1]

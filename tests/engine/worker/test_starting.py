@@ -69,6 +69,7 @@ def test_async_code_that_has_waited_for_the_loop_does_not_start_after_a_pause(no
     assert (called, run(run_id).state, run(run_id).failures, list(Path().rglob("report.txt"))) == ([], "queued", 0, [])
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_shutdown_costs_an_async_job_that_waits_for_the_loop_no_try(parts):
     async def work():
         pass
