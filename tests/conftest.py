@@ -9,6 +9,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -20,6 +21,7 @@ from shared.migrations import migrate
 from shared.settings import Settings, settings
 from taskflow import broker
 from taskflow.hosting.keys import generate_key
+from taskflow.ledger import start_window
 from taskflow.schedule import schedule
 from tests.support.browser import log_in_as, running_chromium, served_app
 from tests.support.forking import EngineForkServer, ForkServer, Popen
@@ -250,7 +252,9 @@ def admin_page(page):
 
 
 @pytest.fixture
-def parts():
+def parts(monkeypatch):
+    """Their clocks stand still, so an operator has no start to wait out."""
+    monkeypatch.setattr(start_window, "time", SimpleNamespace(sleep=lambda _: None))
     return Parts
 
 
