@@ -31,7 +31,7 @@ class StartWindow:
     def __init__(self, lease: Lease, clock: Callable[[], float]) -> None:
         self._lease, self._clock = lease, clock
         self._late_at = -math.inf
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # which is released again if an interruption leaks it
 
     def seconds(self) -> float:
         with self._lock:
