@@ -17,7 +17,7 @@ from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import QUEUED, RUNNING, runs, state_guard, state_is, stopping
-from taskflow.ledger.transitions import FENCE_NAME, STARTED, fence, fence_name
+from taskflow.ledger.transitions import FENCE_NAME, STARTED, fence, fence_name, owned
 
 #: A job may take the GIL while the runs to prefetch are locked. After this long, the database frees them.
 IDLE_SECONDS = 1
@@ -113,14 +113,9 @@ def _releasing(which: ColumnElement[bool]) -> Update:
     return queued.returning(*columns, runs.c.run_at.label("created_at"))
 
 
-_ONE = (runs.c.id == bindparam("run", 0)) & (runs.c.token == bindparam("by", 0))
+_ONE = owned(bindparam("run", 0), bindparam("by", 0))
 _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
 _RELEASE = _releasing(_unless_locked(_PREFETCHED.where(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"))))
 #: For a keeper, which gives it `run` and the token, `by`.
 RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
-_CONFIRM = (
-    update(runs)
-    .where(_ONE, state_guard(RUNNING), NOT_PAUSED)
-    .values(**STARTED, started_at=db_now())
-    .returning(runs.c.id)
-)
+_CONFIRM = update(runs).where(_ONE, NOT_PAUSED).values(**STARTED, started_at=db_now()).returning(runs.c.id)

@@ -15,8 +15,8 @@ from taskflow.database.for_each import Query, for_all, for_one
 from taskflow.database.group_commit import GroupCommit
 from taskflow.database.schema import among, db_now
 from taskflow.ledger.claims import Claim
-from taskflow.ledger.tables import RUNNING, runs, state_guard
-from taskflow.ledger.transitions import fence
+from taskflow.ledger.tables import runs
+from taskflow.ledger.transitions import fence, owned
 from taskflow.ledger.workflow_tables import steps
 
 #: A row of `steps`, and whether its `until` has passed.
@@ -30,11 +30,7 @@ _CALL = {"run": runs.c.id.type, "by": runs.c.token.type, "began": Float()} | {
 }
 
 
-def _owned(run: ColumnElement[int], by: ColumnElement[int]) -> ColumnElement[bool]:
-    return (runs.c.id == run) & (runs.c.token == by) & state_guard(RUNNING)
-
-
-_OWNED = select(runs.c.id).where(_owned(bindparam("run", 0), bindparam("by", 0)))
+_OWNED = select(runs.c.id).where(owned(bindparam("run", 0), bindparam("by", 0)))
 
 
 def recorded_steps(db: Session, run_id: int) -> Sequence[Recorded]:
@@ -82,8 +78,8 @@ _group_commit = GroupCommit(_record_unless_locked)
 def _recording(_on_postgresql: bool, for_calls: Query, *, skip_locked: bool) -> Statement:
     def row(**call: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
         values = select(runs.c.id, db_now(call["began"]), db_now(), *(call[name] for name in _OF_A_CALL))
-        owned = values.where(_owned(call["run"], call["by"]))
-        return owned.with_for_update(key_share=True, skip_locked=skip_locked, of=runs)
+        its = values.where(owned(call["run"], call["by"]))
+        return its.with_for_update(key_share=True, skip_locked=skip_locked, of=runs)
 
     new = upsert(steps).from_select(["run_id", "started_at", "finished_at", *_OF_A_CALL], for_calls(row, **_CALL))
     again: dict[str, Any] = {name: new.excluded[name] for name in (*_OF_A_CALL[1:], "started_at", "finished_at")}

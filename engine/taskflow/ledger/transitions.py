@@ -163,8 +163,12 @@ def backoff_after(failures: int, waits: Sequence[float]) -> float:
 
 
 def fence(claim: Claim) -> ColumnElement[bool]:
-    """True of the run for as long as this attempt owns it."""
-    return (runs.c.id == claim.run_id) & (runs.c.token == claim.token) & state_guard(RUNNING)
+    return owned(claim.run_id, claim.token)
+
+
+def owned(run: int | ColumnElement[int], token: int | ColumnElement[int]) -> ColumnElement[bool]:
+    """True of the run for as long as the claim with this token owns it."""
+    return (runs.c.id == run) & (runs.c.token == token) & state_guard(RUNNING)
 
 
 def fence_name(claim: Claim) -> str:
