@@ -5,37 +5,35 @@ from types import SimpleNamespace
 
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.leases import WORKER, Lease
-from taskflow.worker.claimer import QueueClaimer
+from taskflow.worker.claimer import Claimer
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.monitor import Monitor
 from taskflow.worker.pipeline import Pipeline
 from taskflow.worker.prefetch import Prefetch
-from taskflow.worker.quarantine import SuspectClaimer
 from taskflow.worker.redis_link import RedisLink
-from taskflow.worker.runner import ThreadRunner
+from taskflow.worker.runners.threads import ThreadRunner
 from taskflow.worker.scope import Scope
 from taskflow.worker.sweeper import Sweeper
 
 
 class Parts:
-    def __init__(self, threads=4, queues=(), *, quarantine=False, prefetch=0):
-        self.now, self.may_claim, self.asked_for_quarantine = 1000.0, True, False
+    def __init__(self, threads=4, queues=(), *, prefetch=0):
+        self.now, self.may_claim = 1000.0, True
         #: Called between a round's claims and its commit.
         self.before_commit = lambda: None
         scope, self.redis = Scope(threads, queues), RedisLink(self.clock)
-        details = {"threads": threads, "queues": None, "jobs": sorted(known_jobs()), "kept_from": scope.kept_from}
-        self.lease = Lease(WORKER, details)
+        self.lease = Lease(WORKER, scope.details() | {"queues": None})
         self.lease.renew()
         self.told, self.delivered = [], []
         self.monitor = Monitor(self.lease, SimpleNamespace(tell=lambda **news: self.told.append(news)), may_kill=True)
         self.unstarted = Unstarted(self.clock)
         self.prefetch = Prefetch(self.unstarted, most=prefetch, short_seconds=math.inf, clock=self.clock)
-        self.sweeper = Sweeper(scope, self.redis, lambda: setattr(self, "asked_for_quarantine", True))
+        self.sweeper = Sweeper(scope, self.redis)
         self.runner = ThreadRunner(self.delivered.append)
-        me = self.lease.id
-        self.claimer = SuspectClaimer(me, scope) if quarantine else QueueClaimer(me, scope, self.redis, self.prefetch)
-        claimer = SimpleNamespace(notice=self.claimer.notice, has_more=self.claimer.has_more, choose=self._choose)
-        stages = (self.sweeper, claimer, self.prefetch, self.runner, self.monitor)
+        runners = SimpleNamespace(start=self.runner.start, async_room=lambda: 1000)
+        self.claimer = Claimer(self.lease.id, scope, self.redis, self.prefetch)
+        self._choose_as_it_does, self.claimer.choose = self.claimer.choose, self._choose
+        stages = (self.sweeper, self.claimer, self.prefetch, runners, self.monitor)
         self.pipeline = Pipeline(scope, *stages, may_claim=lambda: self.may_claim, clock=self.clock)
 
     def clock(self):
@@ -87,10 +85,10 @@ class Parts:
         self.take()
         self.take()
 
-    def _choose(self, busy):
+    def _choose(self, room):
         def claim(db, alone):
             claimed = claiming(db, alone)
             self.before_commit()
             return claimed
 
-        return (claiming := self.claimer.choose(busy)) and claim
+        return (claiming := self._choose_as_it_does(room)) and claim

@@ -104,7 +104,7 @@ class Site:
     def leases_of(self, process):
         with reading() as db:
             everyone = live_processes(db, WORKER) + live_processes(db, BEAT)
-        daemons = [each.id for each in everyone if not any(map(each.details.get, ("crontab", "quarantine")))]
+        daemons = [each.id for each in everyone if not each.details.get("crontab")]
         return [each for each in daemons if _group_of(int(each.split(":")[1])) == process.pid]
 
     def pid_of(self, process):

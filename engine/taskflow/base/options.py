@@ -60,6 +60,22 @@ def seconds(option: str, value: Duration, *, least: float = 0) -> float:
     return number if type(number) is int else float(number)
 
 
+def flag(option: str, value: bool) -> bool:
+    if type(value) is not bool:
+        raise BadInput(f"{option} must be True or False, not {value!r}.")
+    return value
+
+
+def size(option: str, value: int | str) -> int:
+    """In bytes. Text needs its unit, since 400 could mean anything."""
+    number = value if type(value) is int else 0
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([kmgt])(i?)b?", str(value).strip().lower()):
+        number = int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+    if not 10**6 <= number <= 10**15:
+        raise BadInput(f'{option} must be a size with its unit, such as "400MB" or "2GiB", from 1 MB: {value!r}')
+    return number
+
+
 def priority(value: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not -100 <= value <= 100:
         raise BadInput(f"priority must be a whole number from -100 to 100, not {value!r}.")

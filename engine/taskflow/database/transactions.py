@@ -11,10 +11,10 @@ from sqlalchemy import ColumnElement, Connection, Table, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
-from taskflow.base.calling import holds_up
 from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
+from taskflow.base.tasks import holds_up
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.pools import current_pool, on_postgresql

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from taskflow.base import options
 from taskflow.base.errors import BadInput
 from taskflow.clock import parse_zone
 from taskflow.hosting import urls
@@ -41,6 +42,13 @@ def _key(text: str) -> str:
     return text.rstrip("=")
 
 
+def _size(value: Any) -> int | None:
+    try:
+        return None if value is None else options.size("", value)
+    except BadInput as error:
+        raise ValueError(str(error).strip()) from None
+
+
 def _split(value: Any) -> Any:
     return re.findall(r"[^,;\s](?:[^,;]*[^,;\s])?", value) if isinstance(value, str) else value
 
@@ -67,6 +75,8 @@ class Settings(BaseModel):
     queue_connection: Annotated[Literal["redis", "database", "sync"], Lower] = "database"
     schedule_timezone: Annotated[str, AfterValidator(lambda name: parse_zone(name).key)] = "UTC"
     lease_seconds: float = Field(15, ge=1, le=3600)
+    worker_async_runs: int | None = Field(None, ge=1, le=100_000)
+    worker_max_memory: Annotated[int | None, BeforeValidator(_size)] = None
     history_days: int = Field(7, ge=1, le=3650)
     failed_history_days: int = Field(30, ge=1, le=3650)
     alert_emails: Annotated[list[Address], BeforeValidator(_split_addresses)] = []

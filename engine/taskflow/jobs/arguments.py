@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 from pydantic import ValidationError
 
-from taskflow.base.calling import call, innermost, must_be_awaited
+from taskflow.base.calling import innermost, must_be_awaited
 from taskflow.base.errors import BadInput, Permanent
 from taskflow.base.stored_values import as_json
 from taskflow.jobs.values.codec import Codec, Unstorable, first_problem
@@ -54,19 +54,16 @@ class Signature:
     def result(self) -> ValueType:
         return returned_by(self._function)
 
-    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        try:
-            return call(function, **arguments)
-        except TypeError as error:
-            misfit = re.search("got (multiple values for|an unexpected keyword argument)", str(error))
-            reached = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            if (
-                misfit
-                and hasattr(function, "__wrapped__")
-                and getattr(innermost(function), "__code__", None) not in reached
-            ):
-                raise Permanent(f"Its decorator must pass on its arguments by name: {error}. {_SUPPLIED}") from error
-            raise
+    def blame_its_decorator(self, function: Callable[..., Any], error: TypeError) -> None:
+        """Raises if the call failed since a decorator did not pass the arguments on."""
+        misfit = re.search("got (multiple values for|an unexpected keyword argument)", str(error))
+        reached = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if (
+            misfit
+            and hasattr(function, "__wrapped__")
+            and getattr(innermost(function), "__code__", None) not in reached
+        ):
+            raise Permanent(f"Its decorator must pass on its arguments by name: {error}. {_SUPPLIED}") from error
 
     def check(self) -> None:
         """Raise now if no arguments could ever be stored for this signature."""

@@ -6,20 +6,21 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
 
-from taskflow.base.calling import before_call, running_loop, while_waiting
+from taskflow.base.calling import before_call, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.options import MAX_SECONDS
+from taskflow.base.tasks import Task, running_loop
 from taskflow.database import after_commit, open_transaction, transaction
 from taskflow.database.belonging import session_to_complete
 from taskflow.database.commit_actions import refusing_commits
@@ -37,6 +38,14 @@ UNWIND_SECONDS = 3
 _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
 
 
+class Standing(NamedTuple):
+    """What matters of a workflow's pass to whoever ends it from outside."""
+
+    #: How it ends if it runs out of time, when that is not its own fault.
+    excuse: Outcome | None = None
+    has_undos: bool = False
+
+
 class Attempt:
     #: The job's function, without its decorators.
     function: Any = None
@@ -47,6 +56,8 @@ class Attempt:
     #: What `current_run()` gives.
     view: Any = None
     _secrets: list[str] | None = None
+    #: What a child process has last said of the workflow that it executes for this attempt.
+    mirrored = Standing()
 
     def __init__(
         self,
@@ -61,7 +72,7 @@ class Attempt:
         #: Whether a person started this as a command, and is watching its output.
         self.by_hand = by_hand
         self.output = Output(echo=by_hand)
-        self.began = time.monotonic()
+        self.start_its_clock()
         #: When it was last known to own its run.
         self.owned_at = self.began if may_start else -math.inf
         #: Set once, by whichever comes first: the job's end, its timeout, a cancel or a shutdown.
@@ -69,11 +80,9 @@ class Attempt:
         #: The run's state, once `completing()` has committed it, and the report that went with it.
         self.stored: str | None = None
         self.stored_report = Report()
-        #: Whether the ledger may show the attempt as over because it has ended itself.
-        self.committing = False
-        #: When the outcome was set, and whether an exception was thrown into the job's thread then.
+        #: When the outcome was set, whether the job was running then, and whether its thread got an exception for that.
         self.ended_at: float | None = None
-        self.interrupted = False
+        self.interrupted = self.was_thrown_into = False
         #: Whether a result may follow `completing()`.
         self.may_return = False
         #: What the job fails with, whatever it goes on to catch, return or raise.
@@ -83,10 +92,10 @@ class Attempt:
         #: Whether any of the user's code has been called.
         self.has_started = False
         self._on_end = on_end
-        self._may_start = may_start
+        self.may_start = may_start
         self._lock = threading.Lock()
         self._thread: int | None = None
-        self._cancel_task: Callable[[], object] | None = None
+        self._stop: Callable[[], object] | None = None
         self._callers_loop: asyncio.AbstractEventLoop | None = None
 
     def __repr__(self) -> str:
@@ -104,26 +113,23 @@ class Attempt:
     def completing(self, session: AnySession | None = None) -> Iterator[Session]:
         if self.stored or open_transaction():
             raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
-        try:
-            with transaction(session_to_complete() if session is None else session) as db:
-                with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, self.fail_with):
-                    yield db
-                if self.workflow:
-                    self.workflow.refuse_to_finish_early()
-                if uncommitted(besides=db):
-                    raise Permanent(
-                        "completing() ended while another session of the app's had changes that were not committed. "
-                        "Give it that session, as in completing(session), or commit that one first."
-                    )
-                with unflushed(db):
-                    self.end_in(db, Outcome(Ending.DONE, awaits_result=self.may_return))
-        finally:
-            self.committing = self.stored is not None
+        with transaction(session_to_complete() if session is None else session) as db:
+            with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, self.fail_with):
+                yield db
+            if self.workflow:
+                self.workflow.refuse_to_finish_early()
+            if uncommitted(besides=db):
+                raise Permanent(
+                    "completing() ended while another session of the app's had changes that were not committed. "
+                    "Give it that session, as in completing(session), or commit that one first."
+                )
+            with unflushed(db):
+                self.end_in(db, Outcome(Ending.DONE, awaits_result=self.may_return))
 
     @property
     def running(self) -> bool:
         """Whether the job has been called and has not returned."""
-        return self._thread is not None
+        return self._thread is not None or self._stop is not None
 
     @property
     def age(self) -> float:
@@ -135,8 +141,14 @@ class Attempt:
         return Timing(self.began - now, max((self.ended_at or now) - now, -MAX_BACKDATING))
 
     @property
-    def overdue_at(self) -> float:
-        return self.began + (self.claim.timeout or MAX_SECONDS)
+    def standing(self) -> Standing:
+        workflow = self.workflow
+        return Standing(workflow.excused_by_an_outage(), workflow.has_undos) if workflow else self.mirrored
+
+    def start_its_clock(self, *, after: float = 0) -> None:
+        """`after` is how long its runner may take to get ready."""
+        self.began = time.monotonic()
+        self.overdue_at = self.began + after + (self.claim.timeout or MAX_SECONDS)
 
     def as_workflow(self) -> Pass:
         if self.workflow is None:
@@ -153,7 +165,6 @@ class Attempt:
 
     def end_in(self, db: Session, outcome: Outcome) -> None:
         """From the job's own thread, end the attempt in this transaction. If it is over already, stop the job."""
-        self.committing = True
         report = self.report()
         is_over = self.outcome or self.fault
         state = None if is_over else end_attempt(db, self.claim, replace(outcome, report=report), self.timing)
@@ -173,7 +184,7 @@ class Attempt:
     def report(self) -> Report:
         return Report(self.output.text(), *self.progress)
 
-    def perform(self, body: Callable[[], Outcome]) -> Outcome:
+    def perform(self, body: Generator[Task, None, Outcome]) -> Generator[Task, None, Outcome]:
         """Call the job. Only in here can an interruption be raised."""
         self._callers_loop = running_loop()
         token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
@@ -184,7 +195,7 @@ class Attempt:
                     if self.outcome:
                         raise Interrupted
                     self._thread = threading.get_ident()
-                outcome = body()
+                outcome = yield from body
             except BaseException as error:
                 if self.fault:
                     raise self.fault.with_traceback(error.__traceback__) from None
@@ -207,46 +218,56 @@ class Attempt:
             if self.outcome:
                 return
             outcome = outcome if self.has_started else if_unstarted or outcome
-            self.interrupted = self._thread is not None
+            self.interrupted = self.running
             report = self.report()
             reported = outcome if report == outcome.report else replace(outcome, report=report)
             self.outcome, self.ended_at = reported, time.monotonic()
-            if self._cancel_task:
-                self._cancel_task()
+            if self._stop:
+                self._stop()
             elif self._thread is not None:
+                self.was_thrown_into = True
                 raise_thread_exception(self._thread, Interrupted)  # type: ignore[no-untyped-call]
             self._on_end(self)  # before its own thread can go on to say that it is free
 
-    def _before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
-        """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""
-        if self.has_started:
-            return None
-        is_async = inspect.iscoroutinefunction(function)
-        self._start(may_wait=True, is_next=not is_async)
-        return partial(self._start, may_wait=False, is_next=True) if is_async else None  # the loop may be busy for long
+    @contextmanager
+    def stopped_by(self, stop: Callable[[], object]) -> Iterator[None]:
+        """While the job runs in a task or a child, `end` calls this, which must not wait.
 
-    def _start(self, *, may_wait: bool, is_next: bool) -> None:
-        if self._may_start and not self._may_start(may_wait):
+        The block then ends with `Interrupted`. Another thread may leave it than the one that entered it.
+        """
+        try:
+            with self._lock:
+                if self.outcome:
+                    raise Interrupted
+                self._stop = stop
+            yield
+        finally:
+            with self._lock:
+                self._stop, self._thread = None, self._thread and threading.get_ident()
+        if self.outcome:
+            raise Interrupted
+
+    def begin(self, *, may_wait: bool, is_next: bool) -> None:
+        """Raises unless the user's code may start. With `is_next`, nothing else comes before that."""
+        if self.may_start and not self.may_start(may_wait):
             raise Suspended(not_started("its claim could not be confirmed in time"))
         with self._lock:
             if self.outcome:
                 raise Interrupted
             self.has_started = is_next
 
-    @contextmanager
-    def _waiting_for_a_task(self, cancel: Callable[[], object]) -> Iterator[None]:
+    def _before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
+        """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""
+        if self.has_started:
+            return None
+        is_async = inspect.iscoroutinefunction(function)
+        self.begin(may_wait=True, is_next=not is_async)
+        return partial(self.begin, may_wait=False, is_next=True) if is_async else None  # the loop may be busy for long
+
+    def _waiting_for_a_task(self, cancel: Callable[[], object]) -> AbstractContextManager[None]:
         """Meanwhile an interruption cancels the task, and reaches the thread only when that has ended."""
-        if threading.get_ident() != self._thread:  # the job's task has made a call of its own
-            yield
-            return
-        try:
-            with self._lock:
-                self._cancel_task = cancel
-            yield
-        finally:
-            self._cancel_task = None
-        if self.outcome:
-            raise Interrupted
+        is_the_jobs = threading.get_ident() == self._thread and not self._stop  # or its task has made a call of its own
+        return self.stopped_by(cancel) if is_the_jobs else nullcontext()
 
 
 # A forked child is a program of its own, which must not end its parent's attempt.

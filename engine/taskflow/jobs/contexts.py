@@ -1,9 +1,9 @@
 """What an attempt runs inside: a context that no other attempt has touched, and the host's own."""
 
 import decimal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any
 
 from sqlalchemy import Connection, event
@@ -18,12 +18,14 @@ from taskflow.hosting import current_host
 def isolate_messages(thread: Any) -> None:
     """Have one of Dramatiq's threads process each message, middleware and all, in a copy of the thread's context."""
     process = thread.process_message
-    thread.process_message = lambda message: copy_context().run(_with_own_decimals, process, message)
+    thread.process_message = lambda message: fresh_context(copy_context()).run(process, message)
 
 
-def _with_own_decimals(process: Callable[[Any], None], message: Any) -> None:
-    decimal.setcontext(decimal.getcontext().copy())  # it is changed in place, so a copied context shares it
-    process(message)
+def fresh_context(of_the_thread: Context) -> Context:
+    """A copy that shares no decimal context, since that is changed in place."""
+    context = of_the_thread.copy()
+    context.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
+    return context
 
 
 @contextmanager

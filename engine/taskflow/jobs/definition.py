@@ -3,16 +3,17 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import dramatiq
 
 from taskflow.base import options
-from taskflow.base.calling import call, delegating, is_generator
+from taskflow.base.calling import call, delegating, innermost, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
+from taskflow.base.tasks import Task
 from taskflow.database.belonging import chosen_session
 from taskflow.database.joining import AnySession
 from taskflow.history import failure_of
@@ -49,6 +50,9 @@ class JobOptions(TypedDict, total=False):
     internal: bool
     #: Whether a program may start it over HTTP, where the host has such a route.
     http: bool
+    #: Whether each attempt has a child process to itself.
+    isolated: bool
+    max_memory: int | str | None
 
 
 class Job(dramatiq.Actor[P, Any]):
@@ -76,8 +80,18 @@ class Job(dramatiq.Actor[P, Any]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Dramatiq calls this with the attempt that a message stands for. Anyone else gets the function."""
         if args and isinstance(args[0], Attempt):
-            return execute(args[0], self.signature, self.fn)
+            for task in self.execute(args[0]):
+                task.join()
+            return None
         return self.fn(*args, **kwargs)
+
+    def execute(self, attempt: Attempt) -> Iterator[Task]:
+        return execute(attempt, self.signature, self.fn)
+
+    @property
+    def is_async(self) -> bool:
+        """Whether its runs wait on a worker's event loop, and so need no thread."""
+        return not self.isolated and inspect.iscoroutinefunction(innermost(self.fn))
 
     def dispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
         """Queue a run and return its id. Inside `transaction()`, the run commits with it."""
@@ -137,11 +151,14 @@ class Job(dramatiq.Actor[P, Any]):
     def _take(self, given: JobOptions) -> None:
         options.refuse_unknown(given, JobOptions.__annotations__)
         self.internal = given.get("internal", False)
-        self.http = given.get("http", False)
-        if type(self.http) is not bool:
-            raise BadInput(f"http must be True or False, not {self.http!r}.")
+        self.http = options.flag("http", given.get("http", False))
         if self.http and self.internal:
             raise BadInput("an internal job is only dispatched by code, so it takes no http=True.")
+        memory = given.get("max_memory")
+        self.max_memory = None if memory is None else options.size("max_memory", memory)
+        self.isolated = options.flag("isolated", given.get("isolated", memory is not None))
+        if self.max_memory and not self.isolated:
+            raise BadInput("max_memory limits a process of the job's own, so it takes no isolated=False.")
         self.hook_queue = (hook_queue := given.get("hook_queue")) and options.queue_name(hook_queue)
         self.tries = options.count("tries", given.get("tries", 3))
         self.backoff = options.backoff(given.get("backoff", (2, 8)))

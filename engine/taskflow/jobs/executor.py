@@ -1,16 +1,20 @@
-"""The one executor: whoever claimed a run, this calls its job and settles how that ended."""
+"""The one executor: whoever claimed a run, this calls its job and settles how that ended.
+
+It is a generator, which yields each task that the job must wait for. So a runner may hold a thread meanwhile, or not.
+"""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
+from taskflow.base.calling import Invocation
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
 from taskflow.base.masking import masked
 from taskflow.base.seams import Seam
+from taskflow.base.tasks import Task
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.hosting.logs import log_context
@@ -21,19 +25,20 @@ from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.jobs.tracing import trace_attempt
 from taskflow.jobs.values.codec import Unstorable
+from taskflow.jobs.workflow.exceptions import leading_to
 from taskflow.ledger.claims import Ending, Outcome, Report, cut_short
 from taskflow.ledger.tables import Cause
 
 MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
-_AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py")
+_AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py", f"{_PACKAGE}base/tasks.py")
 _DONE = Outcome(Ending.DONE, report=Report())
 
 #: What a run's entry wants done before its job. Its conditions raise `Skip`.
 entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
 
 
-def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> None:
+def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Iterator[Task]:
     """Settle the attempt's outcome. A failure is raised on, so that Dramatiq middleware sees it."""
     claim = attempt.claim
     attempt.may_return, attempt.function = signature.may_return, signature.innermost
@@ -41,9 +46,9 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
         try:
             ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
             with ids, host_context(), captured(attempt.output):
-                outcome = attempt.perform(partial(_call_job, attempt, signature, function))
+                outcome = yield from attempt.perform(_call_job(attempt, signature, function))
         except BaseException as error:
-            outcome = _outcome_of(error, attempt)
+            outcome = _outcome_of(_as_the_job_raised_it(error), attempt)
             if attempt.workflow and attempt.workflow.fails_for_good:
                 outcome = replace(outcome, ending=Ending.PERMANENT)
             if attempt.stored and outcome.traceback:
@@ -55,7 +60,7 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
             attempt.end(outcome)
 
 
-def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Outcome:
+def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Generator[Task, None, Outcome]:
     try:
         arguments = signature.load(unseal(attempt.claim.arguments))
     except (Undecryptable, BadArguments) as error:
@@ -66,15 +71,40 @@ def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., An
         raise Skip("A test dispatched this run, so only a test may execute it.")
     entry_preparation.call(attempt)
     try:
-        value = signature.call(function, arguments)
+        value = yield from _invoke(attempt, signature, function, arguments)
     except BaseException as error:
-        if not (outcome := attempt.workflow and attempt.workflow.end(error)):
+        if not (outcome := attempt.workflow and attempt.workflow.end(_as_the_job_raised_it(error))):
             raise
     else:
         outcome = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
     if outcome.ending is not Ending.DONE and (outcome.cause or outcome.ending is not Ending.SUSPENDED):
         raise Suspended(outcome)  # it was cut short, so it is no fault of the job's if it has not committed
     return outcome
+
+
+def _invoke(
+    attempt: Attempt, signature: Signature, function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> Generator[Task, None, Any]:
+    try:
+        with Invocation(function) as invocation:
+            task = invocation.begin((), arguments)
+            while task:
+                with attempt.stopped_by(task.cancel):
+                    yield task
+                task = invocation.go_on()
+    except TypeError as error:
+        signature.blame_its_decorator(function, error)
+        raise
+    return invocation.value
+
+
+def _as_the_job_raised_it(error: BaseException) -> BaseException:
+    """Python wraps a StopIteration that leaves one of these generators."""
+    if type(error) is not RuntimeError or not isinstance(error.__cause__, StopIteration):
+        return error
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_ours = str(error).startswith("generator") and all(each.startswith(_PACKAGE) for each in files)
+    return error.__cause__ if is_ours else error
 
 
 def _done_with(value: object, signature: Signature) -> Outcome:
@@ -104,7 +134,14 @@ def _outcome_of(error: BaseException, attempt: Attempt) -> Outcome:
     frames = dropwhile(lambda frame: frame.filename.startswith(_PACKAGE), report.stack)
     report.stack[:] = [frame for frame in frames if not frame.filename.startswith(_AROUND_A_STEP)]
     ending = Ending.PERMANENT if isinstance(error, Permanent) else Ending.FAILED
-    return Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
+    outcome = Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
+    return replace(outcome, cause=Cause.MEMORY, suspect=True) if _ran_out_of_memory(error) else outcome
+
+
+def _ran_out_of_memory(error: BaseException, depth: int = 10) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return depth > 0 and any(_ran_out_of_memory(each, depth - 1) for each in leading_to(error))
 
 
 def _reason(error: BaseException, attempt: Attempt) -> str:

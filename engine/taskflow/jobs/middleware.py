@@ -1,14 +1,15 @@
 """Dramatiq middleware sees each run as it is queued, and each attempt, whoever executes it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import dramatiq
 from dramatiq.middleware import SkipMessage
 
+from taskflow.base.tasks import Task
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.broker import LEDGER, broker, sealed_options
@@ -26,12 +27,18 @@ def message_for(attempt: Attempt) -> dramatiq.MessageProxy:
 
 
 def process(attempt: Attempt) -> None:
-    """What one of Dramatiq's threads does, for a process that has none. A failure is in the attempt's outcome."""
-    message = message_for(attempt)
+    """What one of Dramatiq's threads does, in the caller's. A failure is in the attempt's outcome."""
+    for task in processing(attempt):
+        task.join()
+
+
+def processing(attempt: Attempt) -> Iterator[Task]:
+    """The same, for a caller that waits for each task in its own way."""
+    message, job = message_for(attempt), cast(Any, broker.get_actor(attempt.claim.job))
     try:
         broker.emit_before("process_message", message)
         if not message.failed:
-            broker.get_actor(attempt.claim.job)(attempt)
+            yield from job.execute(attempt)
         broker.emit_after("process_message", message, result=None)
     except SkipMessage:
         broker.emit_after("skip_message", message)

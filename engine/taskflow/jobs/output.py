@@ -49,8 +49,7 @@ class Output(AbstractContextManager["Output"]):
         self.echo = echo
         #: What the job has put in place of sys.stdout and sys.stderr.
         self.streams: dict[str, Any] = {}
-        #: Masked in the text that is kept, but not in a copy.
-        self.passwords: Collection[str] = ()
+        self._passwords: Collection[str] = ()
         self._lent: deque[_Descriptor] = deque(maxlen=8)
         self._lock = threading.RLock()
         self._text = ""
@@ -65,6 +64,10 @@ class Output(AbstractContextManager["Output"]):
         self._copying = ExitStack()
         self._copy = self._copying.enter_context(copying)
         self._copying.callback(self._stop_copying)
+
+    def mask(self, passwords: Collection[str]) -> None:
+        """In the text that is kept, but not in a copy."""
+        self._passwords = passwords
 
     def write(self, text: str, *, was_printed: bool = True) -> None:
         """What was not printed, as a line of the log, belongs in no copy."""
@@ -115,6 +118,7 @@ class Output(AbstractContextManager["Output"]):
 
     def text(self) -> str:
         with self._lock:
+            self._drain()
             self._trim()
             if not self._cut:
                 return self._text
@@ -156,11 +160,27 @@ class Output(AbstractContextManager["Output"]):
             self._trim()
 
     def _trim(self) -> None:
-        if self.passwords:  # first, since the cut could leave half of one
-            self._text = without(self.passwords, self._text)
+        if self._passwords:  # first, since the cut could leave half of one
+            self._text = without(self._passwords, self._text)
         if (excess := len(self._text) - HEAD - TAIL) > 0:
             self._text = self._text[:HEAD] + self._text[-TAIL:]
             self._cut += excess
+
+
+class MirroredOutput(Output):
+    """For an attempt in a process of its own. The worker has each word at once, and so has the last before a crash."""
+
+    def __init__(self, mirror: int, mask_there: Callable[[Collection[str]], object]) -> None:
+        super().__init__()
+        self._mirror, self._mask_there = mirror, mask_there
+
+    def mask(self, passwords: Collection[str]) -> None:
+        self._mask_there(passwords)
+        super().mask(passwords)
+
+    def _keep(self, text: str) -> None:
+        super()._keep(text)
+        _write_all(self._mirror, _encoded(text))
 
 
 class _ChildOutput(Output):
@@ -174,13 +194,17 @@ class _ChildOutput(Output):
         self.write_bytes(_encoded(text))
 
     def write_bytes(self, data: bytes) -> None:
-        while data:
-            data = data[os.write(self.pipe(), data) :]
+        _write_all(self.pipe(), data)
 
 
 def is_exact(kept: str) -> bool:
     """Whether what `Output.text` gave is all that was printed: neither cut, nor made from bytes that are no text."""
     return len(kept) <= HEAD + TAIL and "\N{REPLACEMENT CHARACTER}" not in kept
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def _encoded(text: str) -> bytes:

@@ -63,12 +63,14 @@ def trace_step(claim: Claim, name: str) -> AbstractContextManager[object]:
     return span(f"step {name}", "INTERNAL", {"taskflow.job": claim.job, "taskflow.step": name})
 
 
-def flush_spans() -> None:
+def flush_telemetry() -> None:
     """For a process that exits without its `atexit` functions. An SDK may wait longer than it is asked to."""
     if flush := getattr(_provider(), "force_flush", None):
         thread = threading.Thread(target=flush, args=(FLUSH_SECONDS * 1000,), name="flush spans", daemon=True)
         thread.start()
         thread.join(FLUSH_SECONDS)
+    if sentry := sys.modules.get("sentry_sdk"):
+        sentry.flush(FLUSH_SECONDS)
 
 
 @contextmanager

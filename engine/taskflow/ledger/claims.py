@@ -1,10 +1,11 @@
 """An attempt as the ledger knows it: the claim that starts it, and the outcome that ends it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from taskflow.database.schema import db_now
 from taskflow.hosting.keys import seal
 from taskflow.ledger.requests import Hook
 from taskflow.ledger.tables import ATTEMPT, Cause, runs
@@ -29,6 +30,7 @@ class Claim(NamedTuple):
     debounce_key: str | None
     message_options: str | None
     suspect: bool
+    quarantined: bool
     needs_entry: bool
     in_maintenance: bool
     request_id: str | None
@@ -97,6 +99,21 @@ class Wait:
     signals: tuple[str, ...] = ()
 
 
+class FailedStep(NamedTuple):
+    columns: dict[str, Any]
+    took: float
+    #: None if it has no further try of its own.
+    backoff: float | None
+
+    def row(self, *, stands: bool) -> dict[str, Any]:
+        """Unless the failure `stands`, the job's next try calls the step again."""
+        return self.columns | {
+            "started_at": db_now(-self.took),
+            "until": None if self.backoff is None else db_now(self.backoff),
+            "finished_at": db_now() if stands and self.backoff is None else None,
+        }
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How an attempt ended. The reason is stored in clear; the error, the traceback and the result are encrypted."""
@@ -117,10 +134,11 @@ class Outcome:
     report: Report | None = None
     #: Whether the job's thread may go on for a while, since the attempt was ended from outside.
     still_running: bool = False
-    #: The row of a step that has run out of time, which its own thread is in no state to write.
-    failed_step: dict[str, Any] | None = None
-    #: Whether the run must start apart from others next time, although it has lost no try.
+    #: A step that has run out of time, which its own thread is in no state to record.
+    failed_step: FailedStep | None = None
+    #: Whether the run must have a process to itself next time, and whether its host must have no other such run then.
     suspect: bool = False
+    quarantined: bool = False
 
 
 def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
@@ -128,6 +146,13 @@ def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
     if claim.tries == 1:
         return Outcome(Ending.LOST, f"{reason} A run with one try never starts twice.", cause=Cause.LOST)
     return Outcome(Ending.HANDED_BACK, reason, suspect=suspect)
+
+
+def lost_with_others(claim: Claim, reason: str) -> Outcome:
+    """For an attempt that died with all the processes around it. A suspect pays again only if it was the only one."""
+    if claim.suspect and not claim.quarantined:
+        return replace(cut_short(claim, reason, suspect=True), quarantined=True)
+    return Outcome(Ending.LOST, reason, cause=Cause.LOST, suspect=True)
 
 
 def not_started(why: str) -> Outcome:

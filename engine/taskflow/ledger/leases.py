@@ -113,7 +113,8 @@ def clock_ahead(before: datetime, theirs: datetime, after: datetime) -> int:
 class Process:
     """Among the details, any process may have `clock_ahead` and `troubles`.
 
-    A worker has `threads`, `queues` (None for all), `jobs` and `kept_from`, and may be `draining` or a `quarantine`.
+    A worker has `threads`, `queues` (None for all), `jobs`, `kept_from`, `async_runs`, `async_jobs` and
+    `isolated_jobs`, and may be `draining`.
     It has `start_seconds` while its start window is wider than usual.
     """
 
@@ -128,7 +129,7 @@ class Process:
         return self.id.partition(":")[0]
 
     def serves(self, queue: str) -> bool:
-        working = self.kind == WORKER and not (self.details.get("draining") or self.details.get("quarantine"))
+        working = self.kind == WORKER and not self.details.get("draining")
         return working and (not self.details["queues"] or queue in self.details["queues"])
 
 
@@ -138,7 +139,7 @@ def live_processes(db: Session, kind: str) -> list[Process]:
     return [Process(*row) for row in rows]
 
 
-def room(queue: str, threads: int, busy: Counter[str], kept_from: Collection[str]) -> int:
+def free_threads(queue: str, threads: int, busy: Counter[str], kept_from: Collection[str]) -> int:
     """How many more runs of a queue a process can start. The queues in `kept_from` leave one thread to the rest."""
     free = threads - busy.total()
     return min(free, threads - 1 - sum(busy[each] for each in kept_from)) if queue in kept_from else free
@@ -157,4 +158,7 @@ class Threads:
         return bool(self._busy[worker.id].total() < worker.details["threads"])
 
     def has_room(self, worker: Process, queue: str) -> bool:
-        return room(queue, worker.details["threads"], self._busy[worker.id], worker.details.get("kept_from", ())) > 0
+        return (
+            free_threads(queue, worker.details["threads"], self._busy[worker.id], worker.details.get("kept_from", ()))
+            > 0
+        )

@@ -28,8 +28,8 @@ _put_off = ContextVar("put_off", default=False)
 class StartWindow:
     """A worker whose starts are late widens its window. It uses no more than its lease has told everyone to wait."""
 
-    def __init__(self, lease: Lease, clock: Callable[[], float]) -> None:
-        self._lease, self._clock = lease, clock
+    def __init__(self, lease: Lease, clock: Callable[[], float], on_change: Callable[[], None]) -> None:
+        self._lease, self._clock, self._on_change = lease, clock, on_change
         self._late_at = -math.inf
         self._lock = threading.RLock()  # which is released again if an interruption leaks it
 
@@ -46,6 +46,7 @@ class StartWindow:
         with self._lock:
             self._late_at, wider = self._clock(), min(2 * too_short, self._lease.seconds / 2)
             self._lease.details[_DETAIL] = max(wider, self._lease.details.get(_DETAIL, START_SECONDS))
+        self._on_change()
 
 
 def outwait_pause() -> None:

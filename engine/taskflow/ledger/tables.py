@@ -33,6 +33,8 @@ STATES = (*LIVE_STATES, DONE, FAILED, SKIPPED, CANCELLED)
 class Cause(StrEnum):
     TIMEOUT = "timeout"
     LOST = "lost"
+    #: It passed its `max_memory`, or raised MemoryError.
+    MEMORY = "memory"
     MISSED = "missed"
     EXPIRED = "expired"
     #: It was cancelled along with the run that it is a part of.
@@ -98,6 +100,7 @@ runs = Table(
     _flag("awaits_limit"),  # has yet to pass its gate
     _flag("may_overlap"),  # no longer blocks the other runs of its entry
     _flag("suspect"),  # has lost a worker, and may be what killed it
+    _flag("quarantined"),  # a suspect that has been lost with a whole host, and starts beside no other suspect
     Column("gathering", Id),  # while suspended, the step whose parts it waits for. With none, it wakes at `run_at`
     Column("token", Integer, nullable=False, server_default="0"),  # the fence: each claim raises it
     Column("attempt", Integer, nullable=False, server_default="0"),

@@ -67,7 +67,7 @@ def end_attempt(
     if (ended_at := db.scalar(update(runs).where(fence(claim)).values(values).returning(end))) is None:
         return None
     if outcome.failed_step:
-        _keep_failed_step(db, claim, outcome.failed_step)
+        _keep_failed_step(db, claim, outcome.failed_step.row(stands=True))
     if outcome.wait.signals:
         # Only now that the row is locked: a sender that locked it first found the run running, and woke nothing.
         sent = exists().where(signals.c.run_id == claim.run_id, signals.c.name.in_(outcome.wait.signals))
@@ -146,7 +146,8 @@ def save_result(db: Session, claim: Claim, outcome: Outcome) -> None:
     if outcome.ending is not Ending.DONE:
         why = ": ".join(filter(None, (outcome.reason, outcome.error)))
         outcome = Outcome(Ending.DONE, "It completed, but returned no result", why, cause=Cause.NO_RESULT)
-    db.execute(update(runs).where(runs.c.id == claim.run_id, runs.c.awaits_result).values(_told(outcome)))
+    mine = (runs.c.id == claim.run_id) & (runs.c.token == claim.token)
+    db.execute(update(runs).where(mine, runs.c.awaits_result).values(_told(outcome)))
 
 
 def record_hooks(db: Session, claim: Claim, state: str) -> None:
@@ -222,8 +223,8 @@ def _told(outcome: Outcome) -> dict[str, Any]:
 def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
     # A job that has returned or raised did not kill its worker this time, and is no longer suspected.
     cut_short = outcome.ending is Ending.HANDED_BACK and not outcome.delay
-    suspect = outcome.suspect or outcome.ending is Ending.LOST or (claim.suspect and cut_short)
-    values: dict[str, Any] = {"suspect": suspect}
+    suspect = outcome.suspect or (claim.suspect and cut_short)
+    values: dict[str, Any] = {"suspect": suspect, "quarantined": suspect and (outcome.quarantined or claim.quarantined)}
     if not outcome.unstarted:  # which has not used the place that it was admitted to
         values["awaits_limit"] = runs.c.gate.is_not(None)
     if outcome.ending is Ending.FAILED:

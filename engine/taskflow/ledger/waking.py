@@ -93,7 +93,8 @@ def end_delay(db: Session, run_id: int) -> Queued:
 
 def queue_afresh(db: Session, which: ColumnElement[bool]) -> Queued:
     """Give runs that have ended all their tries again. `which` comes from `keep_endings`."""
-    return _queue_again(db, which, failures=0, suspect=False, finished_at=None, expires_at=None, cause=None)
+    cleared = {"suspect": False, "quarantined": False}
+    return _queue_again(db, which, failures=0, finished_at=None, expires_at=None, cause=None, **cleared)
 
 
 def _queue_again(db: Session, which: ColumnElement[bool], **values: Any) -> Queued:

@@ -64,7 +64,7 @@ class Watcher:
         with reading() as db:
             everyone = live_processes(db, BEAT) + live_processes(db, WORKER)
             # A beat if there is one, and otherwise a worker. One that cron starts is mostly not running.
-            candidates = [each.id for each in everyone if not any(map(each.details.get, ("crontab", "quarantine")))]
+            candidates = [each.id for each in everyone if not each.details.get("crontab")]
             listed = self.lease.id in candidates or self.lease.details.get("crontab")
             if listed or not (candidates or self._outage.patience):
                 self._outage.patience = {0: self.grace, 1: 2 * self.grace}.get(_rank(self.lease.id, candidates))

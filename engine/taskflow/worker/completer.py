@@ -146,12 +146,12 @@ def _store_one(db: Session, attempt: Attempt) -> str | None:
     if outcome.unstarted and not (outcome.still_running or attempt.claim.schedule) and unclaim(db, attempt.claim):
         return QUEUED
     if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
-        if state == FAILED and attempt.workflow and attempt.workflow.has_undos:  # which would wait for its parts
+        if state == FAILED and attempt.standing.has_undos:  # which would wait for its parts
             cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
         return state
     if attempt.report() != attempt.stored_report:
         save_report(db, attempt.claim, attempt.report())
-    if attempt.stored == DONE and attempt.may_return:
+    if attempt.may_return:  # even without `stored`, which a child may have died before it could tell of
         save_result(db, attempt.claim, outcome)
     if not attempt.stored and not outcome.still_running:
         mark_stopped(db, attempt.id, attempt.claim.token)

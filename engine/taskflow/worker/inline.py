@@ -146,7 +146,7 @@ def _call(monitor: Monitor, attempt: Attempt) -> None:
         Context().run(process, attempt)  # as on a worker, where nothing of the caller's is there
     finally:
         monitor.remove(attempt)
-        if attempt.interrupted:
+        if attempt.was_thrown_into:
             release_logging_locks()
 
 

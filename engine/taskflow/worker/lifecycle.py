@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import dramatiq
+from dramatiq.worker import WorkerThread
 
 from taskflow import broker
 from taskflow.base.errors import BadInput
@@ -18,7 +19,10 @@ from taskflow.jobs.attempt import UNWIND_SECONDS
 from taskflow.jobs.broker import LEDGER
 from taskflow.jobs.contexts import isolate_messages
 from taskflow.worker.process import WorkerProcess
-from taskflow.worker.runner import ThreadRunner
+from taskflow.worker.runners.choosing import Runners
+from taskflow.worker.runners.folder import Folder
+from taskflow.worker.runners.forking import Forker
+from taskflow.worker.runners.threads import ThreadRunner
 from taskflow.worker.scope import Scope
 from taskflow.worker.signals import handle_signals
 from taskflow.worker.supervisor import News, Role
@@ -27,11 +31,14 @@ from taskflow.worker.until_empty import stop_when_empty
 log = BackgroundLog(__name__)
 #: How long Dramatiq and its middleware may take to stop, once no job is left.
 STOP_SECONDS = 8
+_REPLACED = "A new process takes over, and this one ends with its last job."
 
 
 class Lifecycle(dramatiq.Middleware):
-    def __init__(self, role: Role, stop_dramatiq: Callable[[int, FrameType | None], Any]) -> None:
-        self._role = role
+    def __init__(
+        self, role: Role, forker: Forker, folder: Folder, stop_dramatiq: Callable[[int, FrameType | None], Any]
+    ) -> None:
+        self._role, self._forker, self._folder = role, forker, folder
         self._stop_dramatiq = stop_dramatiq
         self._signalled = self._retiring = False
         self._empty_since: float | None = None
@@ -46,8 +53,9 @@ class Lifecycle(dramatiq.Middleware):
             print(f"Error: {error}", file=sys.stderr)
             raise SystemExit(2) from None
         worker.consumer_whitelist = None
-        broker.consumer = runner = ThreadRunner(lambda message: worker.consumers[LEDGER].handle_message(message))
-        self._process = WorkerProcess(self._role, scope, runner)
+        self._forker.prepare(at_once=bool(scope.isolated_jobs))
+        broker.consumer = threads = ThreadRunner(lambda message: worker.consumers[LEDGER].handle_message(message))
+        self._process = WorkerProcess(self._role, scope, Runners(scope, threads, self._forker, self._folder))
         handle_signals(self._on_signal)
         self._role.tell(News.BOOTED)
         if self._role.replaces:
@@ -57,12 +65,17 @@ class Lifecycle(dramatiq.Middleware):
         stop_when_empty(self._process)
 
     def after_worker_thread_boot(self, _broker: dramatiq.Broker, thread: Any) -> None:
-        isolate_messages(thread)
+        if isinstance(thread, WorkerThread):
+            isolate_messages(thread)
 
     def before_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._process.drain()
+        self._leave_at = time.monotonic() + self._role.shutdown_seconds
 
     def after_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
+        """Dramatiq has waited only for its own threads."""
+        while self._process.monitor.attempts and time.monotonic() < self._leave_at:
+            time.sleep(0.05)
         self._leave()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -78,10 +91,13 @@ class Lifecycle(dramatiq.Middleware):
         process.tend()
         if self._role.orphaned and not self._signalled:
             os.kill(os.getpid(), signal.SIGTERM)
-        elif not self._retiring and (self._signalled or not process.is_needed()):
+        elif not self._retiring and self._signalled:
+            self._retire()
+        elif not self._retiring and (size := process.outgrown()):
+            log.warning("%s %s", size, _REPLACED)
             self._retire()
         elif not self._retiring and (cause := process.cause_to_retire()):
-            log.error("%s A new process takes over, and this one ends with its last job.", cause)
+            log.error("%s %s", cause, _REPLACED)
             self._retire()
         if self._retiring:
             self._end_once_empty()

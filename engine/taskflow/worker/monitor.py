@@ -8,12 +8,13 @@ from collections.abc import Callable
 from sqlalchemy import bindparam, select
 
 from taskflow.database import reading, transaction
+from taskflow.database.schema import among
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claiming import record_start
 from taskflow.ledger.claims import Ending, Outcome, Report
 from taskflow.ledger.leases import Lease
-from taskflow.ledger.tables import RUNNING, Cause, runs, state_is
+from taskflow.ledger.tables import DONE, RUNNING, Cause, runs, state_guard, state_is
 from taskflow.ledger.transitions import save_report
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.orders import keepers_orders
@@ -24,6 +25,7 @@ MIN_DEADLINE_SECONDS = 2
 _OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
     state_is(RUNNING), runs.c.worker == bindparam("worker")
 )
+_DONE = select(runs.c.id, runs.c.token).where(among(runs.c.id, "ids"), state_guard(DONE))
 
 
 class Monitor:
@@ -48,7 +50,7 @@ class Monitor:
 
     @property
     def attempts(self) -> set[Attempt]:
-        """Those that occupy a thread, even if they are over."""
+        """Those that occupy a place, even if they are over."""
         return self._attempts.copy()
 
     def add(self, *attempts: Attempt) -> None:
@@ -78,8 +80,7 @@ class Monitor:
         for attempt in self.attempts:
             if now > attempt.overdue_at and not attempt.outcome:
                 reason = f"The attempt timed out after {attempt.claim.timeout:g} s."
-                excused = attempt.workflow and attempt.workflow.excused_by_an_outage()
-                attempt.end(excused or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
+                attempt.end(attempt.standing.excuse or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
             elif attempt.workflow and not attempt.outcome and (overdue := attempt.workflow.overdue_step()):
                 attempt.end(overdue)
         self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
@@ -111,8 +112,11 @@ class Monitor:
         with reading() as db:
             rows = db.connection().execute(_OWNED, {"worker": self.lease.id})
             owned = {(run_id, token): prefetched for run_id, token, prefetched in rows}
-        for attempt in running:
-            if (attempt.id, attempt.claim.token) not in owned and not attempt.committing:
+            over = [each for each in running if (each.id, each.claim.token) not in owned and not each.stored]
+            # By `completing()`, which the attempt itself may have yet to hear of.
+            done = set(map(tuple, db.connection().execute(_DONE, {"ids": [each.id for each in over]}))) if over else ()
+        for attempt in over:
+            if (attempt.id, attempt.claim.token) not in done and not attempt.stored:
                 attempt.end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
         if unrecorded := [each for each in running if owned.get((each.id, each.claim.token))]:
             with transaction() as db:

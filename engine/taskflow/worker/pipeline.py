@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from taskflow.admission.admitter import Admitter
 from taskflow.admission.limits import note_starts
-from taskflow.database import cause_of, reading, transaction
+from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
-from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
-from taskflow.ledger.claiming import confirm_start, held_by, release
+from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.start_window import START_SECONDS, StartWindow
@@ -26,12 +25,13 @@ from taskflow.worker.claimer import Claimer, Claiming
 from taskflow.worker.completer import Completer, store
 from taskflow.worker.monitor import Monitor
 from taskflow.worker.prefetch import AHEAD_SECONDS, Prefetch
-from taskflow.worker.runner import Runner
+from taskflow.worker.room import Room
+from taskflow.worker.runners.choosing import Runners
 from taskflow.worker.scope import Scope
+from taskflow.worker.start_check import StartCheck
 from taskflow.worker.sweeper import Sweeper
 from taskflow.worker.waker import Waker
 
-log = BackgroundLog(__name__)
 REST_SECONDS = 0.25
 AUDIT_SECONDS = 10
 
@@ -43,7 +43,7 @@ class Pipeline:
         sweeper: Sweeper,
         claimer: Claimer,
         prefetch: Prefetch,
-        runner: Runner,
+        runners: Runners,
         monitor: Monitor,
         *,
         may_claim: Callable[[], bool],
@@ -53,11 +53,14 @@ class Pipeline:
         self.claiming = ServiceLoop("claim runs or store their outcomes", plan_once=True)
         self.sweeper, self.waker, self.admitter = sweeper, Waker(), Admitter(scope.served, scope.weights)
         self.claimer, self.prefetch = claimer, prefetch
-        self.runner, self.monitor = runner, monitor
+        self.runners, self.monitor = runners, monitor
+        runners.on_room = self.claiming.wake
         self.completer = Completer(self._follow_up, clock)
         self.audit_at = 0.0
-        self._window = StartWindow(monitor.lease, clock)
-        self._threads, self._may_claim, self._clock = scope.threads, may_claim, clock
+        self._window = StartWindow(monitor.lease, clock, monitor.loop.wake)
+        self._scope, self._may_claim, self._clock = scope, may_claim, clock
+        #: The attempts that hold a place, by whether it is one for async runs.
+        self._running: dict[bool, set[Attempt]] = {False: set(), True: set()}
         #: Held while a run is neither among the prefetched, nor among those that have a thread.
         self._moving = threading.Lock()
 
@@ -69,6 +72,7 @@ class Pipeline:
         self.admitter.admit(self._offer)
         if time.monotonic() >= self.sweeper.due_at():
             backlog = self.sweeper.sweep()
+            self.claimer.suspects.are_waiting = backlog.any_suspects
             self.notice(backlog.ready)
             self._offer_woken(self.waker.sweep(any_suspended=backlog.any_suspended))
             if backlog.any_at_gates:
@@ -96,7 +100,7 @@ class Pipeline:
         for queue, priority in {(message.queue, message.priority) for message in messages}:
             self.notice({queue: [priority]})
 
-    # Claim: one run for each free thread, and a few more while jobs are short.
+    # Claim: one run for each free thread or place on the loop, and a few more while jobs are short.
 
     def claim(self) -> float:
         """One round. Returns how long it may rest."""
@@ -106,10 +110,12 @@ class Pipeline:
             self._audit()
         # In this order, a free thread is never given a run before the outcome of its last one is stored.
         busy, ended = self._busy(), self.completer.batch()
-        claiming = self.claimer.choose(busy) if self._may_claim() else None
+        claiming = (
+            self.claimer.choose(Room(self._scope, busy, self.runners.async_room())) if self._may_claim() else None
+        )
         if ended or claiming:
             self._exchange(ended, claiming)
-        while len(self.monitor.attempts) < self._threads and self._run_prefetched():
+        while self._run_prefetched():
             pass
         if claiming and self.claimer.has_more() and self.prefetch.is_low():
             return 0
@@ -118,12 +124,14 @@ class Pipeline:
     def _exchange(self, ended: list[Attempt], claiming: Claiming | None) -> None:
         """One commit stores what has ended and claims what is next."""
         try:
-            with self.prefetch.filling() as hold, transaction() as db:
-                states = store(db, ended)
-                asked_at, window = self._clock(), self._window.seconds()
-                at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
-                note_starts(db, at_once)
-                hold(prefetched, asked_at)
+            with self.prefetch.filling() as hold:
+                with transaction() as db:
+                    states = store(db, ended)
+                    asked_at, window = self._clock(), self._window.seconds()
+                    at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
+                    note_starts(db, at_once)
+                    hold(prefetched, asked_at)
+                begun = self._begin(at_once, asked_at, window)  # before a prefetched run can take one's place
         except Exception as error:
             self.audit_at = 0  # it may have committed claims whose answer never arrived
             if not ended or affects_every_row(error):
@@ -131,8 +139,8 @@ class Pipeline:
             self.completer.set_apart(ended)
             self.claiming.wake()
             return
-        for attempt in self._begin(at_once, asked_at, window):
-            self.runner.start(attempt, self._on_free)
+        for attempt in begun:
+            self.runners.start(attempt, self._on_free)
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)
 
@@ -164,45 +172,37 @@ class Pipeline:
         with self._moving:
             return [attempt.claim for attempt in self.monitor.attempts] + self.prefetch.claims()
 
-    # Run: the runner executes each attempt, while the monitor watches for its timeout or a cancel.
+    # Run: a runner executes each attempt, while the monitor watches for its timeout or a cancel.
 
     def _begin(self, claims: list[Claim], asked_at: float, window: float) -> list[Attempt]:
-        attempts = [Attempt(it, self._on_end, may_start=self._start_check(it, asked_at, window)) for it in claims]
+        checks = (StartCheck(each, asked_at, window, self._window, self._clock) for each in claims)
+        attempts = [Attempt(it, self._on_end, may_start=check) for it, check in zip(claims, checks, strict=True)]
+        for attempt in attempts:
+            self._running[self._scope.is_async(attempt.claim)].add(attempt)
         if attempts:
             self.monitor.add(*attempts)
         return attempts
 
-    def _start_check(self, claim: Claim, asked_at: float, window: float) -> Callable[[bool], bool]:
-        """Past its start window, the run may have been cancelled or paused by someone who has had the answer."""
-
-        def may_start(may_wait: bool) -> bool:
-            nonlocal asked_at, window
-            if self._clock() <= asked_at + window:
-                return True
-            self._window.widen(window)
-            self.monitor.loop.wake()
-            asked_at, window = self._clock(), self._window.seconds()
-            try:
-                return may_wait and confirm_start(claim) and self._clock() <= asked_at + window
-            except Exception as error:
-                log.warning("The claim of run %d could not be confirmed: %s", claim.run_id, cause_of(error))
-                return False
-
-        return may_start
+    def _fits(self, claim: Claim) -> bool:
+        if self._scope.is_async(claim):
+            return len(self._running[True]) < self._scope.async_runs and self.runners.async_room() > 0
+        return len(self._running[False]) < self._scope.threads
 
     def _run_prefetched(self) -> bool:
         with self._moving:
-            if not (held := self._may_claim() and self.prefetch.take()):
+            if not (held := self._may_claim() and self.prefetch.take(self._fits)):
                 return False
             claim, asked_at = held
             # Never a wider window, which would reach past the time at which the keeper releases it.
             [attempt] = self._begin([claim], asked_at, START_SECONDS)
-        self.runner.start(attempt, self._on_free)
+        self.runners.start(attempt, self._on_free)
         return True
 
     def _on_free(self, attempt: Attempt) -> None:
         self.prefetch.note(attempt)
-        self._run_prefetched()  # first, so that no round takes this thread for free
+        self._running[self._scope.is_async(attempt.claim)].discard(attempt)
+        while self._run_prefetched() and self._scope.async_jobs:  # first, so that no round takes this place for free
+            pass  # behind it may be one of the other kind
         self.monitor.remove(attempt)
         if self.prefetch.is_low():
             self.claiming.wake()

@@ -115,10 +115,10 @@ class Prefetch:
         until = min(now + HOLD_SECONDS, opened_at + START_SECONDS)
         self._held += [(claim, place, opened_at, until) for claim, place in new]
 
-    def take(self) -> tuple[Claim, float] | None:
-        """The next run, unless it is overdue, and when its start window opened."""
+    def take(self, fits: Callable[[Claim], bool]) -> tuple[Claim, float] | None:
+        """The next run, unless it is overdue or has no room, and when its start window opened."""
         try:
-            if self._is_overdue():
+            if self._is_overdue() or not fits(self._held[0][0]):
                 return None
             claim, place, asked_at, _ = self._held.popleft()
         except IndexError:

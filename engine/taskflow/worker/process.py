@@ -11,45 +11,42 @@ from taskflow.database.service_loop import ServiceLoop
 from taskflow.database.transactions import autocommit
 from taskflow.hosting.logs.background import flush_log, log_blocked_for
 from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
-from taskflow.jobs.definition import known_jobs
-from taskflow.jobs.tracing import flush_spans
+from taskflow.jobs.tracing import flush_telemetry
 from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.messages.redis_queues import AT_A_GATE
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
-from taskflow.worker.claimer import QueueClaimer
+from taskflow.worker.claimer import Claimer
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.monitor import Monitor
 from taskflow.worker.pipeline import Pipeline
 from taskflow.worker.prefetch import Prefetch
-from taskflow.worker.quarantine import SuspectClaimer
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.rescue import ANYTHING_TO_RESCUE, rescue
-from taskflow.worker.runner import Runner, shut_down
+from taskflow.worker.runners import shut_down
+from taskflow.worker.runners.choosing import Runners
 from taskflow.worker.scope import Scope
-from taskflow.worker.supervisor import News, Role
+from taskflow.worker.supervisor import Role
 from taskflow.worker.sweeper import Sweeper
 
 RESCUE_SECONDS = 0.5
 #: How long the first claim waits for every loop and the keeper to have their connections.
 CONNECT_SECONDS = 5
-QUARANTINE_IDLE_SECONDS = 2
 _ANY_OVERDUE = select(ANYTHING_TO_RESCUE, exists().where(TO_EXPIRE))
 
 
 class WorkerProcess:
-    def __init__(self, role: Role, scope: Scope, runner: Runner) -> None:
+    def __init__(self, role: Role, scope: Scope, runners: Runners) -> None:
         self.role = role
         self.scope = scope
-        self.lease = Lease(WORKER, _details(role, scope))
+        self.lease = Lease(WORKER, scope.details() | {"launcher": f"{socket.gethostname()}:{role.launcher}"})
         self.monitor = Monitor(self.lease, role.keeper, may_kill=True)
         self._redis, prefetch = RedisLink(), Prefetch(role.keeper.unstarted)
-        self._suspects = SuspectClaimer(self.lease.id, scope) if role.quarantine else None
-        sweeper = Sweeper(scope, self._redis, on_suspects=lambda: role.tell(News.NEEDS_QUARANTINE))
-        claimer = self._suspects or QueueClaimer(self.lease.id, scope, self._redis, prefetch)
-        self._pipeline = Pipeline(scope, sweeper, claimer, prefetch, runner, self.monitor, may_claim=self._may_claim)
+        self.runners = runners
+        sweeper, claimer = Sweeper(scope, self._redis), Claimer(self.lease.id, scope, self._redis, prefetch)
+        self._pipeline = Pipeline(scope, sweeper, claimer, prefetch, runners, self.monitor, may_claim=self._may_claim)
         self._completer = self._pipeline.completer
         self._loops = [self.monitor.loop, self._pipeline.claiming]
         #: The claiming loop, or its stand-in.
@@ -68,13 +65,13 @@ class WorkerProcess:
 
     def start(self) -> None:
         pipeline = self._pipeline
-        if not self.role.quarantine:  # or else the process that asked for it does these
-            rescuing = ServiceLoop("rescue or expire runs", plan_once=True)
-            self._loops += [pipeline.admitting, rescuing]
-            rescuing.start(self._rescue)
-            pipeline.admitting.start(pipeline.admit)
-            self._redis.listen(lambda name: pipeline.hurry() if name == AT_A_GATE else pipeline.notice({name: [0]}))
-            Watcher(self.lease).start()
+        self.runners.folder.settle(lambda: self.monitor.attempts)
+        rescuing = ServiceLoop("rescue or expire runs", plan_once=True)
+        self._loops += [pipeline.admitting, rescuing]
+        rescuing.start(self._rescue)
+        pipeline.admitting.start(pipeline.admit)
+        self._redis.listen(lambda name: pipeline.hurry() if name == AT_A_GATE else pipeline.notice({name: [0]}))
+        Watcher(self.lease).start()
         pipeline.claiming.start(pipeline.claim)
 
     def drain(self) -> None:
@@ -89,23 +86,25 @@ class WorkerProcess:
     def cause_to_retire(self) -> str | None:
         """What is wrong with this process that only a new one can mend."""
         patience = self.lease.seconds
-        long_ago = time.monotonic() - patience
-        # Beside a long job it would stay for long, and such processes must not pile up.
-        has_long_job = any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
-        if (stuck := self.stuck_for(patience)) and not (self.role.crowded and has_long_job):
+        if (stuck := self.stuck_for(patience)) and not self._would_pile_up():
             return f"Run {stuck[0].id} ignores its interruption."
+        if not self.runners.children.forker.is_alive():
+            return "This worker's fork server has ended."
         if self._storing is not self._pipeline.claiming:  # its stand-in uses its pool, which hides that it is stuck
             return f"This worker cannot {self._pipeline.claiming.failures.doing}: that thread is stuck."
         if loop := next((each for each in self._loops if each.is_stuck(patience)), None):
             return f"This worker {loop.trouble(patience)}."
         return "The log cannot be written." if log_blocked_for() > patience else None
 
-    def is_needed(self) -> bool:
-        return not self._suspects or time.monotonic() - self._suspects.needed_at < QUARANTINE_IDLE_SECONDS
+    def outgrown(self) -> str | None:
+        """Why it is to be replaced for its size."""
+        complaint = self.runners.memory.complaint
+        return complaint if complaint and not self._would_pile_up() else None
 
     def tend(self) -> None:
         """Say in the lease what keeps failing, and stand in for a claiming loop that can store no more."""
         patience = self.lease.seconds
+        self.runners.memory.look()
         of_loops = filter(None, (each.trouble(patience) for each in self._loops))
         self.lease.details["troubles"] = [*of_loops, *self._completer.troubles(patience)][:5]
         if self._storing.is_stuck(patience) and self._storing is self._pipeline.claiming:
@@ -136,12 +135,18 @@ class WorkerProcess:
             self._storing.perform(self._pipeline.claim)
         if self._completer:  # one that could not be stored with the others
             self._storing.perform(self._pipeline.claim)
+        self.runners.children.forker.close()
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():
             self.lease.release()
         flush_publisher()
-        flush_spans()
+        flush_telemetry()
         flush_log()
+
+    def _would_pile_up(self) -> bool:
+        """Beside a long job it would stay for long after its replacement, as others are doing already."""
+        long_ago = time.monotonic() - self.lease.seconds
+        return self.role.crowded and any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
 
     def _rescue(self) -> float:
         with autocommit() as connection:
@@ -155,7 +160,7 @@ class WorkerProcess:
 
     def _may_claim(self) -> bool:
         """Jobs may use up the database's connections, so the service loops get theirs first."""
-        if self.draining or not self.lease.fresh or not self._pipeline.runner.is_ready():
+        if self.draining or not self.lease.fresh or not self.runners.threads.is_ready() or self.outgrown():
             return False
         self._connect_by = self._connect_by or time.monotonic() + CONNECT_SECONDS
         if time.monotonic() < self._connect_by:
@@ -164,15 +169,3 @@ class WorkerProcess:
                 return False
             self._connect_by = time.monotonic()
         return True
-
-
-def _details(role: Role, scope: Scope) -> dict[str, object]:
-    return {
-        "threads": scope.threads,
-        "queues": sorted(scope.queues) or None,
-        "jobs": sorted(known_jobs()),
-        "kept_from": scope.kept_from,
-        "quarantine": role.quarantine,
-        "launcher": f"{socket.gethostname()}:{role.launcher}",
-        "troubles": [],
-    }

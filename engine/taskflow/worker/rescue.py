@@ -1,6 +1,7 @@
 """Rescuing the runs of processes that are gone, or whose lease has run out."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,10 +12,11 @@ from taskflow.database import on_postgresql, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.postgresql import connection_name
 from taskflow.hosting.logs.background import BackgroundLog
-from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short
+from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short, lost_with_others
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
 from taskflow.worker.completer import store_or_fail
+from taskflow.worker.keeper.verdict import GONE
 
 log = BackgroundLog(__name__)
 BATCH = 1000
@@ -24,7 +26,7 @@ SILENT = "was lost: it died, froze or could not reach the database"
 ANYTHING_TO_RESCUE = exists().where(~ALIVE) | exists().where(ABANDONED)
 _ABANDONED = (
     select(*CLAIM_COLUMNS, runs.c.worker, runs.c.started_at, runs.c.prefetched)
-    .add_columns(leases.c.verdict, leases.c.blameless, leases.c.expires_at.label("gone_at"))
+    .add_columns(leases.c.verdict, leases.c.blameless, leases.c.details, leases.c.expires_at.label("gone_at"))
     .outerjoin_from(runs, leases, leases.c.id == runs.c.worker)
     .where(state_is(RUNNING), leases.c.id.is_(None) | ~ALIVE)
     .limit(BATCH)
@@ -44,10 +46,10 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
         unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
         abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
     wedged = {row.worker for row in abandoned if _timed_out(row)}
-    rescued, failure = [], None
+    rescued, failure, crowd = [], None, _crowd_among(abandoned)
     for row in abandoned:
         claim = Claim._make(row[: len(CLAIM_COLUMNS)])
-        outcome = _outcome(claim, row, wedged)
+        outcome = _outcome(claim, row, was_wedged=row.worker in wedged, in_a_crowd=row.id in crowd)
         try:
             if store_or_fail(claim, outcome):
                 rescued.append(claim)
@@ -69,17 +71,31 @@ def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:
     return bool(row.blameless and row.timeout and row.gone_at - row.started_at > timedelta(seconds=row.timeout))
 
 
-def _outcome(claim: Claim, row: Row[*tuple[Any, ...]], wedged: set[str]) -> Outcome:
+def _outcome(claim: Claim, row: Row[*tuple[Any, ...]], *, was_wedged: bool, in_a_crowd: bool) -> Outcome:
     if _timed_out(row) and not row.prefetched:
         reason = f"The attempt timed out after {row.timeout:g} s, and its worker had to be ended."
         return Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
     reason = f"The worker {row.worker} {row.verdict or SILENT}."
     if row.blameless:
         # It may be what held the GIL. Among ordinary runs, the next short timeout would end it again.
-        return cut_short(claim, reason, suspect=row.worker in wedged)
+        return cut_short(claim, reason, suspect=was_wedged and not in_a_crowd)
+    had_a_process = claim.suspect or claim.job in (row.details or {}).get("isolated_jobs", ())
+    if had_a_process and row.verdict not in (None, GONE.cause):  # only the worker's own has died
+        return cut_short(claim, reason)
     if row.prefetched:
         return cut_short(claim, f"{reason} This run may not have started.", suspect=True)
-    return Outcome(Ending.LOST, reason, cause=Cause.LOST)
+    if in_a_crowd:  # they could not each have a process, which is kept for one that would otherwise fail
+        return (
+            cut_short(claim, reason, suspect=True) if claim.last_try else Outcome(Ending.LOST, reason, cause=Cause.LOST)
+        )
+    return lost_with_others(claim, reason)
+
+
+def _crowd_among(abandoned: Sequence[Row[*tuple[Any, ...]]]) -> set[int]:
+    """The async runs of a process that had more of them in flight than it has threads."""
+    on_a_loop = [it for it in abandoned if not it.suspect and it.job in (it.details or {}).get("async_jobs", ())]
+    counts = Counter(row.worker for row in on_a_loop if not row.prefetched)
+    return {row.id for row in on_a_loop if counts[row.worker] > row.details["threads"]}
 
 
 def _end_transactions(db: Session, judged: ColumnElement[bool]) -> None:

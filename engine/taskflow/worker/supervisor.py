@@ -4,15 +4,12 @@ It has no thread, connection or log, and has loaded none of the user's code, so 
 """
 
 import io
-import math
 import multiprocessing
 import os
-import select
 import signal
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -20,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.verdict import LEFT, Verdict, of_exit
 
@@ -30,9 +28,6 @@ LEAVING_SECONDS = 10
 KEEPER_SECONDS = 3
 #: With this many processes finishing their jobs beside their replacement, the next one puts off retiring.
 MAX_RETIRING = 2
-MAX_QUARANTINES = 3
-#: How long a quarantine gets to take the runs that wait for one, before another is started.
-QUARANTINE_SECONDS = 2
 MAX_FAILED_BOOTS = 3
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
@@ -42,15 +37,12 @@ class News(Enum):
 
     BOOTED = b"B"
     RETIRING = b"R"
-    NEEDS_QUARANTINE = b"Q"
 
 
 @dataclass
 class Role:
     """What a worker process is given by its supervisor."""
 
-    #: Whether it runs only what has lost a worker, and so may kill this one too.
-    quarantine: bool
     keeper: Keeper
     supervisor: int
     #: The process that the `dramatiq` command started.
@@ -59,11 +51,18 @@ class Role:
     replaces: str | None
     #: Whether earlier processes were still retiring when it started.
     crowded: bool
+    #: How long its jobs may go on once it is told to stop.
+    shutdown_seconds: float
     pipe: int
 
     @property
     def orphaned(self) -> bool:
         return os.getppid() != self.supervisor
+
+    def give_up(self) -> None:
+        """In a fork, which is no worker."""
+        os.close(self.pipe)
+        self.keeper.forget()
 
     def tell(self, news: News) -> None:
         with suppress(BlockingIOError, BrokenPipeError):
@@ -73,11 +72,9 @@ class Role:
 @dataclass
 class Child:
     pid: int
-    quarantine: bool
     keeper: Keeper
     pipe: int
-    #: When it first said each thing.
-    heard: dict[News, float] = field(default_factory=dict)
+    heard: set[News] = field(default_factory=set)
 
     def send(self, number: signal.Signals) -> None:
         os.kill(self.pid, number)  # it has not been reaped, so the id is still its own
@@ -96,7 +93,7 @@ class Supervisor:
         self._keepers: list[Keeper] = []
         self._start_at = 0.0
         self._last_end: str | None = None
-        self._quarantine_wanted = self._stop_wanted = False
+        self._stop_wanted = False
         self._kill_at: float | None = None
         self._exit_code = self._failed_boots = 0
 
@@ -105,9 +102,8 @@ class Supervisor:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_stop_wanted", True))
         while self._children or not self._stop_wanted:
-            for quarantine in self._missing():
-                if role := self._fork(quarantine):
-                    return role
+            if self._lacks_a_worker() and (role := self._fork()):
+                return role
             self._listen()
             self._reap()
             self._stop_wanted = self._stop_wanted or not _is_alive(self._launcher)
@@ -119,18 +115,11 @@ class Supervisor:
             keeper.stop()
         raise SystemExit(self._exit_code)
 
-    def _missing(self) -> Iterator[bool]:
-        wanted, self._quarantine_wanted = self._quarantine_wanted, False
-        if self._stop_wanted or time.monotonic() < self._start_at:
-            return
-        working = [each for each in self._children if News.RETIRING not in each.heard]
-        if all(each.quarantine for each in working):
-            yield False
-        booted = [each.heard.get(News.BOOTED, math.inf) for each in working if each.quarantine]
-        if wanted and len(booted) < MAX_QUARANTINES and max(booted, default=0) < time.monotonic() - QUARANTINE_SECONDS:
-            yield True
+    def _lacks_a_worker(self) -> bool:
+        is_due = not self._stop_wanted and time.monotonic() >= self._start_at
+        return is_due and all(News.RETIRING in each.heard for each in self._children)
 
-    def _fork(self, quarantine: bool) -> Role | None:
+    def _fork(self) -> Role | None:
         keeper, supervisor = Keeper(), os.getpid()
         ours, theirs = os.pipe()
         sys.stderr.flush()
@@ -139,7 +128,7 @@ class Supervisor:
         try:
             if pid := os.fork():
                 os.close(theirs)
-                self._children.append(Child(pid, quarantine, keeper, ours))
+                self._children.append(Child(pid, keeper, ours))
                 self._start_at, self._last_end = time.monotonic() + RESTART_SECONDS, None
                 return None
             for number in STOP_SIGNALS:
@@ -151,15 +140,14 @@ class Supervisor:
         for other in (*self._keepers, *(each.keeper for each in self._children)):
             other.forget()
         os.set_blocking(theirs, False)
-        crowded = sum(News.RETIRING in each.heard and not each.quarantine for each in self._children) >= MAX_RETIRING
-        return Role(quarantine, keeper, supervisor, self._launcher.pid, self._last_end, crowded, theirs)
+        crowded = sum(News.RETIRING in each.heard for each in self._children) >= MAX_RETIRING
+        return Role(keeper, supervisor, self._launcher.pid, self._last_end, crowded, self._shutdown_seconds, theirs)
 
     def _listen(self, seconds: float = TICK_SECONDS) -> None:
-        ready = select.select([each.pipe for each in self._children], [], [], seconds)[0]
+        ready = readable([each.pipe for each in self._children], seconds)
         for child in (each for each in self._children if each.pipe in ready):
             news = {News(bytes([each])) for each in os.read(child.pipe, 4096)}
-            child.heard = dict.fromkeys(news, time.monotonic()) | child.heard
-            self._quarantine_wanted |= News.NEEDS_QUARANTINE in news
+            child.heard |= news
             if not news:
                 time.sleep(0.01)  # it has closed the pipe, and is about to exit
 

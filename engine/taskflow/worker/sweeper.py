@@ -5,7 +5,7 @@ It finds whatever is due in the ledger, and makes sure that Redis has it.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sqlalchemy import SmallInteger, Text, bindparam, exists, select
@@ -36,15 +36,15 @@ class Backlog(NamedTuple):
     ready: Mapping[str, Iterable[int]]
     any_at_gates: bool
     any_suspended: bool
+    any_suspects: bool
 
 
 class Sweeper:
-    def __init__(self, scope: Scope, redis: RedisLink, on_suspects: Callable[[], None]) -> None:
+    def __init__(self, scope: Scope, redis: RedisLink) -> None:
         self.redis = redis
         #: Whether to sweep as soon as the last sweep has been rested from.
         self.hurried = False
         self._scope = scope
-        self._on_suspects = on_suspects
         self._due_at = self._rested_at = self._refill_at = 0.0
         self._lanes: set[Lane] = set()
         head = select(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority).where(state_is(QUEUED), scope.ordinary)
@@ -72,15 +72,14 @@ class Sweeper:
                     ready[lane.queue].append(lane.priority)
                 if self.redis.works:
                     self._refill_redis(db, admitted)
-                if ready and suspects and self._scope.isolates and any_run(db, self._scope.suspect):
-                    self._on_suspects()
+                suspects = bool(ready and suspects and any_run(db, self._scope.suspect))
         else:
-            self._lanes = set()
+            self._lanes, suspects = set(), False
         # Sweeping takes a small share of the worker's time, but must find a higher priority within a second.
         now = time.monotonic()
         self._rested_at = now + min(10 * (now - began), 2 * INTERVAL_SECONDS)
         self._due_at = max(now + INTERVAL_SECONDS, self._rested_at)
-        return Backlog(ready, any(lane.awaits_limit for lane in lanes), suspended)
+        return Backlog(ready, any(lane.awaits_limit for lane in lanes), suspended, suspects)
 
     def _refill_redis(self, db: Session, lanes: set[Lane]) -> None:
         """While that is dear, only a queue with a new lane is looked at in every sweep."""

@@ -23,7 +23,7 @@ STOP_WHEN_EMPTY = "TASKFLOW_STOP_WHEN_EMPTY"
 
 def stop_when_empty(process: WorkerProcess) -> None:
     """If the environment asks for that."""
-    if (setting := os.environ.pop(STOP_WHEN_EMPTY, None)) is None or process.role.quarantine:
+    if (setting := os.environ.pop(STOP_WHEN_EMPTY, None)) is None:
         return
 
     def look() -> float:

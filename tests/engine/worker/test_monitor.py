@@ -43,7 +43,7 @@ def deaf():
 
 
 def time_out(worker, attempt):
-    attempt.began -= 7200
+    attempt.overdue_at -= 7200
     worker.monitor.tick()
 
 

@@ -8,7 +8,7 @@ from taskflow import Postpone, Skip, job
 from taskflow.base.errors import BadInput
 from taskflow.database import engine
 from taskflow.ledger.messages.publisher import publisher
-from taskflow.worker.runner import shut_down
+from taskflow.worker.runners import shut_down
 from tests.support.jobs import quick, slow_export
 from tests.support.ledger import all_runs, attempts, change, claim, run
 

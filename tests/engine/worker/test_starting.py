@@ -12,7 +12,7 @@ from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.pauses import MAINTENANCE, clear_pause, set_pause
 from taskflow.schedule import operations, schedule
-from taskflow.worker.runner import shut_down
+from taskflow.worker.runners import shut_down
 from tests.support.ledger import attempts, claim, end, run
 from tests.support.waiting import wait_for
 
@@ -36,7 +36,7 @@ def waiting_for_the_loop(worker, message):
     threads[0].start()
     holding.wait(60)
     threads[1].start()
-    wait_for(lambda: message.args[0]._cancel_task)
+    wait_for(lambda: message.args[0]._stop)
     yield
     done.set()
     for thread in threads:

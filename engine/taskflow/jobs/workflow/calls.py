@@ -19,7 +19,6 @@ from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.host_work import uncommitted
-from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.hosting.keys import seal, unseal
 from taskflow.jobs.tracing import trace_step
@@ -32,7 +31,7 @@ from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import identity
 from taskflow.jobs.workflow.replay import Replay, running_step
 from taskflow.jobs.workflow.step import Pending, Step
-from taskflow.ledger.claims import Ending, Outcome
+from taskflow.ledger.claims import Ending, FailedStep, Outcome
 from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import backoff_after
 
@@ -153,7 +152,7 @@ class Call(Action):
             self._write(partial(self.record, error=seal(changed)))
             return
         try:
-            columns = self._after(error)
+            columns = self._after(error).row(stands=step.has_tries)
         except Unstorable as problem:
             error.add_note(f"The workflow cannot catch this exception of the step {step.name!r}, since it {problem}.")
             self.replay.stop(error if isinstance(error, Exception) else RuntimeError(error))
@@ -256,28 +255,21 @@ class Call(Action):
         with step.writing:
             self.journal.reliably(lambda: None if step.cancelled or step.has_ended else record(), step)
 
-    def _after(self, error: BaseException) -> dict[str, Any]:
-        """Its row, after this failure."""
+    def _after(self, error: BaseException) -> FailedStep:
         step, policy = self.step, self._policy
         failures = 1 + (step.recorded.failures if step.recorded else 0)
         has_another_try = failures < (policy.tries or 0) and not isinstance(error, Permanent | Skip)
-        return identity(step) | {
-            "raised": seal(dump_exception(error)),
-            "secrets": self._secrets,
-            "failures": failures,
-            "started_at": db_now(self.began - time.monotonic()),
-            "until": db_now(backoff_after(failures, policy.backoff)) if has_another_try else None,
-            "finished_at": db_now() if step.has_tries and not has_another_try else None,
-        }
+        columns = identity(step) | {"raised": seal(dump_exception(error)), "secrets": self._secrets, "failures": failures}
+        backoff = backoff_after(failures, policy.backoff) if has_another_try else None
+        return FailedStep(columns, time.monotonic() - self.began, backoff)
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"The step {self.step.name!r} timed out after {self._policy.timeout:g} s.")
 
     def _timed_out(self) -> Outcome:
         """A thread is stopped as for the job's own timeout. The next pass finds the failure, and goes on from there."""
-        row = self._after(error := self._timeout())
-        row["finished_at"] = db_now() if row["until"] is None else None
-        return Outcome(Ending.SUSPENDED, str(error), cause=Cause.TIMEOUT, failed_step=row)
+        error = self._timeout()
+        return Outcome(Ending.SUSPENDED, str(error), cause=Cause.TIMEOUT, failed_step=self._after(error))
 
     def _used_what_was_not_kept(self, what: str) -> None:
         problem = Permanent(

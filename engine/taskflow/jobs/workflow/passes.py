@@ -10,8 +10,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from taskflow.base.calling import running_loop
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
+from taskflow.base.tasks import running_loop
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.exceptions import MAX_NESTING, leading_to
 from taskflow.jobs.workflow.journal import Owner

@@ -38,7 +38,7 @@ def execute(entry: str) -> None:
         raise Permanent(f"The entry {redact(entry)!r} no longer runs a shell command.")
     attempt = current_attempt()
     # Not left to whoever shows the output, since by then the entry may have another password.
-    attempt.output.passwords = defined.passwords
+    attempt.output.mask(defined.passwords)
     # Empty rather than unset, so that a run with no slot never inherits one.
     slot = clock.iso(attempt.claim.slot) if attempt.claim.slot else ""
     run_shell(command, {"TASKFLOW_SLOT": slot, "TASKFLOW_RUN_ID": str(attempt.id)})

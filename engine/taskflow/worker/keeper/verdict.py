@@ -48,8 +48,12 @@ def judge(signs: Signs, lease: float) -> Verdict | None:
 
 
 def of_exit(code: int) -> Verdict:
+    return Verdict(f"was lost: its process {how_it_ended(code)}", False)
+
+
+def how_it_ended(code: int) -> str:
     """`code` is negative for a signal, as in `subprocess`."""
     if code >= 0:
-        return Verdict(f"was lost: its process exited with code {code}", False)
+        return f"exited with code {code}"
     hint = ", as it is when memory runs out" if -code == signal.SIGKILL else ""
-    return Verdict(f"was lost: its process was ended by signal {-code} ({signal.strsignal(-code)}){hint}", False)
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,25 +1,15 @@
-"""A worker's Run stage: where attempts execute."""
+"""The runner for plain functions. It stops one by an exception in its thread."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 import dramatiq
 
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, message_for
-from taskflow.ledger.claims import cut_short, not_started
 from taskflow.worker.leaked_locks import release_all_locks
-
-
-class Runner(Protocol):
-    """It executes an attempt with `jobs/executor.py`. Whoever calls `Attempt.end` first stops it, with its outcome."""
-
-    def is_ready(self) -> bool: ...
-
-    def start(self, attempt: Attempt, on_free: Callable[[Attempt], None]) -> None:
-        """It must not wait. It calls `on_free` once the attempt has an outcome, and nothing of it runs any more."""
+from taskflow.worker.runners import OnFree, shut_down
 
 
 class ThreadRunner(dramatiq.Consumer):
@@ -27,13 +17,13 @@ class ThreadRunner(dramatiq.Consumer):
 
     def __init__(self, deliver: Callable[[dramatiq.MessageProxy], None]) -> None:
         self._deliver = deliver
-        self._on_free: dict[Attempt, Callable[[Attempt], None]] = {}
+        self._on_free: dict[Attempt, OnFree] = {}
         self._ready = threading.Event()
 
     def is_ready(self) -> bool:
         return self._ready.is_set()
 
-    def start(self, attempt: Attempt, on_free: Callable[[Attempt], None]) -> None:
+    def start(self, attempt: Attempt, on_free: OnFree) -> None:
         self._on_free[attempt] = on_free
         self._deliver(message_for(attempt))
 
@@ -44,7 +34,7 @@ class ThreadRunner(dramatiq.Consumer):
     def ack(self, message: dramatiq.MessageProxy) -> None:
         """Dramatiq calls this in the job's thread, once the job and all middleware have returned."""
         attempt: Attempt = message.args[0]
-        if attempt.interrupted:
+        if attempt.was_thrown_into:
             release_all_locks()
         if attempt.outcome is None:
             attempt.end(KEPT_FROM_STARTING)
@@ -56,8 +46,3 @@ class ThreadRunner(dramatiq.Consumer):
         for message in messages:
             shut_down(message.args[0])
             self.ack(message)
-
-
-def shut_down(attempt: Attempt) -> None:
-    outcome = cut_short(attempt.claim, "The worker shut down before the job had finished.")
-    attempt.end(outcome, if_unstarted=not_started("its worker shut down"))

@@ -1,0 +1,183 @@
+"""What runs in an attempt's own process. It keeps the worker up to date, since it may die at any moment."""
+
+import atexit
+import faulthandler
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import dramatiq
+
+from taskflow.base.descriptors import readable
+from taskflow.base.forks import ForkEndsHere
+from taskflow.hosting.logs.background import flush_log
+from taskflow.jobs.attempt import Attempt, Standing
+from taskflow.jobs.broker import broker
+from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.middleware import process
+from taskflow.jobs.output import MirroredOutput
+from taskflow.jobs.tracing import flush_telemetry
+from taskflow.ledger.claims import Claim, Ending, Outcome, not_started
+from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.worker.runners.fork_server import Order, ignore_stop_signals
+
+TICK_SECONDS = 0.1
+#: Its default is to be ignored, so a job is unlikely to have a use for it.
+_WAKE = signal.SIGURG
+_UNKNOWN_JOB = replace(not_started("the code has changed since its worker started, and lacks the job"), delay=5)
+
+
+@dataclass(frozen=True)
+class Ready:
+    """It is answered with the claim."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class MayStart:
+    """It is answered with the end of the start window, by `time.monotonic`, which all processes share."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    """It is answered, so that nothing is printed before the worker knows."""
+
+    passwords: Collection[str]
+
+
+@dataclass(frozen=True)
+class News:
+    progress: tuple[int | None, int | None]
+    failures: int
+    trace: str | None
+    stored: str | None
+    standing: Standing
+
+
+@dataclass(frozen=True)
+class Ended:
+    outcome: Outcome
+    still_running: bool
+
+
+class _Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._connection, self._lock = Connection(descriptor), threading.RLock()
+
+    def tell(self, message: object) -> None:
+        with self._lock, suppress(OSError):  # the worker has given this attempt up
+            self._connection.send(message)
+
+    def ask(self, message: object) -> Any:
+        """The worker answers, or closes its end, or else its keeper kills both."""
+        self.tell(message)
+        with suppress(EOFError, OSError):
+            return self._connection.recv()
+
+    def close(self) -> None:
+        self._connection.close()
+        self._lock = threading.RLock()
+
+
+class _OwnAttempt(Attempt):
+    _told: News | None = None
+
+    def __init__(self, claim: Claim, channel: _Channel, output: int) -> None:
+        super().__init__(claim, self._tell_of_its_end, may_start=self._is_in_time)
+        self.output = MirroredOutput(output, lambda passwords: channel.ask(Mask(passwords)))
+        self.owned_at = self._start_by = -math.inf
+        self._channel, self._telling = channel, threading.RLock()
+        self._told = self._news()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """What mirrors a commit cannot wait for the next tick."""
+        super().__setattr__(name, value)
+        if name in ("claim", "stored") and self._told:
+            self.tell_news()
+
+    def tell_news(self) -> None:
+        with self._telling:
+            if (news := self._news()) != self._told:
+                self._told = news
+                self._channel.tell(news)
+
+    def _news(self) -> News:
+        return News(self.progress, self.claim.failures, self.claim.trace, self.stored, self.standing)
+
+    def _is_in_time(self, may_wait: bool) -> bool:
+        if may_wait and time.monotonic() > self._start_by:
+            self._start_by = self._channel.ask(MayStart()) or -math.inf
+        return time.monotonic() <= self._start_by
+
+    def _tell_of_its_end(self, _attempt: Attempt) -> None:
+        assert self.outcome is not None
+        self.tell_news()
+        self._channel.tell(Ended(replace(self.outcome, report=None), self.interrupted))
+
+
+def execute_order(order: Order, worker: dramatiq.Worker) -> NoReturn:
+    """To Dramatiq's middleware, this is the whole life of a worker with one thread."""
+    try:
+        _prepare(order)
+        channel = _Channel(order.channel)
+        os.register_at_fork(after_in_child=channel.close)
+        if claim := channel.ask(Ready(os.getpid())):
+            with ForkEndsHere():
+                broker.emit_after("worker_boot", worker)
+                broker.emit_after("worker_thread_boot", threading.current_thread())
+                _execute(_OwnAttempt(claim, channel, order.output), order.line)
+                _wind_up(worker)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+    os._exit(0)
+
+
+def _prepare(order: Order) -> None:
+    ignore_stop_signals()
+    signal.signal(_WAKE, lambda *_: None)
+    faulthandler.enable(order.output, all_threads=False)
+    atexit._clear()  # the app's would remove what the next child needs, such as a temporary folder
+    if numpy_random := sys.modules.get("numpy.random"):  # Python seeds only its own anew
+        numpy_random.seed()
+
+
+def _execute(attempt: _OwnAttempt, line: int) -> None:
+    if attempt.claim.job not in known_jobs():
+        attempt.end(_UNKNOWN_JOB)
+        return
+    threading.Thread(target=_watch, args=(attempt, line), name="monitor", daemon=True).start()
+    copy_context().run(process, attempt)
+
+
+def _watch(attempt: _OwnAttempt, line: int) -> None:
+    while not attempt.outcome:
+        if readable([line], TICK_SECONDS):
+            attempt.end(Outcome(Ending.CANCELLED, "The worker has ended the attempt."))
+        elif attempt.workflow and (overdue := attempt.workflow.overdue_step()):
+            attempt.end(overdue)
+        attempt.tell_news()
+    if attempt.was_thrown_into:  # which reaches a system call only when that returns
+        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+
+
+def _wind_up(worker: dramatiq.Worker) -> None:
+    """As a script would: the threads and `atexit` functions that the job has left get their turn."""
+    broker.emit_before("worker_thread_shutdown", threading.current_thread())
+    broker.emit_before("worker_shutdown", worker)
+    broker.emit_after("worker_shutdown", worker)
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    flush_publisher()
+    flush_telemetry()
+    flush_log()

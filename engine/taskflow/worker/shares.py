@@ -1,0 +1,61 @@
+"""Whose turn it is. Each queue that has work gets its share of the starts, so that a backlog holds up no other."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from math import ceil
+
+from taskflow.worker.room import Room
+from taskflow.worker.scope import Scope
+
+#: The most queues in one round.
+MAX_QUEUES = 100
+
+
+class QueueShares:
+    def __init__(self, scope: Scope) -> None:
+        #: The queues that may have work, each with the priorities that it may have.
+        self.unread: dict[str, set[int]] = {}
+        self._scope = scope
+        self._noticed: set[tuple[str, int]] = set()
+        #: How far each queue has got, in starts for each unit of its weight. The one that is furthest behind is next.
+        self._served: dict[str, float] = {}
+        self._now_serving = 0.0
+
+    def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
+        served = [(queue, each) for queue in filter(self._scope.serves, queues) for each in queues[queue]]
+        self._noticed.update(served)
+        return bool(served)
+
+    def take_notice(self) -> None:
+        """Of what other threads have said since the last round."""
+        while self._noticed:
+            queue, priority = self._noticed.pop()
+            self.unread.setdefault(queue, set()).add(priority)
+            # A queue saves up no turns while it is empty.
+            self._served[queue] = max(self._served.get(queue, 0), self._now_serving)
+
+    def next(self, room: Room, most: int, among: Callable[[str], bool], *, is_async: bool) -> dict[str, int]:
+        """The queues that are next, each with how many of `most` runs it may have."""
+        if not most:
+            return {}
+        scope, kept_from = self._scope, () if is_async else self._scope.kept_from
+        in_order = sorted(filter(among, self.unread), key=self._served.__getitem__)
+        # The slow queues share their threads, so one has a turn at a time.
+        rooms = ((each, room.of_kind(False, each)) for each in in_order if each in kept_from)
+        slow = dict(islice(((queue, left) for queue, left in rooms if left), 1))
+        if in_order and not slow and in_order[0] in kept_from and self._slow_queues_lack_only_a_thread(room):
+            return {}  # prefetched runs would take each thread that comes free
+        in_order = [each for each in in_order if each in slow or each not in kept_from][:MAX_QUEUES]
+        unit = most / (sum(map(self._weight, in_order)) or 1)
+        return {each: min(max(ceil(unit * self._weight(each)), scope.threads), most) for each in in_order} | slow
+
+    def count(self, starts: Mapping[str, int]) -> None:
+        self._now_serving = min(map(self._served.__getitem__, starts))
+        for queue, number in starts.items():
+            self._served[queue] += number / self._weight(queue)
+
+    def _slow_queues_lack_only_a_thread(self, room: Room) -> bool:
+        return sum(room.used[each] for each in self._scope.kept_from) < self._scope.threads - 1
+
+    def _weight(self, queue: str) -> int:
+        return self._scope.weights.get(queue, 1)

@@ -1,0 +1,37 @@
+"""Whether a claim may still start. Past its window, someone who has had the answer may have cancelled or paused it."""
+
+from collections.abc import Callable
+
+from taskflow.database import cause_of
+from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.ledger.claiming import confirm_start
+from taskflow.ledger.claims import Claim
+from taskflow.ledger.start_window import StartWindow
+
+log = BackgroundLog(__name__)
+
+
+class StartCheck:
+    __slots__ = ("_claim", "_clock", "_seconds", "_window", "until")
+
+    def __init__(
+        self, claim: Claim, asked_at: float, seconds: float, window: StartWindow, clock: Callable[[], float]
+    ) -> None:
+        self._claim, self._seconds, self._window, self._clock = claim, seconds, window, clock
+        self.until = asked_at + seconds
+
+    def __call__(self, may_wait: bool) -> bool:
+        if self._clock() <= self.until:
+            return True
+        self._window.widen(self._seconds)
+        return may_wait and self.renew()
+
+    def renew(self) -> bool:
+        """Ask the ledger again if the window has passed, as it does while a child loads the app."""
+        if (asked_at := self._clock()) > self.until:
+            self._seconds = self._window.seconds()
+            try:
+                self.until = asked_at + self._seconds if confirm_start(self._claim) else self.until
+            except Exception as error:
+                log.warning("The claim of run %d could not be confirmed: %s", self._claim.run_id, cause_of(error))
+        return self._clock() <= self.until
