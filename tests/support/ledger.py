@@ -7,8 +7,8 @@ from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.history import RunFilter
 from taskflow.ledger import claiming
-from taskflow.ledger import transitions as ledger
 from taskflow.ledger.claims import Ending, Outcome
+from taskflow.ledger.outcomes import end_attempt
 from taskflow.ledger.tables import leases, runs
 from taskflow.worker.inline import attempt_in_caller, monitored, run_in_caller
 from tests.support.waiting import wait_for
@@ -54,7 +54,7 @@ def claim(run_id, worker="a worker"):
 
 def end(claimed, ending=Ending.DONE, reason=None, **fields):
     with transaction() as db:
-        return ledger.end_attempt(db, claimed, Outcome(ending, reason, **fields))
+        return end_attempt(db, claimed, Outcome(ending, reason, **fields))
 
 
 def change(run_id, **columns):

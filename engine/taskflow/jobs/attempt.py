@@ -30,8 +30,8 @@ from taskflow.database.transactions import NOT_THE_CHILDS
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
+from taskflow.ledger.outcomes import end_attempt
 from taskflow.ledger.run_secrets import secrets_in_sealed
-from taskflow.ledger.transitions import end_attempt
 
 #: How long an interrupted job may take to clean up before its process exits without it.
 UNWIND_SECONDS = 3

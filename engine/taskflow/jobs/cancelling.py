@@ -17,8 +17,9 @@ from taskflow.jobs.contexts import host_context
 from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.cancelling import cancel_waiting, save_callback_error
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome
+from taskflow.ledger.outcomes import end_attempt
 from taskflow.ledger.tables import CANCELLED, LIVE, LIVE_STATES, RUNNING, Cause, runs
-from taskflow.ledger.transitions import end_attempt, end_unstarted
+from taskflow.ledger.transitions import end_unstarted
 from taskflow.ledger.undos import queue_undos
 
 

@@ -54,6 +54,8 @@ class Output(AbstractContextManager["Output"]):
         self._lock = threading.RLock()
         self._text = ""
         self._cut = 0
+        #: It grows with each write.
+        self.size = 0
         self._decoder: codecs.IncrementalDecoder | None = None
         self._copy: Copy | None = None
         self._copying: ExitStack | None = None
@@ -156,6 +158,7 @@ class Output(AbstractContextManager["Output"]):
 
     def _keep(self, text: str) -> None:
         self._text += text
+        self.size += len(text)
         if len(self._text) > HEAD + 2 * TAIL:
             self._trim()
 

@@ -22,6 +22,11 @@ IS_AN_UNDO = runs.c.hook_of.is_not(None) & runs.c.step_id.is_not(None)
 IS_BEING_UNDONE = exists().where(
     _undo.c.hook_of == runs.c.id, _undo.c.step_id.is_not(None), _undo.c.finished_at.is_(None)
 )
+_STORED = (
+    select(steps.c.id, steps.c.run_id, steps.c.after, steps.c.undo, *runs.c[_OF_THE_WORKFLOW])
+    .join_from(steps, runs)
+    .where(among(steps.c.run_id, "ids"), IS_UNDO)
+)
 
 
 def stored_undo(request: Request) -> dict[str, Any]:
@@ -47,10 +52,7 @@ def lock_undos(db: Session, run_id: int, recorded: Sequence[Row[*tuple[Any, ...]
 
 def queue_undos(db: Session, ids: Sequence[int]) -> None:
     """For runs that have ended badly. Their undos form one line: in this order, and each run's latest first."""
-    stored = select(
-        steps.c.id, steps.c.run_id, steps.c.after, steps.c.undo, *(runs.c[name] for name in _OF_THE_WORKFLOW)
-    )
-    found = db.execute(stored.join_from(steps, runs).where(among(steps.c.run_id, "ids", ids), IS_UNDO)).all()
+    found = db.connection().execute(_STORED, {"ids": ids}).all()
     if not found:
         return
     places = {run_id: place for place, run_id in enumerate(ids)}

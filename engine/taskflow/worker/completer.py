@@ -14,8 +14,9 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
+from taskflow.ledger.outcomes import Ended, end_attempt, end_attempts, finish_all, save_reports, save_result
 from taskflow.ledger.tables import DONE, FAILED, QUEUED
-from taskflow.ledger.transitions import end_attempt, finish_all, mark_stopped, save_report, save_result
+from taskflow.ledger.transitions import mark_stopped
 
 log = BackgroundLog("taskflow.runs")
 _SILENT = Report()
@@ -87,17 +88,22 @@ class Completer:
 
 
 def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
-    """Write the outcomes. Returns each run's new state, or None where the ledger had moved on."""
+    """Write the outcomes. Returns each run's new state, or None where the ledger had moved on.
+
+    It may be repeated, and is once an interrupted job has stopped.
+    """
     plain = [(it.claim, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
     finished = finish_all(db, plain) if plain else set()
-    return [DONE if (each.id, each.claim.token) in finished else _store_one(db, each) for each in ended]
+    others = {each: _outcome(each) for each in ended if (each.id, each.claim.token) not in finished}
+    states = _end(db, {each: outcome for each, outcome in others.items() if not each.stored}) if others else {}
+    return [states.get(each) or _add_last_words(db, each, others[each]) if each in others else DONE for each in ended]
 
 
 def store_alone(attempt: Attempt) -> str | None:
     """As `store`, in a transaction of its own. If that very outcome cannot be stored, the run fails."""
     try:
         with transaction() as db:
-            return _store_one(db, attempt)
+            return store(db, [attempt])[0]
     except Exception as error:
         if attempt.stored and not _may_pass(error):
             return attempt.stored  # only its last words are lost
@@ -139,18 +145,24 @@ def _outcome(attempt: Attempt) -> Outcome:
     return replace(attempt.outcome, still_running=attempt.running)
 
 
-def _store_one(db: Session, attempt: Attempt) -> str | None:
-    """It may be repeated, and is once an interrupted job has stopped."""
-    outcome = _outcome(attempt)
-    # An entry's attempt has left the receipt for its output files.
-    if outcome.unstarted and not (outcome.still_running or attempt.claim.schedule) and unclaim(db, attempt.claim):
-        return QUEUED
-    if not attempt.stored and (state := end_attempt(db, attempt.claim, outcome, attempt.timing)):
-        if state == FAILED and attempt.standing.has_undos:  # which would wait for its parts
-            cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
-        return state
-    if attempt.report() != attempt.stored_report:
-        save_report(db, attempt.claim, attempt.report())
+def _end(db: Session, outcomes: dict[Attempt, Outcome]) -> dict[Attempt, str | None]:
+    states: dict[Attempt, str | None] = {}
+    for attempt, outcome in outcomes.items():
+        # An entry's attempt has left the receipt for its output files.
+        if outcome.unstarted and not (outcome.still_running or attempt.claim.schedule) and unclaim(db, attempt.claim):
+            states[attempt] = QUEUED
+    rest = {each: Ended(each.claim, outcome, each.timing) for each, outcome in outcomes.items() if each not in states}
+    states |= zip(rest, end_attempts(db, list(rest.values())), strict=True)
+    for attempt in (each for each in rest if states[each] == FAILED and each.standing.has_undos):
+        # Its undos would wait for its parts.
+        cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
+    return states
+
+
+def _add_last_words(db: Session, attempt: Attempt, outcome: Outcome) -> str | None:
+    """To an attempt that the ledger shows as over, by its own `completing()` or from outside."""
+    if (report := attempt.report()) != attempt.stored_report:
+        save_reports(db, [(attempt.claim, report)])
     if attempt.may_return:  # even without `stored`, which a child may have died before it could tell of
         save_result(db, attempt.claim, outcome)
     if not attempt.stored and not outcome.still_running:

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from sqlalchemy import bindparam, select
 
@@ -12,16 +12,18 @@ from taskflow.database.schema import among
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claiming import record_start
-from taskflow.ledger.claims import Ending, Outcome, Report
+from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import Lease
+from taskflow.ledger.outcomes import save_reports
 from taskflow.ledger.tables import DONE, RUNNING, Cause, runs, state_guard, state_is
-from taskflow.ledger.transitions import save_report
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.orders import keepers_orders
 
 TICK_SECONDS = 0.1
 CHECK_SECONDS = 0.5
 MIN_DEADLINE_SECONDS = 2
+REPORTS_AT_ONCE = 200
+_NOTHING = (0, (None, None))
 _OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
     state_is(RUNNING), runs.c.worker == bindparam("worker")
 )
@@ -42,7 +44,7 @@ class Monitor:
         )
         self._orders = keepers_orders(lease, may_kill=may_kill)
         self._attempts: set[Attempt] = set()
-        self._saved: dict[Attempt, Report] = {}
+        self._saved: Mapping[Attempt, object] = {}
         self._told: float | None = None
         self._told_at = -math.inf
         self._telling = threading.Lock()
@@ -57,7 +59,7 @@ class Monitor:
         """Before their jobs are called, which may be the last time for long that this process has its GIL."""
         with self._telling:
             self._attempts.update(attempts)
-            if len(attempts) == 1 and abs(attempts[0].overdue_at - (self._told or math.inf)) < 1:
+            if min(each.overdue_at for each in attempts) > (self._told or math.inf) - 1:
                 return  # as in a drain of one job
         self._tell_keeper(only_news=True)
 
@@ -124,9 +126,12 @@ class Monitor:
                     record_start(db, attempt.claim, attempt.age)
 
     def _save_reports(self, running: list[Attempt]) -> None:
-        reports = {attempt: attempt.report() for attempt in running}
-        saved, self._saved = self._saved, reports  # first, so that one which cannot be saved is not tried again
-        for attempt, report in reports.items():
-            if report != saved.get(attempt, Report()):
-                with transaction() as db:
-                    save_report(db, attempt.claim, report, interim=True)
+        shown = {attempt: (attempt.output.size, attempt.progress) for attempt in running}
+        saved, self._saved = self._saved, shown  # first, so that one which cannot be saved is not tried again
+        changed = [each for each in running if shown[each] != saved.get(each, _NOTHING)]
+        for start in range(0, len(changed), REPORTS_AT_ONCE):
+            reports = [(each.claim, each.report()) for each in changed[start : start + REPORTS_AT_ONCE]]
+            with transaction() as db:
+                save_reports(db, reports, interim=True)
+            if self.lease.due:
+                self.lease.renew()

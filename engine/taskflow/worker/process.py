@@ -153,6 +153,7 @@ class WorkerProcess:
             any_abandoned, any_expired = connection.execute(_ANY_OVERDUE).one()
         if any_abandoned and rescue(lambda: self.lease.may_judge):
             self._pipeline.hurry()
+            return 0
         if any_expired:
             with transaction() as db:
                 return 0 if expire(db) == EXPIRY_BATCH else RESCUE_SECONDS

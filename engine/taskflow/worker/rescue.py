@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
+from itertools import compress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, column, delete, exists, func, select, table, true
@@ -14,6 +16,7 @@ from taskflow.database.postgresql import connection_name
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short, lost_with_others
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
+from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
 from taskflow.worker.completer import store_or_fail
 from taskflow.worker.keeper.verdict import GONE
@@ -34,7 +37,7 @@ _ABANDONED = (
 
 
 def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
-    """End the attempts that no process will end, and return them. Each has a transaction to itself.
+    """End the attempts that no process will end, and return them.
 
     Unless `may_judge`, silence proves nothing, and only a process that is known to be gone loses its runs.
     """
@@ -46,25 +49,35 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
         unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
         abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
     wedged = {row.worker for row in abandoned if _timed_out(row)}
-    rescued, failure, crowd = [], None, _crowd_among(abandoned)
+    crowd, endings = _crowd_among(abandoned), []
     for row in abandoned:
         claim = Claim._make(row[: len(CLAIM_COLUMNS)])
-        outcome = _outcome(claim, row, was_wedged=row.worker in wedged, in_a_crowd=row.id in crowd)
-        try:
-            if store_or_fail(claim, outcome):
-                rescued.append(claim)
-                fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
-                log.warning("Ended an attempt: %s", outcome.reason, extra=fields)
-        except Exception as error:
-            if affects_every_row(error):
-                raise
-            failure = error
+        endings.append(Ended(claim, _outcome(claim, row, was_wedged=row.worker in wedged, in_a_crowd=row.id in crowd)))
+    rescued, failure = _store(endings)
+    for claim, outcome, _ in rescued:
+        fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
+        log.warning("Ended an attempt: %s", outcome.reason, extra=fields)
     with transaction() as db:
         emptied = select(leases.c.id).where(~ALIVE, ~HAS_RUNS, judged).with_for_update(skip_locked=True)
         db.execute(delete(leases).where(leases.c.id.in_(emptied)))
     if failure:
         raise failure
-    return rescued
+    return [each.claim for each in rescued]
+
+
+def _store(endings: list[Ended]) -> tuple[list[Ended], Exception | None]:
+    """Together if that works, and else each alone, so that one bad row stops no other. It returns the last error."""
+    with suppress(Exception), transaction() as db:
+        return list(compress(endings, end_attempts(db, endings))), None
+    rescued, failure = [], None
+    for each in endings:
+        try:
+            rescued += [each] if store_or_fail(each.claim, each.outcome) else []
+        except Exception as error:
+            if affects_every_row(error):
+                raise
+            failure = error
+    return rescued, failure
 
 
 def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:

@@ -13,10 +13,10 @@ from taskflow.history import RunFilter
 from taskflow.ledger import leases, retention
 from taskflow.ledger.claims import Ending, Timing
 from taskflow.ledger.leases import WORKER, Lease
+from taskflow.ledger.outcomes import finish_all
 from taskflow.ledger.pauses import MAINTENANCE, clear_pause, queue_pause, set_pause
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import attempts as attempts_table
-from taskflow.ledger.transitions import finish_all
 from taskflow.operations import bulk, control
 from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, attempts, change, claim, end, expire_leases, run

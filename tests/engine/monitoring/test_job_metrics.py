@@ -17,10 +17,10 @@ from taskflow.ledger import tallies as rolling
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.endings import BOUNDS
 from taskflow.ledger.leases import BEAT, Lease
+from taskflow.ledger.outcomes import end_attempt
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tallies import DAY, HOUR, MINUTE, SIX_HOURS
 from taskflow.ledger.tally_tables import kept_endings, tallies
-from taskflow.ledger.transitions import end_attempt
 from taskflow.monitoring.job_figures import figures_by_job, figures_over_time
 from taskflow.monitoring.metrics import BUCKETS, exposition
 from taskflow.operations import control

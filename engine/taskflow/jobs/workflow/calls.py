@@ -259,9 +259,9 @@ class Call(Action):
         step, policy = self.step, self._policy
         failures = 1 + (step.recorded.failures if step.recorded else 0)
         has_another_try = failures < (policy.tries or 0) and not isinstance(error, Permanent | Skip)
-        columns = identity(step) | {"raised": seal(dump_exception(error)), "secrets": self._secrets, "failures": failures}
+        columns = {"raised": seal(dump_exception(error)), "secrets": self._secrets, "failures": failures}
         backoff = backoff_after(failures, policy.backoff) if has_another_try else None
-        return FailedStep(columns, time.monotonic() - self.began, backoff)
+        return FailedStep(identity(step) | columns, time.monotonic() - self.began, backoff)
 
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"The step {self.step.name!r} timed out after {self._policy.timeout:g} s.")

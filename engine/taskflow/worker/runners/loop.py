@@ -22,28 +22,32 @@ from taskflow.worker.runners import OnFree
 log = BackgroundLog(__name__)
 #: Unless the worker has more threads than this, or fewer async runs.
 HELPERS = 16
+#: How many runs may wait for each of them, and for how long before that counts as their own time.
+WAITING, WAIT_SECONDS = 8, 600
 _Turn = Callable[[Context], None]
 
 
 class LoopRunner:
     def __init__(self, threads: int, async_runs: int, on_room: Callable[[], None]) -> None:
         self._helpers = min(async_runs, max(threads, HELPERS))
-        self._on_room = on_room if async_runs > self._helpers else lambda: None
+        self._at_once = WAITING * self._helpers
+        self._on_room = on_room if async_runs > self._at_once else lambda: None
         self._turns: SimpleQueue[_Turn] = SimpleQueue()
         #: Those whose task has yet to get its first turn on the loop.
         self._starting: set[Attempt] = set()
         self._unused = threading.Lock()
 
     def room(self) -> int:
-        """It takes no more than it can start at once, so a loop that is blocked leaves the rest to other workers."""
-        return max(self._helpers - len(self._starting), 0)
+        """Little more than it can start at once, so that a blocked loop leaves the rest to other workers."""
+        return max(self._at_once - len(self._starting), 0)
 
     def start(self, attempt: Attempt, on_free: OnFree) -> None:
         if self._unused.acquire(blocking=False):
             for _ in range(self._helpers):
                 threading.Thread(target=self._help, name="async runs", daemon=True).start()
         self._starting.add(attempt)
-        self._turns.put(lambda own: self._go_on(attempt, fresh_context(own), processing(attempt), on_free))
+        attempt.start_its_clock(after=WAIT_SECONDS)
+        self._turns.put(partial(self._begin, attempt, on_free))
 
     def _help(self) -> None:
         own = Context()
@@ -53,6 +57,10 @@ class LoopRunner:
                 self._turns.get()(own)
             except BaseException as error:
                 log.error("An async run could not be taken on.", exc_info=error)
+
+    def _begin(self, attempt: Attempt, on_free: OnFree, of_the_thread: Context) -> None:
+        attempt.start_its_clock()
+        self._go_on(attempt, fresh_context(of_the_thread), processing(attempt), on_free)
 
     def _go_on(self, attempt: Attempt, context: Context, tasks: Iterator[Task], on_free: OnFree) -> None:
         """Up to its next task, or to its end."""
@@ -73,5 +81,5 @@ class LoopRunner:
     def _has_started(self, attempt: Attempt) -> None:
         if attempt in self._starting:
             self._starting.discard(attempt)
-            if len(self._starting) <= self._helpers // 2:
+            if len(self._starting) <= self._at_once // 2:
                 self._on_room()
