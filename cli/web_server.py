@@ -5,6 +5,7 @@ import re
 import resource
 from typing import Any
 
+import psutil
 from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
 
@@ -12,6 +13,7 @@ from api.app import create_app
 from cli.web_worker import WebWorker
 from shared.settings import settings
 from taskflow import BadInput
+from taskflow.hosting import require_temporary_folder
 
 CONNECTIONS = 1000
 #: What requests get to finish after SIGTERM. Many hosts kill a process after 30.
@@ -28,6 +30,7 @@ class _SharedLog(Logger):  # type: ignore[misc]
 
 class WebServer(BaseApplication):  # type: ignore[misc]
     def __init__(self, address: str, workers: int, threads: int, keep_alive: int) -> None:
+        require_temporary_folder()  # for gunicorn's signs of life, and for large requests and answers
         self._options = {
             "bind": address,
             "workers": workers,
@@ -63,10 +66,8 @@ def listening_address(given: str | None) -> str:
 
 
 def _possible_connections() -> int:
-    """A worker dies if it runs out of files. A connection may need two, and the usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 3 * CONNECTIONS
-    allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
-    if soft != resource.RLIM_INFINITY and soft < allowed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return allowed // 3
+    """A worker dies if it runs out of files. A connection may need two, and the jobs' modules may hold many."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed == resource.RLIM_INFINITY:
+        return CONNECTIONS
+    return min((allowed - psutil.Process().num_fds()) // 3, CONNECTIONS)

@@ -2,6 +2,7 @@
 
 from taskflow.base.masking import masked as masked
 from taskflow.base.redaction import redact as redact
+from taskflow.base.resources import require_temporary_folder as require_temporary_folder
 from taskflow.hosting.current import adopt as adopt
 from taskflow.hosting.current import adopt_named as adopt_named
 from taskflow.hosting.current import current_host as current_host

@@ -9,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from taskflow import clock
 from taskflow.base.errors import Refused
 from taskflow.base.redaction import redact
+from taskflow.base.resources import has_temporary_folder
 from taskflow.database import cause_of, reading
 from taskflow.database.pools import Pool
 from taskflow.database.schema import read_clock
@@ -81,6 +82,11 @@ def _settings() -> Problems:
         yield f"{variable('alert_emails')} is set, but no mail can be sent.", "Give TaskFlow a `send_mail`."
 
 
+def _temporary_folder() -> Problems:
+    if not has_temporary_folder():
+        yield "There is no folder in which temporary files can be written.", "Set TMPDIR to one."
+
+
 def _database() -> Problems:
     try:
         with reading() as db:
@@ -149,6 +155,7 @@ def _added_entries() -> Problems:
 
 _CHECKS = [
     Check("settings", _settings, needs_database=False),
+    Check("temporary folder", _temporary_folder, needs_database=False),
     Check("database", _database, needs_database=False),
     Check("migrations", _migrations),
     Check("writes", lambda: _told(database_findings())),

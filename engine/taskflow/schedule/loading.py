@@ -9,6 +9,8 @@ from pathlib import Path
 import dramatiq
 
 from taskflow.base.errors import BadInput, Refused
+from taskflow.base.real_threads import keep_real_threads, require_real_threads
+from taskflow.base.resources import allow_open_files, provide_temporary_folder
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import adopt_named, keep_host, load_env_files, per_host
 from taskflow.hosting.logs import configure_logging, enable_loggers
@@ -45,6 +47,9 @@ def enter_process(app: str | None = None) -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     load_env_files(app)
+    keep_real_threads()
+    allow_open_files()
+    provide_temporary_folder()
     dramatiq.set_broker(broker)
 
 
@@ -54,6 +59,7 @@ def load_daemon(app: str | None) -> None:
     # Their launcher's own handler goes.
     logging.root.handlers[:] = [each for each in logging.root.handlers if type(each) is not logging.StreamHandler]
     try:
+        require_real_threads()
         if app:
             adopt_named(app)
         keep_host()
