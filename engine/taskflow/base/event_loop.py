@@ -10,6 +10,8 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from taskflow.base.child_watcher import lend_child_watcher
+
 
 @dataclass(eq=False)
 class Scope:
@@ -66,6 +68,10 @@ class EventLoop(asyncio.SelectorEventLoop):
         owner.started[package] += 1
         owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
         return task
+
+    def _make_subprocess_transport(self, *args: Any, **options: Any) -> Any:
+        lend_child_watcher()
+        return super()._make_subprocess_transport(*args, **options)  # type: ignore[misc]
 
 
 def _package_of(frame: FrameType | None) -> str:
