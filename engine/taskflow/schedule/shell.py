@@ -91,7 +91,9 @@ def _relay_output(process: subprocess.Popen[bytes]) -> None:
 
 
 def _readable(pipe: IO[bytes], seconds: float) -> bool:
-    return bool(select.select([pipe], [], [], seconds)[0])
+    watched = select.poll()  # `select` takes no descriptor above 1,023
+    watched.register(pipe, select.POLLIN)
+    return bool(watched.poll(seconds * 1000))
 
 
 def _relay(pipe: IO[bytes], most: int) -> int:
