@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from shared.mail.errors import SENT
 from shared.mail.tables import deliveries
-from shared.storage import Missing, storage
+from shared.storage import Missing, Unlistable, storage
 from shared.storage.owners import owner_of, this_owner
 from taskflow import NotFound
 from taskflow.database import reading, transaction
@@ -51,9 +51,10 @@ def prune_deliveries(*, days: int) -> int:
     old = select(deliveries.c.id, deliveries.c.file).where(deliveries.c.created_at < db_now(-days * 86400))
     owner, deleted = this_owner(), 0
     # The rows of these may have gone while their files were still another's.
-    for file in storage().names(FOLDER) if owner.inherited else ():
-        if owner_of(file) in owner.inherited:
-            storage().delete(file)
+    with suppress(Unlistable):  # which the doctor reports
+        for file in storage().names(FOLDER) if owner.inherited else ():
+            if owner_of(file) in owner.inherited:
+                storage().delete(file)
     while True:
         with reading() as db:
             rows = db.execute(old.order_by(deliveries.c.created_at).limit(BATCH)).all()

@@ -1,16 +1,15 @@
 """Files that all processes share: in a folder or on S3, as STORAGE_URL says."""
 
 import secrets
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from shared.settings import settings
-from shared.storage.base import Missing, Storage, StorageError
+from shared.storage.base import Missing, Storage, StorageError, Unlistable
 from shared.storage.folder import Folder
 from shared.storage.privacy import close_to_others
 
-__all__ = ["Missing", "Storage", "StorageError", "storage", "storage_identity"]
+__all__ = ["Missing", "Storage", "StorageError", "Unlistable", "storage", "storage_identity"]
 
 _MARKER = ".taskflow-storage"
 
@@ -21,11 +20,7 @@ def storage() -> Storage:
 
 def storage_identity() -> str:
     """A random name kept in the storage itself. Two processes that read the same one share their files."""
-    place = storage()
-    with suppress(Missing):
-        return place.read(_MARKER).decode()
-    place.create(_MARKER, secrets.token_hex(8).encode())
-    return place.read(_MARKER).decode()
+    return storage().read_or_create(_MARKER, secrets.token_hex(8).encode()).decode()
 
 
 @cache

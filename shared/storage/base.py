@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 CHUNK = 256 * 1024
 
@@ -15,6 +16,11 @@ class Missing(StorageError):
         super().__init__("The file is not in the storage.")
 
 
+class Unlistable(StorageError):
+    def __init__(self) -> None:
+        super().__init__("The storage cannot be listed: its credentials have no right to that.")
+
+
 class Storage(ABC):
     @abstractmethod
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
@@ -26,7 +32,7 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> None:
-        """Write a small file, unless it exists."""
+        """Write a small file, unless it is there. Of several that try at once, all then read the same."""
 
     @abstractmethod
     def append(self, name: str, chunks: Iterable[bytes]) -> None:
@@ -50,6 +56,14 @@ class Storage(ABC):
     def put(self, name: str, data: bytes) -> None:
         """Write or replace a small file, for a caller who cannot wait long."""
         self.replace(name, [data])
+
+    def read_or_create(self, name: str, data: bytes) -> bytes:
+        """What the first caller gave."""
+        with suppress(Missing):
+            if found := self.read(name):  # it is empty while it is being made, or if a crash came then
+                return found
+        self.create(name, data)
+        return self.read(name)
 
     def read(self, name: str) -> bytes:
         size = self.size(name)

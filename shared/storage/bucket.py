@@ -3,6 +3,7 @@
 import os
 import ssl
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -11,7 +12,7 @@ from itertools import chain
 from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from shared.storage.base import CHUNK, Missing, Storage, StorageError
+from shared.storage.base import CHUNK, Missing, Storage, StorageError, Unlistable
 from shared.storage.turns import turn
 
 #: S3 takes 10,000 parts, so this allows 50 GB. Two at a time keep the memory small.
@@ -19,6 +20,9 @@ PART = 5 * 1024 * 1024
 #: For how long a request that meets a 5xx or no answer is tried again. Nobody waits for an upload, and to give one up
 #: throws away the work that made it.
 PATIENCE, UPLOAD_PATIENCE = timedelta(seconds=3), timedelta(seconds=30)
+#: Without a conditional PUT, the time that a rival who also found a file missing gets to write it.
+RIVAL_SECONDS = 1
+_PROBE = ".taskflow-probe"
 
 
 class Bucket(Storage):
@@ -27,6 +31,7 @@ class Bucket(Storage):
             # To OpenSSL, and so to mail, that file adds to the system's folder of authorities. To obstore it would
             # replace them, unless the folder is named too.
             os.environ.setdefault("SSL_CERT_DIR", ssl.get_default_verify_paths().openssl_capath)
+        self._url = url
         self._store, self._uploads = _open(url, PATIENCE), _open(url, UPLOAD_PATIENCE)
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
@@ -56,21 +61,41 @@ class Bucket(Storage):
             self._store.put(name, data)
 
     def create(self, name: str, data: bytes) -> None:
-        with _explained("written"), suppress(AlreadyExistsError):
-            self._store.put(name, data, mode="create")
+        if self._exists(name):
+            return
+        once = _open(self._url, timedelta(0))  # a 501 would count as a passing fault
+        try:
+            for _ in range(2):  # some stores ignore the condition, and only one that keeps it refuses the second
+                once.put(name, data, mode="create")
+        except AlreadyExistsError:
+            if self._exists(name):  # or else a rival's PUT is still under way, or the file may not be read
+                return
+        except (BaseError, FileNotFoundError):  # stores refuse the condition in many ways. Any other fault recurs
+            if not self._exists(name):
+                self.put(name, data)
+        time.sleep(RIVAL_SECONDS)  # so that all go on to read what the last one wrote
+        if not self._exists(name):
+            raise StorageError("The storage cannot be read: it refused the credentials for a file.")
 
     def append(self, name: str, chunks: Iterable[bytes]) -> None:
         # S3 cannot append, so writers take turns to rewrite the whole object. It passes through the disk, so that
         # the download is over before the upload begins.
         with turn(f"append {name}"), tempfile.TemporaryFile() as earlier:
-            with suppress(Missing), _explained("read"):
+            self.create(name, b"")  # so a file that only seems to be missing is not overwritten
+            with _explained("read"):
                 earlier.writelines(self.stream(name, 0, self.size(name)))
             earlier.seek(0)
             self.write(name, chain(iter(lambda: earlier.read(CHUNK), b""), chunks))
 
     def size(self, name: str) -> int:
         with _explained("read"):
-            return self._store.head(name)["size"]
+            try:
+                return self._store.head(name)["size"]
+            except PermissionDeniedError:
+                # S3 says 403 of a missing file to whoever may not list. So see whether one that is there can be read.
+                self._store.put(_PROBE, b"")
+                self._store.head(_PROBE)
+                raise Missing from None
 
     def stream(self, name: str, start: int, stop: int) -> Iterator[bytes]:
         if start == stop:
@@ -84,8 +109,20 @@ class Bucket(Storage):
 
     def names(self, folder: str) -> Iterator[str]:
         with _explained("listed"):
-            for batch in self._store.list(folder, chunk_size=1000):
-                yield from (each["path"] for each in batch)
+            try:
+                for batch in self._store.list(folder, chunk_size=1000):
+                    yield from (each["path"] for each in batch)
+            except BaseError as error:
+                if "403 Forbidden" in str(error):  # obstore gives a listing's errors no class
+                    raise Unlistable from error
+                raise
+
+    def _exists(self, name: str) -> bool:
+        try:
+            self.size(name)
+        except Missing:
+            return False
+        return True
 
 
 def _open(url: str, patience: timedelta) -> S3Store:

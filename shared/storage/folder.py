@@ -37,8 +37,11 @@ class Folder(Storage):
             _sync_folder(path.parent)
 
     def create(self, name: str, data: bytes) -> None:
-        with _explained("written"), _draft(path := self._made(name), [data]) as draft, suppress(FileExistsError):
-            path.hardlink_to(draft)
+        def unless_it_has_content() -> Iterator[bytes]:
+            if not self.size(name):  # asked only once the file is locked
+                yield data
+
+        self.append(name, unless_it_has_content())
 
     def append(self, name: str, chunks: Iterable[bytes]) -> None:
         with _explained("written"):
@@ -98,8 +101,10 @@ def _draft(path: Path, chunks: Iterable[bytes]) -> Iterator[Path]:
         _write_in_place(draft, chunks, append=False)
         with suppress(FileNotFoundError):
             found = path.stat()
-            if found.st_uid == os.geteuid():
+            # Only what differs, since a file system without owners or modes may refuse to set any.
+            if found.st_gid != draft.stat().st_gid:
                 os.chown(draft, -1, found.st_gid)
+            if found.st_mode != draft.stat().st_mode:
                 draft.chmod(stat.S_IMODE(found.st_mode))
         yield draft
     finally:
@@ -161,6 +166,9 @@ def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which is how a network share says that it cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 

@@ -81,11 +81,7 @@ def delete_if_ours(file: str) -> None:
 def claim_path(path: str, owner: Owner) -> str | None:
     """Take a name that a person chose, and that so carries no owner. Returns another's claim, if that stands."""
     claim = f".taskflow-claims/{hashlib.sha256(path.encode()).hexdigest()[:32]}"
-    try:
-        holder = storage().read(claim).decode()
-    except Missing:
-        storage().create(claim, owner.name.encode())
-        holder = storage().read(claim).decode()
+    holder = storage().read_or_create(claim, owner.name.encode()).decode()
     # Whatever APP_URL was then: an export can wait for its deletion, but an entry cannot wait for its file.
     if holder[:_DATABASE_DIGITS] not in {name[:_DATABASE_DIGITS] for name in (owner.name, *owner.inherited)}:
         return claim
@@ -125,10 +121,8 @@ def _postgresql_place(connection: Connection) -> str:
 def _sqlite_place(connection: Connection) -> str:
     """Hosts may have the same path, so a random word lies beside the file."""
     file = Path(str(connection.engine.url.database)).resolve()
-    folder, name = Folder(file.parent), f"{file.name}-owner"
-    if not (file.parent / name).exists():
-        folder.create(name, secrets.token_hex(8).encode())
-    return f"{file} {folder.read(name).decode()}"
+    word = Folder(file.parent).read_or_create(f"{file.name}-owner", secrets.token_hex(8).encode())
+    return f"{file} {word.decode()}"
 
 
 def _has_gone(owner: str, since: datetime) -> bool:
