@@ -7,7 +7,7 @@ from shared.mail.errors import MailError
 from shared.mail.findings import mail_findings, still_stands
 from shared.mail.smtp import check_mail_server
 from shared.settings import settings
-from shared.storage import StorageError, storage, storage_identity
+from shared.storage import StorageError, Unlistable, storage, storage_identity
 from taskflow.database import cause_of, reading
 from taskflow.hosting import Check, Problems
 from taskflow.monitoring import WORKER, live_processes
@@ -19,6 +19,9 @@ def _storage() -> Problems:
         storage().put(probe, b"probe")
         storage().read(probe)
         storage().delete(probe)
+        next(storage().names("exports"), None)
+    except Unlistable as error:
+        yield f"{error} So files that a crash leaves are never deleted.", "Allow them s3:ListBucket."
     except StorageError as error:
         yield (
             f"{error} ({cause_of(error.__cause__ or error)})",

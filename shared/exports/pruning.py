@@ -12,7 +12,7 @@ from shared.exports.scratch import clear_abandoned_scratch
 from shared.exports.stuck import STUCK_AFTER
 from shared.exports.tables import IS_PENDING, IS_STUCK, Export
 from shared.exports.transitions import HAS_LIVE_RUN
-from shared.storage import StorageError, storage
+from shared.storage import StorageError, Unlistable, storage
 from shared.storage.owners import Owner, this_owner
 from taskflow import clock
 from taskflow.database import reading, transaction
@@ -45,6 +45,8 @@ def prune_exports(days: int) -> Pruned:
     clear_abandoned_scratch()
     try:
         _delete_strays(filter(owner.wrote, storage().names(FOLDER)), pruned)
+    except Unlistable:
+        pass  # the doctor reports it, and no later prune would do better
     except StorageError as error:
         pruned.note(FOLDER, error)
     return pruned
