@@ -122,7 +122,11 @@ def _log_in(connection: smtplib.SMTP, user: str, password: str) -> None:
     def encoded(text: str) -> str:
         return base64.b64encode(text.encode()).decode()
 
-    if "LOGIN" in (offered := connection.esmtp_features.get("auth", "").upper()) and "PLAIN" not in offered:
+    offered = connection.esmtp_features.get("auth", "").upper()
+    if "OAUTH" in offered and "PLAIN" not in offered and "LOGIN" not in offered:
+        refusal = "The mail server takes only OAuth, and TaskFlow logs in with a password. Send through a relay."
+        raise BadMailCredentials(refusal, seconds=_wait())
+    if "LOGIN" in offered and "PLAIN" not in offered:
         lines = ["AUTH LOGIN", encoded(user), encoded(password)]
     else:
         lines = ["AUTH PLAIN " + encoded(f"\0{user}\0{password}")]

@@ -37,11 +37,12 @@ def secure(tmp_path):
             success=(login.login, login.password) == (b"me@example.com", "p@ss/wörd".encode()), handled=False
         )
 
-    def start(scheme):
+    def start(scheme, **options):
         starttls = {"tls_context": context, "require_starttls": True}
         tls = starttls if scheme == "smtp+starttls" else {"ssl_context": context, "auth_require_tls": False}
         excluded = "PLAIN" if scheme == "smtps" else "LOGIN"
-        started.append(MailServer(authenticator=check, auth_required=True, auth_exclude_mechanism=[excluded], **tls))
+        login = {"authenticator": check, "auth_required": True, "auth_exclude_mechanism": [excluded]}
+        started.append(MailServer(**login | tls | options))
         return started[0], f"{scheme}://me%40example.com:{{}}@127.0.0.1:{started[0].port}"
 
     yield start
@@ -66,6 +67,19 @@ def test_tls_and_login_work_and_bad_credentials_lose_no_mail(secure, scheme):
     configure(SSL_CERT_FILE=None)
     with pytest.raises(MailServerUnreachable, match="CERTIFICATE_VERIFY_FAILED"):
         send(render("welcome", to="ana@example.com"))
+
+
+def test_server_that_takes_only_oauth_is_named_and_its_relay_needs_no_login(secure, monkeypatch):
+    monkeypatch.setattr(MailServer, "auth_XOAUTH2", lambda *_: None, raising=False)
+    server, url = secure("smtp+starttls", auth_required=False, auth_exclude_mechanism=["PLAIN", "LOGIN"])
+    configure(MAIL_URL=url.format("secret"))
+    run_id = welcome.dispatch(person().id)
+    work_off()
+    assert (run(run_id).failures, "takes only OAuth" in run(run_id).reason) == (0, True)
+
+    configure(MAIL_URL=f"smtp+starttls://127.0.0.1:{server.port}")
+    work_off()
+    assert len(server.mails("ana@example.com")) == 1
 
 
 def test_password_is_never_sent_to_a_server_without_starttls(smtp):
