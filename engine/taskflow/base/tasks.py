@@ -12,6 +12,7 @@ from typing import Any
 
 from taskflow.base.event_loop import EventLoop, Scope, scope
 from taskflow.base.forks import ForkEndsHere
+from taskflow.base.greenlets import keep_loops_to_their_greenlets
 
 THREAD = "taskflow event loop"
 _NO_AWAITING = "A forked child cannot go on with its parent's event loop. End it with sys.exit() before any await."
@@ -107,6 +108,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 class _Loop:
     def __init__(self) -> None:
+        keep_loops_to_their_greenlets()
         self.loop = EventLoop()
         self.thread = threading.Thread(target=self._run, name=THREAD, daemon=True)
         self._closing = False

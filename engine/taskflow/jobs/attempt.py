@@ -13,12 +13,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from dramatiq.threading import raise_thread_exception
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import before_call, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.forks import ForkEndsHere
+from taskflow.base.greenlets import interrupter
 from taskflow.base.options import MAX_SECONDS
 from taskflow.base.tasks import Task, running_loop
 from taskflow.database import after_commit, open_transaction, transaction
@@ -194,7 +194,7 @@ class Attempt:
                 with self._lock:
                     if self.outcome:
                         raise Interrupted
-                    self._thread = threading.get_ident()
+                    self._run_here()
                 outcome = yield from body
             except BaseException as error:
                 if self.fault:
@@ -226,7 +226,7 @@ class Attempt:
                 self._stop()
             elif self._thread is not None:
                 self.was_thrown_into = True
-                raise_thread_exception(self._thread, Interrupted)  # type: ignore[no-untyped-call]
+                self._interrupt()
             self._on_end(self)  # before its own thread can go on to say that it is free
 
     @contextmanager
@@ -243,7 +243,9 @@ class Attempt:
             yield
         finally:
             with self._lock:
-                self._stop, self._thread = None, self._thread and threading.get_ident()
+                self._stop = None
+                if self._thread:
+                    self._run_here()
         if self.outcome:
             raise Interrupted
 
@@ -255,6 +257,9 @@ class Attempt:
             if self.outcome:
                 raise Interrupted
             self.has_started = is_next
+
+    def _run_here(self) -> None:
+        self._thread, self._interrupt = threading.get_ident(), interrupter(lambda: self.running)
 
     def _before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
         """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""

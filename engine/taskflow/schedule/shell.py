@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import select
 import signal
 import struct
 import subprocess
@@ -14,6 +13,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
 from weakref import WeakSet
+
+from taskflow.base.descriptors import readable
 
 GRACE_SECONDS = 2
 
@@ -91,9 +92,7 @@ def _relay_output(process: subprocess.Popen[bytes]) -> None:
 
 
 def _readable(pipe: IO[bytes], seconds: float) -> bool:
-    watched = select.poll()  # `select` takes no descriptor above 1,023
-    watched.register(pipe, select.POLLIN)
-    return bool(watched.poll(seconds * 1000))
+    return bool(readable([pipe.fileno()], seconds))
 
 
 def _relay(pipe: IO[bytes], most: int) -> int:

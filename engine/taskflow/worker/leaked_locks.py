@@ -10,11 +10,14 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from taskflow.base.greenlets import drop_greenlets
+
 _RLOCK = type(threading.RLock())
 
 
-def release_all_locks() -> None:
-    """For a thread that has nothing below it on its stack which could hold a lock on purpose."""
+def recover_thread() -> None:
+    """For a worker's thread, which has nothing below it on its stack that could hold a lock on purpose."""
+    drop_greenlets()
     _release(_all_objects())
 
 

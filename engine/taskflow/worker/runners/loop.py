@@ -16,7 +16,7 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import fresh_context
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, processing
-from taskflow.worker.leaked_locks import release_all_locks
+from taskflow.worker.leaked_locks import recover_thread
 from taskflow.worker.runners import OnFree
 
 log = BackgroundLog(__name__)
@@ -73,7 +73,7 @@ class LoopRunner:
                 task.start(on_end=resume, on_start=partial(self._has_started, attempt))
             else:
                 if attempt.was_thrown_into:
-                    release_all_locks()
+                    recover_thread()
                 attempt.end(KEPT_FROM_STARTING)
                 self._has_started(attempt)
                 on_free(attempt)

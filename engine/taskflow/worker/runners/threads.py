@@ -8,7 +8,7 @@ import dramatiq
 
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.middleware import KEPT_FROM_STARTING, message_for
-from taskflow.worker.leaked_locks import release_all_locks
+from taskflow.worker.leaked_locks import recover_thread
 from taskflow.worker.runners import OnFree, shut_down
 
 
@@ -35,7 +35,7 @@ class ThreadRunner(dramatiq.Consumer):
         """Dramatiq calls this in the job's thread, once the job and all middleware have returned."""
         attempt: Attempt = message.args[0]
         if attempt.was_thrown_into:
-            release_all_locks()
+            recover_thread()
         if attempt.outcome is None:
             attempt.end(KEPT_FROM_STARTING)
         self._on_free.pop(attempt)(attempt)
