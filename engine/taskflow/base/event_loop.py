@@ -23,12 +23,14 @@ class Scope:
     #: Each with the top package of the code that started it.
     tasks: WeakKeyDictionary[asyncio.Task[Any], str] = field(default_factory=WeakKeyDictionary)
     started: Counter[str] = field(default_factory=Counter)
+    #: Those that have neither fired nor been cancelled.
+    timers: set["Timer"] = field(default_factory=set)
 
 
 scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
-@dataclass
+@dataclass(eq=False)
 class Timer:
     owner: Scope
     #: The top package of the code that set it, or `asyncio` if a task was made of asyncio's own coroutine.
@@ -41,6 +43,7 @@ class Timer:
 
     def __call__(self, *args: object) -> None:
         self.owner.fired += 1
+        self.owner.timers.discard(self)
         self.callback(*args)
 
 
@@ -58,7 +61,7 @@ class NumberedTask(asyncio.Task[Any]):
 class EventLoop(asyncio.SelectorEventLoop):
     def call_at(self, when: float, callback: Any, *args: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         if owner := scope.get():
-            callback = Timer(owner, _package_of(sys._getframe(1)), callback)
+            owner.timers.add(callback := Timer(owner, _package_of(sys._getframe(1)), callback))
         return super().call_at(when, callback, *args, **options)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
@@ -68,6 +71,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         owner.started[package] += 1
         owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
         return task
+
+    def _timer_handle_cancelled(self, handle: Any) -> None:
+        if isinstance(timer := handle._callback, Timer):
+            timer.owner.timers.discard(timer)
+        super()._timer_handle_cancelled(handle)  # type: ignore[misc]
 
     def _make_subprocess_transport(self, *args: Any, **options: Any) -> Any:
         lend_child_watcher()

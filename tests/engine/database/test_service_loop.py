@@ -2,7 +2,7 @@ import logging
 import threading
 
 from taskflow.database.service_loop import ServiceLoop
-from taskflow.worker.leaked_locks import release_all_locks, release_logging_locks
+from taskflow.worker.leaked_locks import recover_thread, release_logging_locks
 from tests.support.waiting import wait_for
 
 
@@ -29,7 +29,7 @@ def test_thread_gives_up_only_the_locks_that_it_owns():
     def leak_and_release():
         for lock in (handler.lock, handler.lock, own):
             lock.acquire()
-        for release in (release_logging_locks, release_all_locks):
+        for release in (release_logging_locks, recover_thread):
             release()
             owned.append((handler.lock._is_owned(), own._is_owned()))
 

@@ -13,7 +13,7 @@ from taskflow.database import transaction
 from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.planner import blockers
-from taskflow.worker.leaked_locks import release_all_locks
+from taskflow.worker.leaked_locks import recover_thread
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
 from tests.support.ledger import change, expire_leases, run
@@ -112,7 +112,7 @@ def test_keeper_learns_the_first_timeout_before_the_job_starts(parts):
 def test_leaked_lock_is_found_among_frozen_objects():
     leaked = threading.RLock()
     gc.freeze()
-    thread = threading.Thread(target=lambda: (leaked.acquire(), release_all_locks()))
+    thread = threading.Thread(target=lambda: (leaked.acquire(), recover_thread()))
     thread.start()
     thread.join()
     assert leaked.acquire(blocking=False)

@@ -32,8 +32,7 @@ class Surroundings:
         return self._scope.fired if self._scope else 0
 
     def timers(self) -> list[Timer]:
-        callbacks = (each._callback for each in self._loop._scheduled)  # a handle that is cancelled has none
-        own = (each for each in callbacks if isinstance(each, Timer) and each.owner is self._scope)
+        own = self._scope.timers.copy() if self._scope else ()
         return [each for each in own if each.package in (self._package, "asyncio")]
 
     def awaits_the_world(self, besides: Iterable[asyncio.Task[Any] | None]) -> bool:
