@@ -29,6 +29,7 @@ COUNTED_AS = case((runs.c.job.in_(SHARED_JOBS), func.coalesce(runs.c.schedule, r
 _ENDINGS = select(COUNTED_AS.label("job"), runs.c.state, runs.c.run_at, runs.c.started_at, runs.c.finished_at).where(
     runs.c.slots.is_(None) | (runs.c.attempt > 0)  # a row of skipped slots was never a run
 )
+_KEPT = kept_endings.c[*_ENDINGS.selected_columns.keys()]
 
 
 class Tally(NamedTuple):
@@ -61,7 +62,7 @@ def keep_endings(db: Session, which: ColumnElement[bool]) -> ColumnElement[bool]
         return locked
     # A mark that is moving meanwhile only makes this keep too many, and those behind the mark are never read.
     untallied = runs.c.finished_at > func.coalesce(select(tally_mark.c.tallied_until).scalar_subquery(), EPOCH)
-    db.execute(insert(kept_endings).from_select(list(kept_endings.c), _ENDINGS.where(locked, untallied)))
+    db.execute(insert(kept_endings).from_select(list(_KEPT), _ENDINGS.where(locked, untallied)))
     return locked
 
 
@@ -71,7 +72,7 @@ def count_endings(
     """In stretches of this many seconds, or with 0 in sum. Several tallies may be of the same thing."""
     if on_postgresql():  # it would compile the search for a bucket for longer than that takes to run
         db.execute(select(func.set_config("jit", "off", True)))
-    both = union_all(_ENDINGS.where(runs.c.state.in_(OUTCOMES)), select(kept_endings)).subquery()
+    both = union_all(_ENDINGS.where(runs.c.state.in_(OUTCOMES)), select(*_KEPT)).subquery()
     due, started, finished = map(epoch_milliseconds, (both.c.run_at, both.c.started_at, both.c.finished_at))
     lengths = ((started - due).label(WAIT), (finished - started).label(RUN))
     stretch = finished // (width * 1000) * width if width else literal_column("0", BigInteger)

@@ -12,6 +12,7 @@ from sqlalchemy import (
     ColumnElement,
     Float,
     ForeignKey,
+    Identity,
     Index,
     Integer,
     SmallInteger,
@@ -43,6 +44,8 @@ class Cause(StrEnum):
     RENAMED = "renamed"
     #: It is suspended because it cannot go on as its earlier passes did.
     HELD = "held"
+    #: It is queued, and a worker has found that its arguments do not fit that worker's code.
+    MISFIT = "misfit"
     #: It is an undo, and is suspended until its turn.
     UNDO = "undo"
     #: It is done, but its result was not kept.
@@ -101,6 +104,7 @@ runs = Table(
     _flag("may_overlap"),  # no longer blocks the other runs of its entry
     _flag("suspect"),  # has lost a worker, and may be what killed it
     _flag("quarantined"),  # a suspect that has been lost with a whole host, and starts beside no other suspect
+    Column("misfits", Text),  # the shapes of its job's signature that its arguments are known not to fit
     Column("gathering", Id),  # while suspended, the step whose parts it waits for. With none, it wakes at `run_at`
     Column("token", Integer, nullable=False, server_default="0"),  # the fence: each claim raises it
     Column("attempt", Integer, nullable=False, server_default="0"),
@@ -260,6 +264,7 @@ pauses = Table(
 starts = Table(
     "taskflow_starts",
     metadata,
+    Column("id", Id, Identity(), primary_key=True),  # a replicated table needs a key for its deletes
     Column("job", Text, nullable=False),
     Column("rate_key", Text),
     Column("counts_until", Instant, nullable=False),

@@ -1,8 +1,8 @@
 """What is known of each job's runs in sum, which outlasts the runs themselves."""
 
-from sqlalchemy import JSON, BigInteger, CheckConstraint, Column, Index, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, CheckConstraint, Column, Identity, Index, Integer, Table, Text
 
-from taskflow.database.schema import Instant, metadata
+from taskflow.database.schema import Id, Instant, metadata
 
 # How many runs of a job ended in a stretch of time: in each state, and with each length of wait and of run.
 tallies = Table(
@@ -39,6 +39,7 @@ tally_mark = Table(
 kept_endings = Table(
     "taskflow_kept_endings",
     metadata,
+    Column("id", Id, Identity(), primary_key=True),  # a replicated table needs a key for its deletes
     Column("job", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("run_at", Instant, nullable=False),

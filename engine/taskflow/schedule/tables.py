@@ -1,4 +1,4 @@
-from sqlalchemy import Boolean, Column, ForeignKey, Index, Integer, Table, Text, false
+from sqlalchemy import Boolean, Column, Float, ForeignKey, Index, Integer, Table, Text, false
 
 from taskflow.database.schema import Id, Instant, metadata
 from taskflow.ledger.tables import runs
@@ -9,6 +9,7 @@ entries = Table(
     Column("name", Text, primary_key=True),
     Column("timing", Text, nullable=False),
     Column("command", Text),  # sealed; only an entry made by `schedule:add` has one
+    Column("expires_seconds", Float),  # likewise
     Column("owner", Text),  # the lease of the beat whose definition this is
     Column("since", Instant, nullable=False),  # when this timing took effect
     # The cursor: every slot up to here has a run, or a row that says why not.
