@@ -42,6 +42,7 @@ def schedule_list(as_json: bool) -> None:
     rows = [asdict(each) for each in operations.list_entries()]
     for row in () if as_json else rows:
         row["next_due"] = row["next_due"] and local_and_utc(row["next_due"], clock.parse_zone(row["timezone"]))
+        row["words"] += f"; skipped if {row['expires']} late" if row["expires"] else ""
     columns = ["name", "cron", "timezone", "next_due", "paused", "words"]
     show(rows, columns, as_json=as_json, empty="There are no entries.")
 
@@ -117,10 +118,14 @@ def schedule_trigger(name: str) -> None:
 @click.option("--job", required=True, metavar='"JOB FLAGS"')
 @click.option("--cron", required=True, metavar="EXPR")
 @click.option("--timezone")
+@click.option("--expires", metavar="DURATION", help="Skip a run that has not started this long after its slot.")
 @click.option("--replace", is_flag=True, help="If it was added before, change it. It keeps its history and pause.")
-def schedule_add(name: str, job: str, cron: str, timezone: str | None, replace: bool) -> None:
+def schedule_add(name: str, job: str, cron: str, timezone: str | None, expires: str | None, replace: bool) -> None:
     """Add an entry that runs a job. Running beats pick it up."""
-    entry = operations.add(name, job, cron, timezone, replace=replace)
+    seconds = expires and re.fullmatch(r"[0-9]*\.?[0-9]+", expires.strip())
+    entry = operations.add(
+        name, job, cron, timezone, expires=float(seconds[0]) if seconds else expires, replace=replace
+    )
     click.echo(f"{'Stored' if replace else 'Added'} {entry.name}: {entry.timing.words()} ({entry.timing.timezone}).")
 
 

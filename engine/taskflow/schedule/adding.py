@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, delete, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput
+from taskflow.base.options import Duration
 from taskflow.base.redaction import redact
 from taskflow.database import reading, transaction
 from taskflow.database.belonging import transaction_for
@@ -34,10 +35,11 @@ def add(
     timezone: str | None = None,
     *,
     arguments: Mapping[str, Any] | None = None,
+    expires: Duration | str | None = None,
     replace: bool = False,
 ) -> Entry:
     """Store an entry that runs a job: a `Job` or its name with `arguments`, or a command line. Beats pick it up."""
-    entry, command = _checked(name, job, cron, timezone, arguments)
+    entry, command = _checked(name, job, cron, timezone, arguments, expires)
     if entry.name.lower() in map(str.lower, schedule.entries()):
         raise BadInput(f"An entry named {entry.name!r} exists already. It is defined in code, so change it there.")
     with transaction_for(f"The new entry {redact(entry.name)!r}") as db:
@@ -45,7 +47,7 @@ def add(
         db.execute(delete(entries).where(entries.c.name == entry.name, ~IS_ADDED))
         while True:  # again only if another transaction adds or removes this name meanwhile
             taken = added_name_like(db, entry.name)
-            if not taken and insert_missing(db, [entry], schedule_clock.now(db), command=command):
+            if not taken and insert_missing(db, [entry], schedule_clock.now(db), **_stored(entry, command)):
                 return entry
             if not replace:
                 raise BadInput(f"An entry named {entry.name!r} exists already. To change it, use `replace`.")
@@ -70,7 +72,12 @@ def reseal_entries() -> None:
 
 
 def _checked(
-    name: str, job: Job[...] | str, cron: str, timezone: str | None, arguments: Mapping[str, Any] | None
+    name: str,
+    job: Job[...] | str,
+    cron: str,
+    timezone: str | None,
+    arguments: Mapping[str, Any] | None,
+    expires: Duration | str | None,
 ) -> tuple[Entry, str]:
     """The entry, and its sealed command."""
     if not isinstance(arguments, Mapping | None) or not all(isinstance(key, str) for key in arguments or ()):
@@ -80,8 +87,14 @@ def _checked(
         raise BadInput("Give the job's arguments either in its command line or as `arguments`, not both.")
     definition = Schedule().job(job, **arguments or {}) if line is None else Schedule().command(line)
     definition.cron(cron).name(name)
+    if expires is not None:
+        definition.expires(expires)
     entry = dataclasses.replace((definition.timezone(timezone) if timezone else definition).build(), added=True)
     return entry, sealed_call(entry.job, entry.target.arguments) if line is None else seal(line)
+
+
+def _stored(entry: Entry, command: str) -> dict[str, Any]:
+    return {"command": command, "expires_seconds": entry.expires_seconds}
 
 
 def _replace(db: Session, row: EntryRow, entry: Entry, command: str) -> Entry:
@@ -93,5 +106,5 @@ def _replace(db: Session, row: EntryRow, entry: Entry, command: str) -> Entry:
     plan_owed(db, entry if old.broken else old, now)
     if entry.timing.stored != row.timing:
         change_times(db, entry, max(now, row.planned_until))
-    db.execute(update(entries).where(entries.c.name == row.name).values(command=command))
+    db.execute(update(entries).where(entries.c.name == row.name).values(_stored(entry, command)))
     return entry

@@ -85,7 +85,8 @@ def backfill(name: str, start: datetime, end: datetime, *, at_most: int = MAX_BA
         take_out_of_skips(db, entry, slots)
         tag = TAG + secrets.token_hex(4)
         requests = (entry.request(slot, in_turn=True) for slot in slots)
-        return record(db, [replace(each, tags=(*each.tags, tag)) for each in requests])
+        # Someone has asked for these slots, however stale they are.
+        return record(db, [replace(each, tags=(*each.tags, tag), expires_at=None) for each in requests])
 
 
 def live_backfills(db: Session, entry: Entry) -> list[Backfill]:

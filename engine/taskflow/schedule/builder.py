@@ -87,6 +87,11 @@ class Builder(Times):
             raise BadInput(f'catch_up takes "latest", "all" or "none", not {which!r}.')
         self.fields |= {"catch_up": chosen, "catch_up_seconds": None if within is None else parse_duration(within)}
 
+    @step
+    def expires(self, after: options.Duration | str) -> None:
+        given = parse_duration(after) if isinstance(after, str) else after
+        self.fields["expires_seconds"] = options.seconds("expires", given, least=0.001)
+
     def on_one_server(self) -> Self:
         """Always holds: a slot has one run, however many beats there are."""
         return self

@@ -35,7 +35,7 @@ def sealed_call(job: Job[...], arguments: Mapping[str, Any]) -> str:
 
 def added_entry(row: Row[*tuple[Any, ...]]) -> Entry:
     """An entry whose job or key has gone is still an entry: each of its slots records what is wrong."""
-    entry = Entry(row.name, Target(), stored_timing(row.timing), added=True)
+    entry = Entry(row.name, Target(), stored_timing(row.timing), expires_seconds=row.expires_seconds, added=True)
     text = ""
     try:
         job, arguments = _read_call(text) if (text := unseal(row.command)).startswith("{") else parse_command(text)

@@ -10,6 +10,7 @@ from taskflow.hosting import settings
 from taskflow.ledger.pauses import MAINTENANCE
 from taskflow.ledger.tables import Cause
 from taskflow.schedule.entry import Entry
+from taskflow.schedule.spelling import spell_duration
 
 SCHEDULE_PAUSE = "schedule"
 #: A beat that is later than this has had an outage, and the catch-up policy applies.
@@ -100,6 +101,10 @@ def decide(
     missed = {slot: _missed(MISSED) for slot, runs in zip(slots, wanted, strict=True) if not runs}
     if outage and entry.timing.excludes(now):
         missed = {slot: _missed(EXCLUDED) for slot in slots if _is_late(slot, now)} | missed
+    if entry.expires_seconds:
+        reason = f"It expired before a beat could queue it, {spell_duration(entry.expires_seconds)} after its slot."
+        stale = (slot for slot in slots if (now - slot).total_seconds() >= entry.expires_seconds)
+        missed = dict.fromkeys(stale, _missed(reason)) | missed
     starting = [slot for slot in slots if slot not in missed]
     caught_up = outage and bool(starting) and (len(starting) > 1 or now - starting[0] > MINUTE)
     verdict: Start | Pass

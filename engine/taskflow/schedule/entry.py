@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from taskflow.hosting import settings
@@ -43,6 +43,8 @@ class Entry:
     block_seconds: float | None = None
     catch_up: Literal["latest", "all", "none"] = "latest"
     catch_up_seconds: int | None = None
+    #: How long after its slot a run may still start.
+    expires_seconds: float | None = None
     environments: tuple[str, ...] = ()
     in_maintenance: bool = False
     when_paused: bool = False
@@ -71,6 +73,9 @@ class Entry:
     def runs_here(self) -> bool:
         return not self.environments or settings().app_env in self.environments
 
+    def expiry(self, slot: datetime | None) -> datetime | None:
+        return slot + timedelta(seconds=self.expires_seconds) if slot and self.expires_seconds else None
+
     def request(self, slot: datetime | None, *, in_turn: bool, caught_up: bool = False) -> Request:
         request = self.job.request(self.target.arguments if self.target.job else {"entry": self.name})
         queue = self.queue or request.queue
@@ -88,6 +93,7 @@ class Entry:
             in_maintenance=self.in_maintenance,
             schedule=self.name,
             slot=slot,
+            expires_at=self.expiry(slot),
         )
 
     def _hooks(self) -> list[Hook]:

@@ -23,6 +23,7 @@ from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, p
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.pausing import down, is_down, is_paused, pause, resume, up
 from taskflow.schedule.planner import lock_entries
+from taskflow.schedule.spelling import spell_duration
 from taskflow.schedule.tables import entries
 from taskflow.schedule.why import TRIGGERED
 
@@ -43,6 +44,8 @@ class Listing:
     timezone: str
     words: str
     description: str | None
+    #: How long after its slot a run may still start, as in `1m30s`.
+    expires: str | None
     paused: bool
     #: Why its slots are being skipped, if they are.
     skipped_because: str | None
@@ -80,6 +83,7 @@ def describe(entry: Entry, pauses: dict[str, datetime], now: datetime) -> Listin
         timezone=timing.timezone,
         words=timing.words(),
         description=entry.description,
+        expires=spell_duration(entry.expires_seconds) if entry.expires_seconds else None,
         paused=own_pause or owners_pause in pauses or (SCHEDULE_PAUSE in pauses and not entry.when_paused),
         skipped_because=present_obstacle(entry, pauses),
         next_due=timing.next_slot(now),

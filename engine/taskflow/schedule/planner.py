@@ -19,6 +19,7 @@ from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.requests import Request, record
 from taskflow.ledger.series import Series
 from taskflow.ledger.tables import TAKES_SLOT, runs, stopping
+from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.schedule.catalogue import added_entry
 from taskflow.schedule.decisions import HICCUP, LiveRun, Pass, Start, decide
 from taskflow.schedule.entry import Entry
@@ -99,6 +100,7 @@ def plan_rows(db: Session, rows: Sequence[EntryRow], definition: Define, now: da
     defined = {row.name: entry for row in rows if (entry := definition(row))}
     limited = {name: each.block_seconds for name, each in defined.items() if each.block_seconds}
     unblock_older(db, {name: now - timedelta(seconds=seconds) for name, seconds in limited.items()})
+    _skip_expired(db, [name for name, each in defined.items() if each.expires_seconds])
     pauses, live, taken = all_pauses(db), blockers(db, list(defined)), _backfilled(db, list(defined))
     cursors: dict[str, dict[str, Any]] = {}
     for row in rows:
@@ -133,6 +135,12 @@ def blockers(db: Session, names: Sequence[str]) -> dict[str, LiveRun]:
         if run.in_turn and run.slot and run.created_at - run.slot > HICCUP:
             found[run.schedule] = first._replace(catching_up=True)
     return found
+
+
+def _skip_expired(db: Session, names: Sequence[str]) -> None:
+    """No worker may be there to do it, and a run that will never start must not block a fresh slot."""
+    while names and expire(db, among(unindexed(runs.c.schedule), "names", names)) == EXPIRY_BATCH:
+        pass
 
 
 def _split(upcoming: Iterator[datetime], now: datetime) -> tuple[list[datetime], datetime | None]:

@@ -41,11 +41,13 @@ def parse_duration(given: str | int | timedelta) -> int:
     return int(seconds)
 
 
-def spell_duration(seconds: int) -> str:
+def spell_duration(seconds: float) -> str:
     parts = []
+    if seconds % 1:
+        return f"{round(seconds, 3)}s"
     for unit in "dhms":
         amount, seconds = divmod(seconds, _UNITS[unit])
-        parts.append(f"{amount}{unit}" if amount else "")
+        parts.append(f"{amount:.0f}{unit}" if amount else "")
     return "".join(parts) or "0s"
 
 
