@@ -35,7 +35,12 @@ def expire(db: Session, *only: ColumnElement[bool]) -> int:
     late = select(*CLAIM_COLUMNS).where(TO_EXPIRE, *only).limit(EXPIRY_BATCH)
     claims = list(map(Claim._make, db.execute(late.with_for_update(skip_locked=True))))
     for each in claims:
-        reason = f"It expired before {'its next attempt' if each.attempt else 'it'} could start."
+        when = (
+            f", {(each.expires_at - each.slot).total_seconds():,.10g} s after its slot"
+            if each.slot and each.expires_at
+            else ""
+        )
+        reason = f"It expired before {'its next attempt' if each.attempt else 'it'} could start{when}."
         end_unstarted(db, each, SKIPPED, reason, Cause.EXPIRED)
         if each.attempt:
             queue_undos(db, [each.run_id])
