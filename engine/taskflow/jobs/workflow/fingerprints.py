@@ -29,6 +29,8 @@ _SCALARS = {str, int, float, bool, bytes, NoneType}
 _CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 _PRINT_IN_FULL = (str, int, float, complex, Decimal, Fraction, date, time, timedelta, UUID, PurePath, range)
 _HEAP_TYPE = 1 << 9
+#: Each dict around a text doubles its backslashes. About 14 deep it has so many, and 30 deep it would fill the memory.
+_MANY_ESCAPES = "\\" * 2**12
 
 
 class _NoData(Exception):
@@ -42,11 +44,15 @@ def fingerprint(value: Any) -> str | None:
         return None
     if "Traceback (most recent call last)" in text:  # which shows a step's frames only in the pass that called it
         return None
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return _digest(text)
 
 
 def fingerprints(named: Mapping[str, Any]) -> dict[str, str]:
     return {name: found for name, value in named.items() if (found := fingerprint(value))}
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
 def _spelled(value: Any, *, whole: bool) -> str:
@@ -66,7 +72,8 @@ def _spelled(value: Any, *, whole: bool) -> str:
     if issubclass(kind, dict):
         if kind.__module__ not in ("builtins", "collections") and not _is_the_apps(kind):  # such as an app's config
             raise _NoData
-        return f"{{{sorted(zip(each_of(value), each_of(value.values()), strict=True))}}}"
+        text = f"{{{sorted(zip(each_of(value), each_of(value.values()), strict=True))}}}"
+        return _digest(text) if _MANY_ESCAPES in text else text
     if issubclass(kind, set | frozenset):
         return f"{{{','.join(sorted(each_of(value)))}}}"
     if issubclass(kind, _CONTAINERS):
