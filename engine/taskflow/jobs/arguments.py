@@ -1,26 +1,38 @@
 """A job's arguments: checked against its signature, and carried as JSON."""
 
+import hashlib
 import inspect
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, get_type_hints
+from typing import Any, get_args
 
 from pydantic import ValidationError
+from pydantic_core.core_schema import ErrorType
 
+from taskflow.base.annotations import annotations_of, resolved, signature_of
 from taskflow.base.calling import innermost, must_be_awaited
 from taskflow.base.errors import BadInput, Permanent
 from taskflow.base.stored_values import as_json
-from taskflow.jobs.values.codec import Codec, Unstorable, first_problem
+from taskflow.jobs.values.codec import Codec, UnknownClass, Unstorable, first_problem
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.returned import ValueType, returned_by
 
 _SUPPLIED = "If a decorator supplies one, give its wrapper a `__signature__` without it."
+#: The errors that only other annotations can explain. The rest may come of the time, or of what a validator looks up.
+_OF_THE_TYPES = {each for each in get_args(ErrorType) if not each.endswith(("_past", "_future"))} - {
+    "value_error",
+    "assertion_error",
+}
 
 
 class BadArguments(BadInput, TypeError):
     """The arguments do not fit the job's signature, or cannot be stored."""
+
+
+class Misfit(BadArguments):
+    """Stored arguments do not fit the signature, so they were stored by other code."""
 
 
 class Signature:
@@ -28,7 +40,7 @@ class Signature:
         self.job = job
         self._function = function
         self.innermost = innermost(function)
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
         self.parameters = self._signature.parameters
         self.may_return = self._signature.return_annotation not in (None, "None")
         self._positional = [name for name, each in self.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -42,13 +54,19 @@ class Signature:
 
     @cached_property
     def types(self) -> dict[str, Any]:
-        annotated = self._function if inspect.isroutine(inspect.unwrap(self._function)) else self.innermost
-        # Resolved at first use, when the names that the annotations mention have all been defined.
-        try:
-            hints = get_type_hints(annotated, include_extras=True)
-        except NameError as error:
-            raise BadInput(f"Job {self.job}: its annotations must exist at run time, but {error}.") from None
-        return {name: hints.get(name, Any) for name in self.parameters}
+        """Resolved at first use, when the names that the annotations mention have all been defined."""
+        declared = {
+            name: each.annotation for name, each in self.parameters.items() if each.annotation is not each.empty
+        }
+        declared = annotations_of(self.innermost) | declared  # a decorator's `__signature__` may have none
+        namespace = getattr(self.innermost, "__globals__", {})
+        return {name: resolved(declared.get(name, Any), namespace) for name in self.parameters}
+
+    @cached_property
+    def shape(self) -> str:
+        """The same in all code that takes the same arguments."""
+        text = f"{sorted(self._required)} {self._codec.shape.spelled()}"
+        return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=6).hexdigest()
 
     @cached_property
     def result(self) -> ValueType:
@@ -95,11 +113,14 @@ class Signature:
 
     def load(self, stored: str) -> dict[str, Any]:
         try:
-            arguments = self._codec.load(stored)
+            arguments = self._codec.load_whole(stored)
         except ValidationError as error:
-            raise self._explain(error) from None
+            is_misfit = all(each["type"] in _OF_THE_TYPES for each in error.errors())
+            raise self._explain(error, Misfit if is_misfit else BadArguments) from None
+        except UnknownClass as error:
+            raise Misfit(f"{self.job}: {error}.") from None
         if missing := self._required - arguments.keys():
-            raise BadArguments(f"{self.job}: missing a required argument: {min(missing)!r}.")
+            raise Misfit(f"{self.job}: missing a required argument: {min(missing)!r}.")
         return in_stored_order(arguments, as_json(stored)) if self._may_replay_sets else arguments
 
     def convert(self, typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,16 +147,16 @@ class Signature:
         except Unstorable as error:
             raise BadArguments(f"{self.job}: a parameter {error}.") from None
 
-    def _explain(self, error: ValidationError) -> BadArguments:
+    def _explain(self, error: ValidationError, kind: type[BadArguments] = BadArguments) -> BadArguments:
         problem = error.errors()[0]
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
-            return BadArguments(f"{self.job} takes no argument named {problem['loc'][0]}.")
-        return BadArguments(f"{self.job}: {first_problem(error)}.")
+            return kind(f"{self.job} takes no argument named {problem['loc'][0]}.")
+        return kind(f"{self.job}: {first_problem(error)}.")
 
 
 def _takes_no_names(function: Callable[..., Any]) -> bool:
     """Whether it is a wrapper like `def wrapper(*args)`."""
     if not inspect.isfunction(function):
         return False
-    own = inspect.signature(function, follow_wrapped=False).parameters.values()
+    own = signature_of(function, follow_wrapped=False).parameters.values()
     return {each.kind for each in own} == {inspect.Parameter.VAR_POSITIONAL}

@@ -11,7 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_type
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from taskflow.base.annotations import Unresolved
 from taskflow.base.errors import BadInput
+from taskflow.base.nesting import TOO_DEEP
 from taskflow.clock import parse_instant
 from taskflow.jobs.definition import Job, find_job
 
@@ -28,7 +30,7 @@ def parameters_of(job: Job[...]) -> list[click.Parameter]:
         elif kind is bool:
             made.append(click.Option([f"--{flag}/--no-{flag}", name], default=None, help=note))
         else:
-            metavar = getattr(kind, "__name__", "value").upper()
+            metavar = "JSON" if kind is Unresolved else getattr(kind, "__name__", "value").upper()
             made.append(click.Option([f"--{flag}", name], metavar=metavar, help=note))
     return made
 
@@ -74,10 +76,14 @@ def _read(job: Job[...], name: str, text: str) -> Any:
             raise BadInput(f"{job.name}: {name} must be of the type {kind.__name__}, like its default.") from None
     if kind is datetime:
         return parse_instant(text)
-    if _is_structured(kind):
+    if kind is Unresolved or _is_structured(kind):
         try:
             return json.loads(text)
+        except RecursionError:
+            raise BadInput(f"{job.name}: {name} {TOO_DEEP}.") from None
         except ValueError:
+            if kind is Unresolved:  # a text needs no quotes
+                return text
             raise BadInput(f"{job.name}: {name} must be JSON, such as [1, 2].") from None
     return text
 

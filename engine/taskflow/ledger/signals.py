@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.base import options
 from taskflow.base.errors import BadInput, NotFound
+from taskflow.base.nesting import nesting_problem
 from taskflow.database.belonging import transaction_for
 from taskflow.database.joining import AnySession
 from taskflow.database.schema import MAX_ID, db_now
@@ -100,10 +101,12 @@ def _stored(value: Any) -> str:
             "A signal's value cannot be null or None, which is what a wait gives when no signal came. "
             "Send false to say no, or leave the value out to send true."
         )
+    if too_much := nesting_problem([value]):
+        raise BadInput(f"A signal's value {too_much}.")
     try:
         written = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         size, has_text_keys = len(written.encode()), _has_text_keys(value)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         problem = error if isinstance(error, TypeError) else type(error).__name__
         raise BadInput(TOO_MANY_DIGITS if "digits" in str(error) else f"{_ONLY_JSON} ({problem}).") from None
     if size > MAX_BYTES:

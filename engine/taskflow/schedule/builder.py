@@ -1,12 +1,12 @@
 """The vocabulary of an entry's policies and hooks. With `Times`, it is what `schedule.job(...)` returns."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 from taskflow.base import options
+from taskflow.base.annotations import signature_of
 from taskflow.base.calling import is_generator
 from taskflow.base.errors import BadInput
 from taskflow.jobs.definition import Job, find_job
@@ -170,7 +170,7 @@ def checked_function(function: Any, what: str, *, may_take: str = "no arguments"
 
 def accepts(function: Any, /, *args: object, **kwargs: object) -> bool:
     try:
-        inspect.signature(function).bind(*args, **kwargs)
+        signature_of(function).bind(*args, **kwargs)
     except TypeError:
         return False
     except ValueError:
@@ -181,7 +181,7 @@ def accepts(function: Any, /, *args: object, **kwargs: object) -> bool:
 def _asks_for_output(function: Function, *, offered: bool) -> bool:
     """An optional parameter is there for something else, unless it is named `output`."""
     try:
-        first = next(iter(inspect.signature(function).parameters.values()))
+        first = next(iter(signature_of(function).parameters.values()))
     except ValueError:
         return offered
     return offered if first.kind is first.VAR_POSITIONAL else first.default is first.empty or first.name == "output"

@@ -153,10 +153,3 @@ def test_flags_follow_defaults_and_literals_and_never_pass_for_enqueues_own(task
     assert "Both enqueue and loose take --delay" in taskflow("enqueue", "loose", "--delay", 5, code=2)
     run_id = int(taskflow("enqueue", "loose", "--", "--delay", 5))
     assert unseal(claim(run_id).arguments) == '{"delay":5}'
-
-
-def test_annotation_that_does_not_exist_names_its_job():
-    def work(when: "Missing") -> None: ...  # noqa: F821
-
-    with pytest.raises(BadInput, match=r"Job work: .*Missing"):
-        job("work")(work).signature.check()

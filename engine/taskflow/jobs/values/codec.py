@@ -7,18 +7,35 @@ from collections.abc import Mapping, Sequence, Set
 from functools import cache, cached_property
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from typing_extensions import TypedDict
 
+from taskflow.base.annotations import Unresolved, field_types
+from taskflow.base.nesting import nesting_problem
 from taskflow.base.stored_values import NOTES, split_notes
 from taskflow.jobs.values.lossless import Notes, put_back, set_apart
 from taskflow.jobs.values.lossless import Unstorable as Unstorable
 from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, patched
+from taskflow.jobs.values.shapes import Shape
 
 MAX_BYTES = 1_000_000
 _CONFIG = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 #: The name under which stored values have their patches.
 _PATCHES = "mends"
+_SPARE = "spare"
+_PLAIN_JSON = "What is imported only under TYPE_CHECKING stands for plain JSON, so import it at run time"
+
+
+class UnknownClass(Exception):
+    """A stored value is of a class that the annotations do not name."""
 
 
 class Codec:
@@ -33,6 +50,7 @@ class Codec:
             # Only the outermost configuration says how infinity is written, and a TypedDict takes none from outside.
             outermost: Any = with_config(_CONFIG)(shape) | None
             self.adapter: TypeAdapter[dict[str, Any]] = TypeAdapter(outermost, config=_CONFIG)
+            _complete(self.adapter)
         except PydanticUserError as error:
             raise Unstorable(f"has a type that JSON cannot carry: {str(error).partition('. ')[0]}") from None
 
@@ -40,8 +58,10 @@ class Codec:
         checked = self.adapter.validate_python(dict(values), strict=True)
         stored, found = self.patch(checked, self.write(checked))
         if changed := next((each for each in found if not each.harmless), None):
-            raise Unstorable(f"would not survive as JSON: {changed}")
-        return stored
+            advice = f". {_PLAIN_JSON}" if Unresolved in self._classes.values() else ""
+            raise Unstorable(f"would not survive as JSON: {changed}{advice}")
+        spare = self.shape.spare_fields(checked)
+        return with_notes(stored, **{_SPARE: spare}) if spare else stored
 
     def patch(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
         """What `write` gave, with notes on what the annotations can put right, and the differences that remain."""
@@ -52,6 +72,8 @@ class Codec:
 
     def write(self, checked: dict[str, Any]) -> str:
         """Without asking whether it would come back the same."""
+        if problem := nesting_problem(checked.values()):
+            raise Unstorable(problem)
         try:
             writable, notes = set_apart(checked)
             written = self.adapter.dump_json(writable, warnings="error", by_alias=False, round_trip=True).decode()
@@ -63,10 +85,31 @@ class Codec:
 
     def load(self, stored: str) -> dict[str, Any]:
         noted, values = split_notes(stored)
-        loaded = self.adapter.validate_json(values, by_alias=self._by_alias, by_name=True)
-        if not noted:
-            return loaded
-        notes = json.loads(noted)["$notes"]
+        loaded = self._read(values)
+        return self._with_notes_applied(loaded, json.loads(noted)["$notes"]) if noted else loaded
+
+    def load_whole(self, stored: str) -> dict[str, Any]:
+        """As `load`, but it refuses to drop a field that was given, or to take a value for one of another class."""
+        notes, values = notes_in(stored), split_notes(stored)[1]
+        try:
+            loaded = self._read_whole(values)
+        except ValidationError:
+            if (leaner := self.shape.without_unknown(values, notes.get(_SPARE, ()))) is None:
+                raise
+            loaded = self._read_whole(leaner)
+        for path, how, _ in notes.get(_PATCHES, ()):
+            if not how.startswith("$") and how not in self._classes:
+                raise UnknownClass(f"{path[0]} holds a {how}, which its annotation does not name")
+        return self._with_notes_applied(loaded, notes) if notes else loaded
+
+    def _read(self, values: str) -> dict[str, Any]:
+        return self.adapter.validate_json(values, by_alias=self._by_alias, by_name=True)
+
+    def _read_whole(self, values: str) -> dict[str, Any]:
+        self.shape.refuse_dropped(values, loaded := self._read(values), by_alias=self._by_alias)
+        return loaded
+
+    def _with_notes_applied(self, loaded: dict[str, Any], notes: Notes) -> dict[str, Any]:
         loaded, patches = put_back(loaded, notes), notes.get(_PATCHES, ())
         return {
             name: patched(value, [each for each in patches if each[0][0] == name], self._patch, depth=1)
@@ -105,6 +148,10 @@ class Codec:
         return part
 
     @cached_property
+    def shape(self) -> Shape:
+        return Shape(self.adapter)
+
+    @cached_property
     def holds_sets(self) -> bool:
         return any(issubclass(each, Set) for each in self._classes.values())
 
@@ -139,10 +186,22 @@ def _within_limit(stored: str) -> str:
     return stored
 
 
+def _complete(adapter: TypeAdapter[Any]) -> None:
+    """Pydantic puts off a class whose fields name something that is missing."""
+    missing: dict[str, Any] = {}
+    while not adapter.pydantic_complete:
+        try:
+            adapter.rebuild(_types_namespace=missing)
+        except PydanticUndefinedAnnotation as error:
+            if not error.name or error.name in missing:
+                raise Unstorable(f"has a type that cannot be resolved: {error.message}") from None
+            missing[error.name] = Unresolved
+
+
 def _suit_pydantic(kind: Any) -> None:
     """Before Python 3.12 it takes only the TypedDict of typing_extensions, so one of typing's gets such a twin."""
     if sys.version_info < (3, 12) and typing.is_typeddict(kind):
-        twin = TypedDict(kind.__name__, typing.get_type_hints(kind, include_extras=True))  # type: ignore[misc]
+        twin = TypedDict(kind.__name__, field_types(kind))  # type: ignore[misc]
         twin.__required_keys__ -= kind.__optional_keys__
         kind.__get_pydantic_core_schema__ = staticmethod(lambda _, handler: handler.generate_schema(twin))
 

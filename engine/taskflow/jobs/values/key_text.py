@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
 from taskflow.base.errors import BadInput
+from taskflow.base.nesting import nesting_problem
 from taskflow.hosting.concealing import digest, digest_keys
 
 #: As a `digest_key`, for a text that is not stored: a secret is spelled as its content is.
@@ -27,6 +28,8 @@ _PRINT_IN_FULL = (NoneType, UUID, date, time, timedelta, timezone, ZoneInfo, Pur
 
 def key_text(key: object, *, digest_key: bytes | None = None) -> str:
     """Text stays as it is, so the number 7 and a "7" that was typed are one key too."""
+    if problem := nesting_problem([key]):
+        raise BadInput(f"A key or a tag {problem}. Give an id.")
     if digest_key is IN_CLEAR and isinstance(key, SecretStr):
         key = key.get_secret_value()
     return str.__str__(key) if isinstance(key, str) else spelled(key, digest_key=digest_key)

@@ -4,14 +4,14 @@ import dataclasses
 import marshal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from datetime import datetime, time
 from enum import Enum
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
+from taskflow.base.annotations import field_types
 from taskflow.jobs.values.key_text import spelled
 from taskflow.jobs.values.lossless import field_names, rebuilt, zone_name
 
@@ -93,8 +93,7 @@ def classes_in(annotations: Iterable[Any]) -> dict[str, Any]:
         elif isinstance(each, type) and issubclass(each, BaseModel):
             waiting += [field.annotation for field in each.model_fields.values()]
         elif dataclasses.is_dataclass(each) or is_typeddict(each) or hasattr(each, "_fields"):
-            with suppress(NameError, TypeError):
-                waiting += get_type_hints(each).values()
+            waiting += field_types(each if isinstance(each, type) else get_origin(each) or type(each)).values()
     return {class_name(each): each for each in found.values() if isinstance(each, type)}
 
 

@@ -5,12 +5,13 @@ import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import FunctionType, SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from types import FunctionType
+from typing import Any, get_args, get_origin
 
 import dramatiq
 from pydantic import ValidationError
 
+from taskflow.base.annotations import annotations_of, resolved
 from taskflow.base.calling import innermost
 from taskflow.base.stored_values import as_json
 from taskflow.hosting.keys import Undecryptable
@@ -103,18 +104,16 @@ def value_type(annotation: Any) -> ValueType:
 def returned_by(function: Callable[..., Any]) -> ValueType:
     try:
         return value_type(return_annotation(function))
-    except (NameError, TypeError) as error:
+    except TypeError as error:
         raise Unstorable(f"has an annotation that cannot be used ({error})") from None
 
 
 def return_annotation(function: Callable[..., Any]) -> Any:
-    """Only that one is resolved, since the parameters' may exist for the type checker alone."""
     inner = callee_of(function)
-    declared = Any if isinstance(inner, type) else getattr(inner, "__annotations__", {}).get("return", Any)
+    declared = annotations_of(inner).get("return", Any) if inspect.isroutine(inner) else Any
     if type(declared) is type or declared is Any:
         return declared
-    holder = SimpleNamespace(__annotations__={"return": declared})
-    annotation = get_type_hints(holder, getattr(inner, "__globals__", {}), include_extras=True)["return"]
+    annotation = resolved(declared, getattr(inner, "__globals__", {}))
     return get_args(annotation)[-1] if get_origin(annotation) in (Awaitable, Coroutine) else annotation
 
 
