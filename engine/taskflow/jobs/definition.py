@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 import dramatiq
 
 from taskflow.base import options
+from taskflow.base.annotations import signature_of
 from taskflow.base.calling import call, delegating, innermost, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
@@ -201,7 +202,7 @@ class Job(dramatiq.Actor[P, Any]):
     def _wanted(self, function: Callable[..., Any], arguments: Mapping[str, Any], after: int = 1) -> dict[str, Any]:
         """A callback may leave out the arguments that it has no use for."""
         complete = self.signature.with_defaults(arguments)
-        parameters = list(inspect.signature(function).parameters.values())[after:]
+        parameters = list(signature_of(function).parameters.values())[after:]
         if any(each.kind is each.VAR_KEYWORD for each in parameters):
             return complete
         return {each.name: complete[each.name] for each in parameters if each.name in complete}
@@ -210,7 +211,7 @@ class Job(dramatiq.Actor[P, Any]):
         if is_generator(function):
             raise BadInput(f"Job {self.name}: its hook is a generator, so calling it would not run its body.")
         try:
-            inspect.signature(function).bind(None, **self._wanted(function, {}))
+            signature_of(function).bind(None, **self._wanted(function, {}))
         except TypeError as error:
             raise BadInput(
                 f"Job {self.name}: {function.__name__} must take `{first}`, then the job's arguments: {error}."
@@ -228,6 +229,10 @@ def job(name: str, **given: Unpack[JobOptions]) -> Callable[[Callable[P, Any]], 
 def known_jobs() -> dict[str, Job[...]]:
     """Every job that this process has loaded, by name, the internal ones included."""
     return {name: actor for name, actor in broker.actors.items() if isinstance(actor, Job)}
+
+
+def known_shapes() -> dict[str, str]:
+    return {name: each.signature.shape for name, each in known_jobs().items()}
 
 
 def public_jobs() -> dict[str, Job[...]]:
