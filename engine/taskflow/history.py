@@ -18,10 +18,11 @@ from taskflow.database.schema import MAX_ID, among, db_now
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, Threads, live_processes
+from taskflow.ledger.misfits import may_take
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
-from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, attempts, runs, tags
+from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, Cause, attempts, runs, tags
 
 PASSES = 20
 UNREADABLE = "(encrypted with a key that this process lacks)"
@@ -85,7 +86,7 @@ _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
 _RUNS = select(
-    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched"],
+    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched", "misfits"],
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
     IS_STOPPING.label("stopping"),
@@ -209,6 +210,8 @@ class _Waits:
         self._threads = Threads(db)
 
     def explain(self, run: Row[*tuple[Any, ...]], reason: str | None) -> str:
+        if run.cause == Cause.MISFIT:
+            return f"{self._obstacle(run)} {reason}"
         earlier = f" Attempt {run.attempt}: {reason}" if run.attempt and run.reason else ""
         return self._obstacle(run) + earlier
 
@@ -226,6 +229,8 @@ class _Waits:
             return f"Waits because no worker serves the queue {run.queue}."
         if not (able := [worker for worker in serving if run.job in worker.details["jobs"]]):
             return f"Waits for a worker that knows the job {run.job}."
+        if not (able := [worker for worker in able if may_take(worker, run.job, run.misfits)]):
+            return "Waits for a worker with other code."
         if run.stopping:
             return f"Waits until the thread of its last attempt has stopped, on {run.worker}."
         if run.behind:

@@ -21,10 +21,11 @@ from taskflow.database.joining import is_joined, prepare_to_write
 from taskflow.history import Run, RunFilter, attempts_of, get_run, list_runs
 from taskflow.hosting import Host, adopt, current_host, under_test
 from taskflow.hosting.keys import unseal
-from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
+from taskflow.ledger.misfits import may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
@@ -202,6 +203,7 @@ def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, param
 def _next_due() -> int | None:
     wake(WAIT_IS_OVER)
     due = select(runs.c.id).where(state_is(QUEUED), (READY & NOT_PAUSED) | EXPIRED, of_jobs(known_jobs()))
+    due = due.where(may_fit(known_shapes()) | EXPIRED)
     with reading() as db:
         return next(iter(db.scalars(due.order_by(runs.c.priority.desc(), runs.c.run_at, runs.c.id).limit(1))), None)
 

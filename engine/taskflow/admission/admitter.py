@@ -12,6 +12,7 @@ from taskflow.admission.bare_keys import convert_counted, convert_waiting
 from taskflow.admission.gates import BATCH, BareKeys, admit, jobs_at_gates, open_gates
 from taskflow.admission.limits import Limits
 from taskflow.admission.reconcile import gate_older_runs, hold_stranded
+from taskflow.admission.screening import Screener
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
@@ -46,12 +47,15 @@ class Admitter:
         self._freed: set[tuple[str, str]] = set()
         self._jobs: dict[str, _OfJob] = defaultdict(_OfJob)
         self._reconcile_at = 0.0
+        self.screener = Screener()
 
     def note(self, job: str, gate: str) -> None:
         """From any thread: a run has given up its place."""
         self._freed.add((job, gate))
 
     def due_at(self) -> float:
+        if self.screener:
+            return 0
         return min((each.admit_at for each in self._jobs.values() if each.gates), default=math.inf)
 
     def look(self) -> None:
@@ -67,6 +71,7 @@ class Admitter:
                 state.gates.update(state.open)
 
     def admit(self, offer: Callable[[list[Message]], None]) -> None:
+        self.screener.screen()
         while self._freed:
             job, gate = self._freed.pop()
             self._jobs[job].gates.add(gate)

@@ -21,6 +21,7 @@ from taskflow.ledger.entry_order import ITS_TURN, at_the_front
 from taskflow.ledger.gating import let_in
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.misfits import may_fit_shape
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
@@ -29,7 +30,7 @@ BATCH = 1000
 
 _EVERY_QUEUE = true()
 # A suspended run awaits its limit too, and so has given up its place.
-_WAITING = runs.c.awaits_limit & state_guard(QUEUED) & READY
+_WAITING = runs.c.awaits_limit & state_guard(QUEUED) & READY & may_fit_shape(bindparam("shape", type_=Text))
 #: For each job, the queues in which its runs waited at the last look. It takes a scan, so admitting does not ask.
 _queues_of: dict[str, set[str]] = {}
 _ANY_WAITING = ForEach(
@@ -52,7 +53,8 @@ def open_gates(db: Session, job: Job[...], served: ColumnElement[bool] = _EVERY_
     """The job's gates at which runs wait although there is room: for each queue, the first `BATCH` in order."""
     waiting = select(*_KEYS, runs.c.queue, func.count().filter(served).label("served"))
     waiting = waiting.where(GATED, runs.c.job == job.name, _WAITING, NOT_PAUSED).group_by(*_KEYS, runs.c.queue)
-    lines = db.execute(waiting.order_by(func.max(runs.c.priority).desc(), func.min(runs.c.run_at))).all()
+    in_order = waiting.order_by(func.max(runs.c.priority).desc(), func.min(runs.c.run_at))
+    lines = db.execute(in_order, {"shape": job.signature.shape}).all()
     _queues_of[job.name] = {line.queue for line in lines}
     if not lines:
         return []
@@ -119,7 +121,9 @@ def _first(
     most, first = min(max(2 * BATCH // (len(rooms) or 1), 1), BATCH), []
     for of_entries, alike in groupby(sorted(rooms, key=_is_an_entrys), key=_is_an_entrys):
         keys = [{"at_gate": gate, "most": min(rooms[gate], most)} for gate in alike]
-        first += _lines(which, of_entries).rows(db, keys, name=job.name, **limits.parameters())
+        first += _lines(which, of_entries).rows(
+            db, keys, name=job.name, shape=job.signature.shape, **limits.parameters()
+        )
     return sorted(first, key=lambda run: (-run.priority, run.run_at, run.id))
 
 
@@ -148,7 +152,7 @@ def admissible(db: Session, which: ColumnElement[bool]) -> Iterator[tuple[Job[..
     """For each gate, one of these runs that waits there although its limits would let it in."""
     for job in jobs_at_gates(db):
         for gate in open_gates(db, job, which):
-            given = {"name": job.name, **Limits(db, job, ()).parameters()}
+            given = {"name": job.name, "shape": job.signature.shape, **Limits(db, job, ()).parameters()}
             if run_id := db.connection().scalar(_line(literal(gate), _is_an_entrys(gate)).where(which).limit(1), given):
                 yield job, run_id
 

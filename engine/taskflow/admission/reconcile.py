@@ -1,6 +1,8 @@
 """Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there."""
 
-from sqlalchemy import ColumnElement, select
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, select
 
 from taskflow.admission.limits import limited_jobs
 from taskflow.database import reading, transaction
@@ -9,7 +11,8 @@ from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.backlog import DUE, of_jobs
 from taskflow.ledger.gating import change_gates
-from taskflow.ledger.leases import WORKER, live_processes
+from taskflow.ledger.leases import WORKER, Process, live_processes
+from taskflow.ledger.misfits import may_take
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
@@ -21,14 +24,22 @@ _WAITS = {"awaits_limit": True}
 
 
 def hold_stranded() -> None:
-    """Take back the places of admitted runs whose queue has since been paused or lost its workers."""
+    """Take back the places of admitted runs whose queue has since been paused, or lost the workers that they fit."""
     admitted = GATED & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE
     with reading() as db:
-        rows = db.execute(select(runs.c.id, runs.c.queue, NOT_PAUSED).where(admitted).limit(2 * BATCH)).all()
+        rows = db.execute(
+            select(*runs.c["id", "job", "queue", "misfits"], NOT_PAUSED.label("goes_on"))
+            .where(admitted)
+            .limit(2 * BATCH)
+        ).all()
         workers = live_processes(db, WORKER) if rows else []
-    if stranded := [run_id for run_id, queue, on in rows if not (on and any(each.serves(queue) for each in workers))]:
+    if stranded := [run.id for run in rows if not (run.goes_on and any(_would_take(each, run) for each in workers))]:
         with transaction() as db:
             change_gates(db, dict.fromkeys(stranded, _WAITS), state_guard(QUEUED), GATED)
+
+
+def _would_take(worker: Process, run: Row[*tuple[Any, ...]]) -> bool:
+    return worker.serves(run.queue) and (not run.misfits or may_take(worker, run.job, run.misfits))
 
 
 def awaits_its_gate() -> ColumnElement[bool]:

@@ -106,8 +106,9 @@ _TIMING: dict[str, Any] = {
 _NO_COLUMNS = ("tags", "other_spellings", "key_lock")
 _NAMES = [*(each.name for each in fields(Request) if each.name not in (*_TIMING, *_NO_COLUMNS)), "awaits_limit"]
 _NOTICE = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.created_at, runs.c.awaits_limit)
+_OF_A_MISFIT = ("misfits", "reason", "cause", "error")
 #: What a run that is waiting takes from a newer dispatch with its debounce key.
-_NEWEST = [name for name in (*_NAMES, "expires_at") if name not in ("job", "debounce_key")]
+_NEWEST = [name for name in (*_NAMES, "expires_at", *_OF_A_MISFIT) if name not in ("job", "debounce_key")]
 
 
 def _times(given: Callable[[str], ColumnElement[Any]]) -> dict[str, ColumnElement[Any]]:

@@ -23,7 +23,7 @@ from taskflow.monitoring.summaries import ended_within, queue_statuses
 from taskflow.schedule import schedule
 
 FINDING_KEYS = (
-    *("beat", "workers", "unknown-jobs", "stalled", "lost", "quarantine", "upkeep", "stuck", "clock"),
+    *("beat", "workers", "unknown-jobs", "misfits", "stalled", "lost", "quarantine", "upkeep", "stuck", "clock"),
     *("database", "redis", "webhook", "failures", "blocked", "renamed", "held", "undo"),
 )
 #: In seconds. Each is a bound of the tallies too, so the counts are exact.

@@ -10,6 +10,7 @@ from taskflow.database.schema import db_now
 from taskflow.hosting import settings
 from taskflow.ledger.backlog import any_run, may_start, waiting_queues
 from taskflow.ledger.leases import WORKER, Process, Threads, live_processes
+from taskflow.ledger.misfits import may_fit, shapes_of
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
 
 
@@ -50,7 +51,7 @@ def _has_moved(db: Session, which: ColumnElement[bool], allowance: float = 0) ->
 
 
 def _neglected(db: Session, worker: Process, overdue: ColumnElement[bool]) -> int | None:
-    jobs = worker.details["jobs"]
+    jobs, overdue = worker.details["jobs"], overdue & may_fit(shapes_of(worker))
     # Runs that have lost a worker may have to wait for each other, which is a finding of its own.
     wanted = overdue & ~runs.c.suspect if any_run(db, state_is(RUNNING), runs.c.suspect) else overdue
     if startable := db.scalar(select(runs.c.id).where(state_is(QUEUED), may_start(jobs), wanted).limit(1)):

@@ -1,21 +1,23 @@
 """What needs attention about the workers, and about the runs that wait for them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from sqlalchemy import exists, select
+from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
-from taskflow.database.schema import db_now
+from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting.extension import Finding
-from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.definition import known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
+from taskflow.ledger.misfits import may_fit, may_take
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
 from taskflow.monitoring.stalls import stall_seconds, stalls
 
 #: The keys of these findings that mean that some runs have no worker.
-UNSERVED = ("workers", "unknown-jobs")
+UNSERVED = ("workers", "unknown-jobs", "misfits")
 LISTED = 5
 
 
@@ -24,6 +26,7 @@ def worker_findings(db: Session) -> list[Finding]:
     everyone = workers + live_processes(db, BEAT)
     return [
         *_unserved_work(db, workers),
+        *_misfits(db, workers),
         *_stalls(db),
         *_lost_workers(db),
         *_crowded_quarantines(db),
@@ -54,6 +57,28 @@ def _unserved_work(db: Session, workers: Sequence[Process]) -> Iterator[Finding]
         yield Finding("unknown-jobs", "No worker knows a job", cause, remedy, page, subjects=sorted(unknown))
 
 
+def _misfits(db: Session, workers: Sequence[Process]) -> Iterator[Finding]:
+    """Not what is wrong with the arguments, which may quote them, and this goes out by mail."""
+    alike = (runs.c.queue, unindexed(runs.c.job), runs.c.misfits)
+    noted = select(*alike, func.count(), func.min(runs.c.id)).where(state_is(QUEUED), runs.c.misfits.is_not(None))
+    counts, examples = Counter[str](), []
+    for queue, job, misfits, count, first in db.execute(noted.where(DUE, NOT_PAUSED).group_by(*alike)):
+        knowing = [each for each in workers if each.serves(queue) and job in each.details["jobs"]]
+        if knowing and not any(may_take(each, job, misfits) for each in knowing):
+            counts[job] += count
+            examples.append(first)
+    if counts:
+        jobs, example = ", ".join(f"{job} ({count:,})" for job, count in counts.most_common(LISTED)), min(examples)
+        cause = f"Runs are waiting for a worker whose code takes their arguments: {jobs}."
+        remedy = (
+            f"`taskflow runs:show {example}` names what does not fit. If that is new, deploy it to the workers. If it "
+            "was removed or rolled back, bring it back with a default until these runs have ended, or cancel them."
+        )
+        yield Finding(
+            "misfits", "Runs fit no worker's code", cause, remedy, f"/runs/{example}", subjects=sorted(counts)
+        )
+
+
 def _stalls(db: Session) -> Iterator[Finding]:
     if found := stalls(db):
         cause = (
@@ -77,7 +102,9 @@ def _lost_workers(db: Session) -> Iterator[Finding]:
 def _crowded_quarantines(db: Session) -> Iterator[Finding]:
     """Their due time says nothing here, since a lost run keeps its place in the queue."""
     lately = exists().where(attempts.c.run_id == runs.c.id, attempts.c.finished_at > db_now(-stall_seconds()))
-    waiting = select(runs.c.id).where(IS_SUSPECT, state_guard(QUEUED), may_start(known_jobs()), ~lately)
+    waiting = select(runs.c.id).where(
+        IS_SUSPECT, state_guard(QUEUED), may_start(known_jobs()), may_fit(known_shapes()), ~lately
+    )
     if any_run(db, state_is(RUNNING), runs.c.suspect) and (found := db.scalars(waiting.limit(LISTED)).all()):
         named = ", ".join(f"run {run_id}" for run_id in found)
         cause = f"These runs lost a worker, and wait for others that did to end: {named}."

@@ -1,0 +1,69 @@
+"""Runs whose arguments do not fit some worker's code, as in a rolling deploy. They wait for one whose code they fit.
+
+A run lists the shapes of its job's signature that it is known not to fit, and a worker with one of them passes it by.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Text, case, delete, func, literal_column, select, true, update
+from sqlalchemy.orm import Session
+
+from taskflow.database.schema import among
+from taskflow.hosting.keys import seal
+from taskflow.ledger.claims import Claim
+from taskflow.ledger.leases import Process
+from taskflow.ledger.tables import QUEUED, Cause, runs, starts, state_guard
+from taskflow.ledger.transitions import MAX_REASON, fence
+
+REASON = "Its arguments do not fit the code of a worker"
+
+
+def may_fit_shape(shape: ColumnElement[str]) -> ColumnElement[bool]:
+    return runs.c.misfits.is_(None) | (func.replace(runs.c.misfits, shape, _quoted("")) == runs.c.misfits)
+
+
+def may_fit(shapes: Mapping[str, str]) -> ColumnElement[bool]:
+    """True of a run unless it is known not to fit its job's shape among these."""
+    # Written into the statement, which is prepared once. Neither a job's name nor a shape needs quoting.
+    of_jobs = [(_quoted(job), _quoted(shape)) for job, shape in sorted(shapes.items())]
+    return may_fit_shape(case(*of_jobs, value=runs.c.job, else_=_quoted(""))) if shapes else true()
+
+
+def shapes_of(worker: Process) -> dict[str, str]:
+    return dict(worker.details.get("shapes", {}))
+
+
+def may_take(worker: Process, job: str, misfits: str | None) -> bool:
+    """Whether it knows the job, and has not found that such a run does not fit."""
+    return job in worker.details["jobs"] and worker.details.get("shapes", {}).get(job) not in (misfits or "").split()
+
+
+def note_claimed_misfit(db: Session, claim: Claim, shape: str, problem: str) -> None:
+    """Just before it is handed back. It gives up its place under its job's limits, and the start that it has used."""
+    noted = db.scalar(update(runs).where(fence(claim)).values(_noted(shape, problem)).returning(runs.c.id))
+    if noted and claim.gate:
+        alike = (starts.c.job == claim.job) & starts.c.rate_key.is_not_distinct_from(claim.rate_key)
+        db.execute(delete(starts).where(starts.c.id == select(func.max(starts.c.id)).where(alike).scalar_subquery()))
+
+
+def note_queued_misfits(db: Session, read: Mapping[int, str], shape: str, problem: str) -> None:
+    """`read` has the arguments of each as they were read. Debouncing may have replaced them since."""
+    still = select(runs.c.id, runs.c.arguments).where(among(runs.c.id, "ids", list(read)), state_guard(QUEUED))
+    locked: Sequence[Any] = db.execute(still.with_for_update(skip_locked=True)).all()
+    same = [run.id for run in locked if run.arguments == read[run.id]]
+    db.execute(update(runs).where(among(runs.c.id, "ids", same)).values(_noted(shape, problem)))
+
+
+def _noted(shape: str, problem: str) -> dict[str, Any]:
+    return {
+        "misfits": func.coalesce(runs.c.misfits + " ", "") + shape,
+        "awaits_limit": runs.c.gate.is_not(None),
+        "reason": REASON,
+        "cause": Cause.MISFIT,
+        "error": seal(problem[:MAX_REASON]),
+    }
+
+
+def _quoted(text: str) -> ColumnElement[str]:
+    return literal_column(f"'{text}'", Text)

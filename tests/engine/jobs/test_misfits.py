@@ -1,0 +1,226 @@
+"""A rolling deploy: a run waits for a worker whose code takes its arguments."""
+
+import sys
+from types import ModuleType
+
+import pytest
+
+from taskflow import broker, send_signal
+from taskflow.admission.reconcile import hold_stranded
+from taskflow.database import reading, transaction
+from taskflow.jobs.arguments import BadArguments, Misfit
+from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.ledger.tables import runs
+from taskflow.monitoring import stalls
+from taskflow.monitoring.worker_findings import worker_findings
+from taskflow.operations import control
+from taskflow.testing import _next_due
+from tests.support.ledger import attempts, count_runs, run, work_off
+from tests.support.site import configure
+
+PRELUDE = """
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, model_validator
+from typing_extensions import NotRequired, TypedDict
+from taskflow import current_run, job
+called = []
+"""
+
+
+class Release:
+    """One version of the job `ship`. This process has the code of the one that was last used."""
+
+    def __init__(self, parameters, types="", options="", body="called.append(locals())"):
+        broker.actors.pop("ship", None)
+        self.code = sys.modules["a_release"] = ModuleType("a_release")
+        source = f"{PRELUDE}{types}\n@job('ship', tries=1, {options})\ndef ship({parameters}):\n    {body}"
+        exec(source, vars(self.code))
+        self.code.ship.signature.check()
+        self.worker = None
+
+    @property
+    def ship(self):
+        broker.actors["ship"] = self.code.ship
+        return self.code.ship
+
+    def start(self, parts):
+        assert self.ship
+        self.worker = parts(threads=1)
+        return self
+
+    def work(self):
+        """Until nothing is due. Returns the ids that it has claimed."""
+        claimed, idle = [], 0
+        while self.ship and idle < 2:
+            flush_publisher()
+            self.worker.execute(*(taken := self.worker.take()).values())
+            claimed, idle = claimed + list(taken), 0 if taken else idle + 1
+            assert len(claimed) < 50, "it spins"
+        return claimed
+
+
+def findings():
+    with reading() as db:
+        return {each.key: each for each in worker_findings(db)}
+
+
+MODEL = "class Item(BaseModel):\n    id: int\n"
+DATACLASS = "@dataclass\nclass Item:\n    id: int\n"
+TYPED_DICT = "class Item(TypedDict):\n    id: int\n"
+NOTE, OUTER = "    note: str = ''\n", "class Box(BaseModel):\n    items: dict[str, list[Item]]\n"
+OTHER = "class Other(BaseModel):\n    id: int\n"
+COLOR = "class Color(Enum):\n    RED = 1\n"
+RENAMING = "    @model_validator(mode='before')\n    def old(given): given.pop('note', None); return given\n"
+
+
+def carried(value, new, old):
+    """What arrives with the old code. Each is an annotation, and the types that it needs."""
+    writer = Release(f"it: {new[0]}", new[1])
+    stored = writer.ship.signature.dump({"it": eval(value, vars(writer.code))})
+    assert writer.ship.signature.load(stored)
+    return Release(f"it: {old[0]}", old[1]).ship.signature.load(stored)["it"]
+
+
+@pytest.mark.parametrize(
+    ("value", "new", "old", "named"),
+    [
+        ("Item(id=1, note='x')", ("Item", MODEL + NOTE), ("Item", MODEL), "it.note"),
+        ("Item(id=1, note='')", ("Item", MODEL + NOTE), ("Item", MODEL), "it.note"),
+        ("Item(1, 'x')", ("Item", DATACLASS + NOTE), ("Item", DATACLASS), "it.note"),
+        ("{'id': 1, 'note': 'x'}", ("Item", TYPED_DICT + "    note: NotRequired[str]"), ("Item", TYPED_DICT), "note"),
+        ("[Item(id=1), Item(id=2, note='x')]", ("list[Item]", MODEL + NOTE), ("list[Item]", MODEL), "note"),
+        ("Box(items={'a': [Item(1, 'x')]})", ("Box", DATACLASS + NOTE + OUTER), ("Box", DATACLASS + OUTER), "note"),
+        ("Item(id=1)", ("Other | Item", MODEL + NOTE + OTHER), ("Other | Item", MODEL + OTHER), "note"),
+        ("Other(id=1)", ("Item | Other", MODEL + OTHER), ("Item", MODEL), "holds a Other"),
+        ("Color.BLUE", ("Color", COLOR + "    BLUE = 2"), ("Color", COLOR), "should be 1"),
+        ("'air'", ("Literal['sea', 'air']", ""), ("Literal['sea']", ""), "'sea'"),
+        ("None", ("int | None", ""), ("int", ""), "integer"),
+        ("Item(id=1)", ("Item", MODEL), ("Item", MODEL + "    note: str"), "it.note"),
+    ],
+)
+def test_what_other_code_would_drop_or_misread_does_not_fit(value, new, old, named):
+    with pytest.raises(Misfit, match=named):
+        carried(value, new, old)
+
+
+@pytest.mark.parametrize(
+    ("value", "new", "old", "arrives"),
+    [
+        ("Item(id=1)", MODEL + NOTE, MODEL, {"id": 1}),
+        ("Item(1)", DATACLASS + "    tags: list[str] = field(default_factory=list)", DATACLASS, {"id": 1}),
+        ("Item(id=1)", MODEL, MODEL + NOTE, {"id": 1, "note": ""}),
+        ("Item(id=1, note='x')", MODEL + NOTE, MODEL + "    model_config = ConfigDict(extra='allow')", {"id": 1}),
+        ("Item(id=1, note='x')", MODEL + NOTE, MODEL + "    text: str = Field(alias='note')", {"id": 1, "text": "x"}),
+        ("Item(id=1, note='x')", MODEL + NOTE, MODEL + RENAMING, {"id": 1}),
+    ],
+)
+def test_what_loses_nothing_or_is_dropped_on_purpose_fits(value, new, old, arrives):
+    assert vars(carried(value, ("Item", new), ("Item", old))) == arrives
+
+
+def test_computed_field_that_the_first_release_stored_is_no_loss():
+    computed = "    @computed_field\n    def twice(self) -> int: return 2 * self.id"
+    assert Release("it: Item", MODEL + computed).ship.signature.load('{"it":{"id":1,"twice":2}}')["it"].id == 1
+
+
+@pytest.mark.parametrize("annotation", ["FutureDatetime", "FilePath", "Annotated[str, AfterValidator(int)]"])
+def test_value_that_has_gone_bad_since_fails_as_other_code_would_not_help(annotation):
+    signature = Release(f"it: {annotation}", "from pydantic import *; from typing import *").ship.signature
+    with pytest.raises(BadArguments) as raised:
+        signature.load('{"it":"2001-01-01T00:00:00Z"}')
+    assert not isinstance(raised.value, Misfit)
+
+
+def test_shape_is_alike_for_the_same_code_and_differs_with_what_it_accepts():
+    codes = [MODEL, MODEL, MODEL + NOTE, MODEL + RENAMING, MODEL + RENAMING.replace("note", "text")]
+    shapes = [Release("it: Item", each).ship.signature.shape for each in codes]
+    shapes.append(Release("it: Item = None", MODEL).ship.signature.shape)
+    assert shapes[0] == shapes[1]
+    assert len(set(shapes)) == 5
+
+
+def test_run_waits_at_no_cost_and_says_so_until_a_worker_fits(database, parts, taskflow, monkeypatch):
+    new, old = Release("order: int, gift: bool = False"), Release("order: int").start(parts)
+    waits, fits = new.ship.dispatch(1, gift=True), new.ship.dispatch(2)
+    assert old.work() == [waits, fits]
+    assert (run(waits).state, run(waits).attempt, run(waits).failures, attempts(waits)) == ("queued", 0, 0, [])
+    assert run(waits).reason.startswith("Waits for a worker with other code.")
+    assert "takes no argument named gift" in taskflow("runs:show", waits)
+    assert _next_due() is None
+
+    monkeypatch.setattr(stalls, "stall_seconds", lambda: -1)
+    [(key, finding)] = findings().items()
+    assert (key, finding.subjects, f"runs:show {waits}" in finding.remedy) == ("misfits", ["ship"], True)
+
+    new.start(parts)
+    assert "misfits" not in findings()
+    assert new.work() == [waits]
+    assert (run(waits).state, run(waits).attempt, new.code.called) == ("done", 1, [{"order": 1, "gift": True}])
+
+
+def test_backlog_that_does_not_fit_is_passed_by_without_claiming_each(parts):
+    new, old = Release("order: int, gift: bool = False"), Release("order: int").start(parts)
+    new.ship.using().dispatch_many({"order": each, "gift": True} for each in range(600))
+    fits = new.ship.dispatch(600)
+    assert len(claimed := old.work()) < 6
+    assert (claimed[-1], count_runs(runs.c.state == "queued", runs.c.attempt == 0)) == (fits, 600)
+
+
+@pytest.mark.parametrize("limit", ["concurrency=1", "rate='1/hour'"])
+def test_it_uses_nothing_of_its_jobs_limit(parts, limit):
+    new = Release("order: int, gift: bool = False", options=limit)
+    old = Release("order: int", options=limit).start(parts)
+    waits, fits = new.ship.dispatch(1, gift=True), new.ship.dispatch(2)
+    assert old.work() == [waits, fits]
+
+
+def test_place_that_a_fitting_worker_gave_it_is_taken_back_when_that_one_goes(parts):
+    new = Release("order: int, gift: bool = False", options="concurrency=1")
+    old = Release("order: int", options="concurrency=1").start(parts)
+    waits = new.ship.dispatch(1, gift=True)
+    old.work()
+    new.start(parts).worker.sweep()
+    new.worker.lease.release()
+    fits = new.ship.dispatch(2)
+    hold_stranded()
+    assert (old.work(), run(waits).state) == ([fits], "queued")
+
+
+def test_debounced_run_is_judged_by_its_newest_arguments(parts):
+    new, old = Release("order: int, gift: bool = False"), Release("order: int").start(parts)
+    run_id = new.ship.using(debounce="it").dispatch(1, gift=True)
+    old.work()
+    assert new.ship.using(debounce="it").dispatch(2) == run_id
+    assert "fit" not in run(run_id).reason
+    assert (old.work(), old.code.called) == ([run_id], [{"order": 2}])
+
+
+def test_sync_driver_leaves_it_queued_and_an_operator_can_cancel_it():
+    run_id = Release("order: int, gift: bool = False").ship.using(debounce="it").dispatch(1, gift=True)
+    Release("order: int")
+    configure(QUEUE_CONNECTION="sync")
+    work_off()
+    assert (run(run_id).state, run(run_id).attempt) == ("queued", 0)
+    with transaction() as db:
+        control.cancel(db, run_id)
+    assert "fit" not in run(run_id).reason
+
+
+def test_workflow_under_way_goes_to_a_worker_that_may_fit_and_is_held_without_one(parts):
+    body = "run = current_run(); run.step('a', int); run.wait_for('one'); run.wait_for('two')"
+    old, new = Release("order: int", body=body).start(parts), Release("order: int, gift: bool = False", body=body)
+    run_id = new.start(parts).ship.dispatch(1, gift=True)
+    new.work()
+    send_signal(run_id, "one")
+    assert (old.work(), run(run_id).state, new.work()) == ([run_id], "queued", [run_id])
+
+    new.worker.lease.release()
+    older = Release("order: float", body=body).start(parts)
+    send_signal(run_id, "two")
+    older.work()
+    assert (run(run_id).cause, run(run_id).failures) == ("held", 0)
+    assert run(run_id).reason.startswith("Its arguments cannot be read")
+    new.start(parts).work()
+    assert run(run_id).state == "done"
