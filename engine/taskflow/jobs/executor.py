@@ -24,6 +24,7 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.jobs.tracing import trace_attempt
+from taskflow.jobs.unreadable import wait_if_unreadable
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.exceptions import leading_to
 from taskflow.ledger.claims import Ending, Outcome, Report, cut_short
@@ -64,8 +65,8 @@ def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., An
     try:
         arguments = signature.load(unseal(attempt.claim.arguments))
     except (Undecryptable, BadArguments) as error:
-        if held := attempt.as_workflow().hold_if_under_way("Its arguments cannot be read", str(error)):
-            return held
+        if waiting := wait_if_unreadable(attempt, signature.shape, error):
+            return waiting
         raise
     if attempt.claim.request_id == OF_A_TEST and not current_host().under_test:
         raise Skip("A test dispatched this run, so only a test may execute it.")

@@ -21,7 +21,7 @@ from taskflow.ledger.claiming import claim
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import INLINE, Lease
 from taskflow.ledger.requests import record
-from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, runs, state_guard
+from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, Cause, runs, state_guard
 from taskflow.ledger.transitions import expire
 from taskflow.ledger.waking import wake_after, wake_undos
 from taskflow.schedule.loading import load
@@ -52,6 +52,8 @@ def run_in_caller(*ids: int) -> None:
 
 def _what_follows(attempt: Attempt) -> list[int]:
     claim, outcome = attempt.claim, attempt.outcome
+    if outcome and outcome.cause is Cause.MISFIT:
+        return []
     if outcome and outcome.ending is Ending.FAILED and not claim.last_try:
         return [claim.run_id]
     if outcome and outcome.ending is Ending.SUSPENDED:

@@ -19,6 +19,7 @@ from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.start_window import START_SECONDS, StartWindow
+from taskflow.ledger.tables import Cause
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.ledger.waking import BATCH
 from taskflow.worker.claimer import Claimer, Claiming
@@ -219,7 +220,9 @@ class Pipeline:
         ended = attempt.claim
         if ended.gate:
             self.admitter.note(ended.job, ended.gate)
-        if self.waker.note(attempt) or ended.gate:
+        if attempt.outcome and attempt.outcome.cause is Cause.MISFIT:
+            self.admitter.screener.note(ended.job, ended.run_id)
+        if self.waker.note(attempt) or ended.gate or self.admitter.screener:
             self.admitting.wake()
         if not self.sweeper.redis.works and (ended.hooks or (attempt.outcome and attempt.outcome.wait.gathering)):
             self.hurry()

@@ -7,9 +7,10 @@ from sqlalchemy import true
 from taskflow.admission.reconcile import awaits_its_gate
 from taskflow.base.options import count, queue_name, queue_weights
 from taskflow.hosting import current_host, settings
-from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.definition import known_jobs, known_shapes
 from taskflow.ledger.backlog import may_start
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.misfits import may_fit
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, runs, state_guard
 
 
@@ -23,7 +24,7 @@ class Scope:
         slow = set(map(queue_name, current_host().slow_queues))
         self.kept_from = sorted(slow) if threads > 1 and not (self.queues and self.queues <= slow) else []
         self.served = runs.c.queue.in_(sorted(queues)) if queues else true()
-        startable = may_start(known_jobs()) & ~awaits_its_gate()
+        startable = may_start(known_jobs()) & may_fit(known_shapes()) & ~awaits_its_gate()
         #: True of a queued run that it may start now, beside any other.
         self.ordinary = startable & ~runs.c.suspect
         #: True of one that has lost a worker, and may be what killed it.
@@ -38,6 +39,7 @@ class Scope:
             "threads": self.threads,
             "queues": sorted(self.queues) or None,
             "jobs": sorted(known_jobs()),
+            "shapes": known_shapes(),
             "kept_from": self.kept_from,
             "async_runs": self.async_runs,
             "async_jobs": sorted(self.async_jobs),

@@ -9,9 +9,10 @@ from sqlalchemy import exists, or_, select
 from taskflow.database import reading
 from taskflow.database.schema import db_now
 from taskflow.database.service_loop import ServiceLoop
-from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.definition import known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, EXPIRED
 from taskflow.ledger.leases import ABANDONED, WORKER, live_processes
+from taskflow.ledger.misfits import may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import QUEUED, RUNNING, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER
@@ -37,6 +38,7 @@ def stop_when_empty(process: WorkerProcess) -> None:
 
 def _anything_left(process: WorkerProcess) -> bool:
     soon = DUE | ((runs.c.failures > 0) & (runs.c.run_at <= db_now(60)))
+    soon &= may_fit(known_shapes())
     waiting = state_is(QUEUED) & (soon | EXPIRED) & NOT_PAUSED & runs.c.job.in_(known_jobs()) & process.scope.served
     with reading() as db:
         mine = process.lease.details["launcher"]
