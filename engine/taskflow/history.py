@@ -16,8 +16,8 @@ from taskflow.clock import iso
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID, among, db_now
 from taskflow.hosting.keys import Undecryptable, unseal
-from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
-from taskflow.ledger.leases import ABANDONED, WORKER, Threads, live_processes
+from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED, MEETS_A_QUARANTINE
+from taskflow.ledger.leases import ABANDONED, WORKER, Occupancy, live_processes
 from taskflow.ledger.misfits import may_take
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
@@ -89,6 +89,7 @@ _RUNS = select(
     *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched", "misfits"],
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
+    MEETS_A_QUARANTINE.label("meets_a_quarantine"),
     IS_STOPPING.label("stopping"),
     EXPIRED.label("expired"),
     (LIVE & BEHIND_ITS_PREDECESSOR).label("behind"),
@@ -207,7 +208,7 @@ class _Waits:
     def __init__(self, db: Session) -> None:
         self._pauses = all_pauses(db)
         self._workers = live_processes(db, WORKER)
-        self._threads = Threads(db)
+        self._occupancy = Occupancy(db, self._workers)
 
     def explain(self, run: Row[*tuple[Any, ...]], reason: str | None) -> str:
         if run.cause == Cause.MISFIT:
@@ -237,11 +238,14 @@ class _Waits:
             return "Waits for the end of the run before it with its debounce key."
         if run.awaits_limit:
             return "Waits for the earlier runs of its entry." if run.in_turn else "Waits for its job's limit."
-        if run.suspect and any(worker.details["threads"] > 1 for worker in able):
-            return "Waits to start apart from other work, since it may be what ended its worker."
-        if any(self._threads.has_room(worker, run.queue) for worker in able):
+        if run.meets_a_quarantine:
+            return "Waits for the end of another run that has lost a worker, since either may be what ended it."
+        kinds = [(worker, worker.is_async(run.job, run.suspect)) for worker in able]
+        if any(self._occupancy.has_room(worker, run.queue, is_async=is_async) for worker, is_async in kinds):
             return "A thread is free for it, and no worker has taken it yet."
-        if any(map(self._threads.any_free, able)):
+        if all(is_async for _, is_async in kinds):
+            return "Waits because each worker has all the async runs that it may have."
+        if any(map(self._occupancy.has_a_free_thread, able)):
             return "Waits because each worker keeps its last thread for the other queues."
         return "Waits for a free thread."
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import atexit
-import ctypes
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -13,22 +11,11 @@ import time
 from pathlib import Path
 
 from taskflow import current_run, job
+from tests.support.crashes import eat, segfault
 from tests.support.gil import hold_the_gil
 from tests.support.jobs import hold, note, quick, write_effect
 
 MODULES = "tests.support.jobs,tests.support.runner_jobs"
-_leaked = []
-
-
-def segfault():
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    ctypes.string_at(0)
-
-
-def eat(megabytes):
-    for _ in range(megabytes // 10):
-        _leaked.append(b"x" * 10_000_000)
-        time.sleep(0.005)
 
 
 def start_a_program():

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
 from taskflow.ledger.pauses import NOT_PAUSED
-from taskflow.ledger.tables import DEBOUNCED, IS_STOPPING, MAY_EXPIRE, QUEUED, runs, state_guard, stopping
+from taskflow.ledger.tables import DEBOUNCED, IS_STOPPING, MAY_EXPIRE, QUEUED, RUNNING, runs, state_guard, stopping
 
 DUE = runs.c.run_at <= db_now()
 EXPIRED = runs.c.expires_at.is_not(None) & (runs.c.expires_at <= db_now())
@@ -21,6 +21,14 @@ BEHIND_ITS_PREDECESSOR = DEBOUNCED & (
     exists().where(_SAME_KEY, _earlier.c.job == runs.c.job, _earlier.c.id < runs.c.id, _earlier.c.finished_at.is_(None))
     # As a join, SQLite would read the whole ledger for it.
     | exists().where(_SAME_KEY, unindexed(_earlier.c.job) == runs.c.job, _earlier.c.id.in_(select(stopping.c.run_id)))
+)
+_other = runs.alias("other_suspect")
+#: True of a suspect that the hosts of some running ones cannot start, since it or they are in quarantine.
+MEETS_A_QUARANTINE = runs.c.suspect & exists().where(
+    _other.c.suspect == literal_column("true"),
+    _other.c.finished_at.is_(None),
+    unindexed(_other.c.state) == RUNNING,
+    _other.c.quarantined | runs.c.quarantined,
 )
 #: True of a queued run that nothing but a limit or a pause keeps waiting.
 READY = DUE & ~EXPIRED & ~IS_STOPPING & ~BEHIND_ITS_PREDECESSOR

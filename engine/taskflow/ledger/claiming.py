@@ -21,8 +21,6 @@ from taskflow.ledger.transitions import FENCE_NAME, STARTED, fence, fence_name, 
 
 #: A job may take the GIL while the runs to prefetch are locked. After this long, the database frees them.
 IDLE_SECONDS = 1
-#: The runs that start at once, and those that are prefetched.
-Claimed = tuple[list[Claim], list[Claim]]
 
 
 class Candidates:

@@ -128,6 +128,10 @@ class Process:
     def host(self) -> str:
         return self.id.partition(":")[0]
 
+    def is_async(self, job: str, suspect: bool) -> bool:
+        """Whether such a run counts against its `async_runs`, and not its `threads`."""
+        return job in self.details.get("async_jobs", ()) and not suspect
+
     def serves(self, queue: str) -> bool:
         working = self.kind == WORKER and not self.details.get("draining")
         return working and (not self.details["queues"] or queue in self.details["queues"])
@@ -145,20 +149,25 @@ def free_threads(queue: str, threads: int, busy: Counter[str], kept_from: Collec
     return min(free, threads - 1 - sum(busy[each] for each in kept_from)) if queue in kept_from else free
 
 
-class Threads:
-    """Which of the workers' threads are free, as the ledger shows them."""
+class Occupancy:
+    """What the workers have room for, as the ledger shows it."""
 
-    def __init__(self, db: Session) -> None:
-        self._busy: dict[str, Counter[str]] = defaultdict(Counter)
-        running = select(runs.c.worker, runs.c.queue).where(state_is(RUNNING))
-        for worker, queue in db.execute(running.union_all(select(stopping.c.worker, runs.c.queue).join(runs))):
-            self._busy[worker][queue] += 1
+    def __init__(self, db: Session, workers: Collection[Process]) -> None:
+        self._threads: dict[str, Counter[str]] = defaultdict(Counter)
+        self._async_runs = Counter[str]()
+        by_id, kind = {each.id: each for each in workers}, runs.c["queue", "job", "suspect"]
+        running = select(runs.c.worker, *kind).where(state_is(RUNNING))
+        for worker, queue, job, suspect in db.execute(running.union_all(select(stopping.c.worker, *kind).join(runs))):
+            if worker in by_id and by_id[worker].is_async(job, suspect):
+                self._async_runs[worker] += 1
+            else:
+                self._threads[worker][queue] += 1
 
-    def any_free(self, worker: Process) -> bool:
-        return bool(self._busy[worker.id].total() < worker.details["threads"])
+    def has_a_free_thread(self, worker: Process) -> bool:
+        return bool(self._threads[worker.id].total() < worker.details["threads"])
 
-    def has_room(self, worker: Process, queue: str) -> bool:
-        return (
-            free_threads(queue, worker.details["threads"], self._busy[worker.id], worker.details.get("kept_from", ()))
-            > 0
-        )
+    def has_room(self, worker: Process, queue: str, *, is_async: bool) -> bool:
+        details = worker.details
+        if is_async:
+            return bool(self._async_runs[worker.id] < details.get("async_runs", 0))
+        return free_threads(queue, details["threads"], self._threads[worker.id], details.get("kept_from", ())) > 0

@@ -13,8 +13,9 @@ from taskflow.database.schema import among
 from taskflow.hosting.keys import seal
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.leases import Process
+from taskflow.ledger.outcomes import MAX_REASON
 from taskflow.ledger.tables import QUEUED, Cause, runs, starts, state_guard
-from taskflow.ledger.transitions import MAX_REASON, fence
+from taskflow.ledger.transitions import fence
 
 REASON = "Its arguments do not fit the code of a worker"
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, or_, select, true
 from sqlalchemy.orm import Session
 
 from taskflow.admission.gates import admissible
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
-from taskflow.ledger.backlog import any_run, may_start, waiting_queues
-from taskflow.ledger.leases import WORKER, Process, Threads, live_processes
+from taskflow.ledger.backlog import MEETS_A_QUARANTINE, any_run, may_start, of_jobs, waiting_queues
+from taskflow.ledger.leases import WORKER, Occupancy, Process, live_processes
 from taskflow.ledger.misfits import may_fit, shapes_of
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is
 
@@ -30,17 +30,26 @@ def stalls(db: Session) -> list[Stall]:
     queues = waiting_queues(db)
     if not queues:
         return []
-    threads, settled = Threads(db), db.execute(select(db_now(-stall_seconds()))).scalar_one()
-    found = []
-    for worker in live_processes(db, WORKER):
-        open_to = [queue for queue in queues if worker.serves(queue) and threads.has_room(worker, queue)]
-        if not open_to or worker.started_at > settled or _has_moved(db, runs.c.worker == worker.id):
+    workers, settled = live_processes(db, WORKER), db.execute(select(db_now(-stall_seconds()))).scalar_one()
+    occupancy, found = Occupancy(db, workers), []
+    for worker in workers:
+        fits = _what_fits(worker, occupancy, list(filter(worker.serves, queues)))
+        if not fits or worker.started_at > settled or _has_moved(db, runs.c.worker == worker.id):
             continue
-        run_id = _neglected(db, worker, runs.c.queue.in_(open_to) & (runs.c.run_at < settled))
+        run_id = _neglected(db, worker, or_(*fits) & (runs.c.run_at < settled))
         # Asked last, because it reads the whole backlog: an attempt that failed has put its run back there.
         if run_id and not any_run(db, state_is(QUEUED), runs.c.worker == worker.id, runs.c.started_at > settled):
             found.append(Stall(worker, run_id))
     return found
+
+
+def _what_fits(worker: Process, occupancy: Occupancy, queues: list[str]) -> list[ColumnElement[bool]]:
+    """For each kind of run that it has room for."""
+    async_jobs = worker.details.get("async_jobs", ())
+    is_async = of_jobs(async_jobs) & ~runs.c.suspect
+    kinds = {False: ~is_async, True: is_async} if async_jobs else {False: true()}
+    open_to = {kind: [it for it in queues if occupancy.has_room(worker, it, is_async=kind)] for kind in kinds}
+    return [which & runs.c.queue.in_(open_to[kind]) for kind, which in kinds.items() if open_to[kind]]
 
 
 def _has_moved(db: Session, which: ColumnElement[bool], allowance: float = 0) -> bool:
@@ -53,7 +62,7 @@ def _has_moved(db: Session, which: ColumnElement[bool], allowance: float = 0) ->
 def _neglected(db: Session, worker: Process, overdue: ColumnElement[bool]) -> int | None:
     jobs, overdue = worker.details["jobs"], overdue & may_fit(shapes_of(worker))
     # Runs that have lost a worker may have to wait for each other, which is a finding of its own.
-    wanted = overdue & ~runs.c.suspect if any_run(db, state_is(RUNNING), runs.c.suspect) else overdue
+    wanted = overdue & ~MEETS_A_QUARANTINE
     if startable := db.scalar(select(runs.c.id).where(state_is(QUEUED), may_start(jobs), wanted).limit(1)):
         return int(startable)
     # A gate stands open for a moment after each run, and another worker may be the one that takes them all.

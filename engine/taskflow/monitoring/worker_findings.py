@@ -9,11 +9,11 @@ from sqlalchemy.orm import Session
 from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting.extension import Finding
 from taskflow.jobs.definition import known_jobs, known_shapes
-from taskflow.ledger.backlog import DUE, any_run, may_start, waiting_queues
+from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
 from taskflow.ledger.misfits import may_fit, may_take
 from taskflow.ledger.pauses import NOT_PAUSED
-from taskflow.ledger.tables import IS_SUSPECT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
+from taskflow.ledger.tables import IS_SUSPECT, QUEUED, attempts, runs, state_guard, state_is, stopping
 from taskflow.monitoring.stalls import stall_seconds, stalls
 
 #: The keys of these findings that mean that some runs have no worker.
@@ -105,10 +105,10 @@ def _crowded_quarantines(db: Session) -> Iterator[Finding]:
     waiting = select(runs.c.id).where(
         IS_SUSPECT, state_guard(QUEUED), may_start(known_jobs()), may_fit(known_shapes()), ~lately
     )
-    if any_run(db, state_is(RUNNING), runs.c.suspect) and (found := db.scalars(waiting.limit(LISTED)).all()):
+    if found := db.scalars(waiting.where(MEETS_A_QUARANTINE).limit(LISTED)).all():
         named = ", ".join(f"run {run_id}" for run_id in found)
         cause = f"These runs lost a worker, and wait for others that did to end: {named}."
-        remedy = "They start apart from other work. Start another worker to make room, or cancel one that is running."
+        remedy = "One may have ended a whole host, so they take turns. Start a worker on another host, or cancel one."
         yield Finding("quarantine", "Runs wait to start again", cause, remedy, f"/runs/{found[0]}")
 
 

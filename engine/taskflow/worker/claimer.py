@@ -16,7 +16,7 @@ from taskflow.admission.limits import limited_jobs
 from taskflow.database import after_commit
 from taskflow.database.schema import among, unindexed
 from taskflow.ledger.backlog import of_jobs
-from taskflow.ledger.claiming import Candidates, Claimed
+from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
@@ -27,6 +27,8 @@ from taskflow.worker.scope import Scope
 from taskflow.worker.shares import QueueShares
 from taskflow.worker.suspects import Suspects
 
+#: The runs that start at once, and those that are prefetched.
+Claimed = tuple[list[Claim], list[Claim]]
 #: Tries for some runs, in the caller's transaction. It is told if that is `alone`, with nothing else to commit.
 Claiming = Callable[[Session, bool], Claimed]
 #: To look behind a front reads its whole backlog. So one look in vain takes this long, and it rests so many times that.
@@ -65,15 +67,24 @@ class Claimer:
         """None if nothing is worth a try beside the runs that the process has now."""
         self._shares.take_notice()
         if self.suspects.are_waiting and room.threads:
-            return partial(self.suspects.claim, room)
+            return partial(self._before_the_rest, partial(self.suspects.claim, room), room)
         if time.monotonic() >= self._look_at and (blocked := self._blocked(room)):
-            return partial(self._claim_behind, blocked, room)
-        self._kinds.reverse()
-        return next(filter(None, (self._in_order(room, each) for each in self._kinds)), None)
+            return partial(self._before_the_rest, partial(self._claim_behind, blocked, room), room)
+        return self._of_either_kind(room)
 
     def has_more(self) -> bool:
         """Whether it is worth asking again at once."""
         return bool(self._shares.unread) or self.suspects.are_waiting
+
+    def _before_the_rest(self, claim: Callable[[Session], list[Claim]], room: Room, db: Session, _: bool) -> Claimed:
+        """In the same round, so that looking for those cannot starve the rest."""
+        first = claim(db)
+        at_once, ahead = claiming(db, False) if (claiming := self._of_either_kind(room)) else ([], [])
+        return first + at_once, ahead
+
+    def _of_either_kind(self, room: Room) -> Claiming | None:
+        self._kinds.reverse()
+        return next(filter(None, (self._in_order(room, each) for each in self._kinds)), None)
 
     def _in_order(self, room: Room, is_async: bool) -> Claiming | None:
         # Prefetched runs would take each thread that comes free.
@@ -156,7 +167,7 @@ class Claimer:
         self._fronts = {queue: kind for queue, kind in self._fronts.items() if queue in unread}
         return [it for it, kind in self._fronts.items() if room.of_kind(not kind, it) and not room.of_kind(kind, it)]
 
-    def _claim_behind(self, blocked: list[str], room: Room, db: Session, _alone: bool) -> Claimed:
+    def _claim_behind(self, blocked: list[str], room: Room, db: Session) -> list[Claim]:
         began, found = time.monotonic(), list[Claim]()
         try:
             for queue in blocked:
@@ -165,10 +176,10 @@ class Claimer:
                 for priority in sorted(self._shares.unread[queue], reverse=True):
                     lane = {"in_queue": queue, "of_priority": priority, "most": room.of_kind(kind, queue)}
                     if found := sorted(self._oldest_of_kind[kind].claim(db, **lane)):
-                        return found, []
+                        return list(filter(room.take, found))
                 if time.monotonic() - began > LOOK_SECONDS:
                     break
-            return [], []
+            return []
         finally:
             took = time.monotonic() - began
             self._look_at = began + took + (0 if found else LOOK_RESTS * took)

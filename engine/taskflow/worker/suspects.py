@@ -6,7 +6,8 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.transactions import try_lock
-from taskflow.ledger.claiming import Candidates, Claimed
+from taskflow.ledger.claiming import Candidates
+from taskflow.ledger.claims import Claim
 from taskflow.ledger.tables import IS_SUSPECT, RUNNING, runs, state_guard
 from taskflow.worker.room import Room
 from taskflow.worker.scope import Scope
@@ -28,14 +29,16 @@ class Suspects:
         here = runs.c.worker.startswith(f"{self._host}:", autoescape=True)
         self._running = select(runs.c.quarantined).where(IS_SUSPECT, state_guard(RUNNING), here)
 
-    def claim(self, room: Room, db: Session, _alone: bool) -> Claimed:
+    def claim(self, room: Room, db: Session) -> list[Claim]:
         self.are_waiting = False
         if not try_lock(db, f"suspects on {self._host}") or any(running := db.scalars(self._running).all()):
-            return [], []
-        has_slow_room = all(room.of_kind(False, queue) for queue in self._scope.kept_from)
-        found = (self._any if has_slow_room else self._not_slow).lock(db, most=room.threads)
-        waiting = [claim for claim, _ in found]
-        allowed = [each for each in waiting if not each.quarantined] or ([] if running else waiting[:1])
-        self._any.claim_locked(db, claims := list(filter(room.take, allowed)), [])
-        self.are_waiting |= bool(claims)
-        return claims, []
+            return []
+        claims: list[Claim] = []
+        for candidates in (self._any, self._not_slow):  # the first may find only runs whose slow queue has no room
+            waiting = [claim for claim, _ in candidates.lock(db, most=room.threads)]
+            allowed = [each for each in waiting if not each.quarantined] or ([] if running or claims else waiting[:1])
+            candidates.claim_locked(db, taken := list(filter(room.take, allowed)), [])
+            claims += taken
+            if taken == allowed:
+                break
+        return claims
