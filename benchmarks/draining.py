@@ -57,7 +57,7 @@ def cost_of_a_job(rig: Rig) -> Iterator[Row]:
         rig.sql(f"ALTER DATABASE {rig.database} SET log_statement = 'all'")
         total = rig.sized(JOBS)
         tally = Tally(total)
-        _queue(jobs.stamp, total)
+        queue_numbered(jobs.stamp, total)
         log = rig.postgres.folder / "log"
         start, commands = log.stat().st_size, rig.redis.client.info("stats")["total_commands_processed"]
         wal = rig.sql("SELECT pg_current_wal_lsn()::text")[0][0]
@@ -114,7 +114,7 @@ def _beside_all(rig: Rig, job: str, work: str) -> Iterator[Row]:
     yield beside("Taskiq on Redis streams", rates["taskiq"])
 
 
-def _queue(job: Any, total: int) -> None:
+def queue_numbered(job: Any, total: int) -> None:
     job.using().dispatch_many({"number": number} for number in range(total))
     publisher().flush(30)
 
@@ -123,7 +123,7 @@ def _taskflow(rig: Rig, job: str = "stamp", *, template: str = "template1", roun
     total = rig.sized(JOBS)
     with rig.site(template) as site:
         tally = Tally(total)
-        _queue(getattr(jobs, job), total)
+        queue_numbered(getattr(jobs, job), total)
         rig.sql("CHECKPOINT")
         site.worker(processes=2, threads=8, wait=False, DATABASE_URL=rig.database_url(site, round_trip))
         rate = _rate(tally, job, total)

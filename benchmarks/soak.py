@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import click
+import psutil
 from sqlalchemy import func, select
 
 from benchmarks import soak_jobs
@@ -36,6 +37,7 @@ FLOWS = 6
 WORKERS = 3
 #: The longest that a due run may go without starting or ending, which several faults in a row stay within.
 STALL_SECONDS = 60
+WEIGHTS = {soak_jobs.plain: 11, soak_jobs.awaiting: 4, soak_jobs.limited: 2, soak_jobs.newer: 2, soak_jobs.isolated: 1}
 HOOK = {"tries": 25, "backoff": [0.5], "timeout": 2}
 
 _DYING_CALLER = """
@@ -87,12 +89,18 @@ class Soak:
             *(self.freeze_worker_for_good, self.freeze_its_process_for_good, self.silence_connections, self.lock_rows),
             *(self.job_exits, self.job_holds_the_gil, self.job_times_out_in_a_log, self.job_takes_all_connections),
             *(self.lead_to_a_standby, self.redis_refuses_writes, self.hook_has_an_unknown_key),
+            *(
+                self.isolated_jobs_misbehave,
+                self.async_jobs_misbehave,
+                self.job_runs_out_of_memory,
+                self.kill_fork_server,
+            ),
         ]
 
     def dispatch(self, count: int) -> None:
         with transaction():
             for _ in range(count):
-                chosen = self.dice.choices([soak_jobs.plain, soak_jobs.limited, soak_jobs.newer], [8, 1, 1])[0]
+                [chosen] = self.dice.choices(list(WEIGHTS), list(WEIGHTS.values()))
                 assert chosen is not None
                 how = chosen.using(queue=self.dice.choice([None, "undeclared"]), delay=self.dice.choice([0, 0, 0, 2]))
                 self.accepted.append(
@@ -148,6 +156,20 @@ class Soak:
         with engine().connect() as holder:
             holder.execute(select(runs.c.id).where(LIVE).order_by(runs.c.id).limit(5).with_for_update(skip_locked=True))
             time.sleep(LEASE)
+
+    def isolated_jobs_misbehave(self) -> None:
+        self.accepted += [soak_jobs.isolated.dispatch(0, each) for each in ("segfault", "gil", "block", "eat")]
+
+    def async_jobs_misbehave(self) -> None:
+        self.accepted += [soak_jobs.awaiting.dispatch(0, each) for each in ("wait", "wait", "kill")]
+
+    def job_runs_out_of_memory(self) -> None:
+        self.accepted.append(soak_jobs.plain.dispatch(0, "no memory"))
+
+    def kill_fork_server(self) -> None:
+        for lease in self.site.leases_of(self.dice.choice(self.workers)):
+            with suppress(psutil.Error, ValueError):
+                min(psutil.Process(int(lease.split(":")[1])).children(), key=psutil.Process.create_time).kill()
 
     def job_exits(self) -> None:
         self.accepted.append(soak_jobs.plain.dispatch(0, "exit"))
@@ -228,7 +250,7 @@ class Soak:
     def _start(self, number: int) -> Process:
         """The first worker is from before a deploy, and lacks one of the jobs."""
         old = "1" if number == 0 else None
-        variables = {"SOAK_OLD_WORKER": old, "DATABASE_URL": self.address.url}
+        variables = {"SOAK_OLD_WORKER": old, "DATABASE_URL": self.address.url, "WORKER_ASYNC_RUNS": 10 * number + 8}
         return self.site.worker("--worker-shutdown-timeout", 100, threads=8, wait=False, **variables)
 
 

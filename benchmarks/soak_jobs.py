@@ -1,5 +1,6 @@
 """The jobs of the soak. Each run commits one row of `effects`, together with its finish or with a step."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from sqlalchemy.exc import OperationalError
 from taskflow import Permanent, current_run, job
 from taskflow.database import engine
 from taskflow.jobs.definition import JobOptions
+from tests.support.crashes import eat, segfault
 from tests.support.gil import hold_the_gil
 from tests.support.jobs import note, write_effect
 
@@ -47,6 +49,9 @@ TROUBLES = {
     "gil": lambda: hold_the_gil(3600),
     "log": _log,
     "connect": _take_all_connections,
+    "segfault": segfault,
+    "eat": lambda: eat(2000),
+    "no memory": lambda: bytearray(1 << 60),
 }
 
 
@@ -62,7 +67,14 @@ def effect(seconds: float, trouble: str) -> None:
 plain = job("soak:plain", timeout=2, **PERSISTENT)(effect)
 limited = job("soak:limited", timeout=2, concurrency=3, **PERSISTENT)(effect)
 newer = None if os.environ.get("SOAK_OLD_WORKER") else job("soak:newer", timeout=2, **PERSISTENT)(effect)
+isolated = job("soak:isolated", timeout=2, max_memory="400MB", **PERSISTENT)(effect)
 hook = job("soak:hook")(lambda seconds, trouble: None)
+
+
+@job("soak:async", timeout=2, **PERSISTENT)
+async def awaiting(seconds: float, trouble: str) -> None:
+    await asyncio.sleep(3600 if trouble == "wait" and current_run().attempt == 1 else seconds)
+    await asyncio.to_thread(effect, 0, "" if trouble == "wait" else trouble)
 
 
 @job("soak:flow", timeout=2, **PERSISTENT)
@@ -71,7 +83,7 @@ def flow(seconds: float, trouble: str) -> int:
     run = current_run()
     noted: int = run.step("note", _note_attempt)
     run.commit("effect", write_effect)
-    run.gather("parts", [each.part(seconds, trouble) for each in (plain, plain, limited)])
+    run.gather("parts", [each.part(seconds, trouble) for each in (isolated, awaiting, limited)])
     run.sleep("nap", seconds)
     if not run.wait_for("go"):
         raise Permanent("Its signal went missing.")
