@@ -7,12 +7,11 @@ from datetime import timedelta
 from itertools import compress
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, column, delete, exists, func, select, table, true
-from sqlalchemy.orm import Session
+from sqlalchemy import Row, delete, exists, select, true
 
-from taskflow.database import on_postgresql, transaction
+from taskflow.database import transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.database.postgresql import connection_name
+from taskflow.database.other_sessions import end_transactions
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short, lost_with_others
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
@@ -44,7 +43,8 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
     with transaction() as db:
         db.connection()  # first, because getting it may mean waiting out an outage
         judged = true() if may_judge() else leases.c.verdict.is_not(None)
-        _end_transactions(db, judged)
+        names = select(leases.c.connection_name)
+        end_transactions(db, of=names.where(~ALIVE, judged), sparing=names.where(ALIVE))
         # A lease that someone keeps locked could not be renewed, so its silence proves nothing either.
         unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
         abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
@@ -109,19 +109,3 @@ def _crowd_among(abandoned: Sequence[Row[*tuple[Any, ...]]]) -> set[int]:
     on_a_loop = [it for it in abandoned if not it.suspect and it.job in (it.details or {}).get("async_jobs", ())]
     counts = Counter(row.worker for row in on_a_loop if not row.prefetched)
     return {row.id for row in on_a_loop if counts[row.worker] > row.details["threads"]}
-
-
-def _end_transactions(db: Session, judged: ColumnElement[bool]) -> None:
-    """A frozen process keeps the locks of its open transactions, which would block its successor."""
-    if on_postgresql():
-        sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "usename", "xact_start")))
-        name, names = sessions.c.application_name, select(leases.c.connection_name)
-        db.execute(
-            select(func.pg_terminate_backend(sessions.c.pid)).where(
-                name.in_(names.where(~ALIVE, judged)),
-                name.not_in(names.where(ALIVE)),
-                name != connection_name(),
-                sessions.c.usename == func.current_user(),
-                sessions.c.xact_start.is_not(None),
-            )
-        )
