@@ -11,6 +11,7 @@ from shared.exports.rows import VALUES, Snapshot
 from shared.storage.base import CHUNK
 from shared.tasks.tables import Task
 from shared.users.tables import User
+from taskflow.database import set_local
 
 Spelling = Callable[[Any], ColumnElement[Any]]
 _PEOPLE = {"creator": Task.created_by, "assignee": Task.assigned_to}
@@ -38,7 +39,7 @@ def spelled_rows(
 def copied(snapshot: Snapshot, rows: Select[*tuple[Any, ...]], options: str) -> Generator[bytes, None, None]:
     """Each chunk ends with a whole row."""
     connection = snapshot.connection
-    connection.exec_driver_sql("SET LOCAL DateStyle = ISO; SET LOCAL jit = off")
+    set_local(connection, DateStyle="ISO", jit="off")
     query = rows.compile(connection, compile_kwargs={"render_postcompile": True})
     driver: Any = connection.connection.driver_connection
     chunk, done = bytearray(), 0

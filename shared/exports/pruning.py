@@ -15,9 +15,10 @@ from shared.exports.transitions import HAS_LIVE_RUN
 from shared.storage import StorageError, Unlistable, storage
 from shared.storage.owners import Owner, this_owner
 from taskflow import clock
-from taskflow.database import reading, transaction
+from taskflow.database import long_transactions, reading, transaction
 
 BATCH = 1000
+STATEMENT_SECONDS = 300
 MAX_PROBLEMS_KEPT = 20
 
 
@@ -40,15 +41,16 @@ def prune_exports(days: int) -> Pruned:
     """An export whose run is live is never deleted, however old: it was accepted, and will be delivered."""
     now, owner, pruned = clock.now(), this_owner(), Pruned()
     stuck = (Export.created_at < now - STUCK_AFTER) & (IS_STUCK | IS_PENDING)
-    pruned.stuck = _delete_where(stuck & ~HAS_LIVE_RUN, owner, pruned)
-    pruned.old = _delete_where((Export.created_at < now - timedelta(days=days)) & ~IS_PENDING, owner, pruned)
-    clear_abandoned_scratch()
-    try:
-        _delete_strays(filter(owner.wrote, storage().names(FOLDER)), pruned)
-    except Unlistable:
-        pass  # the doctor reports it, and no later prune would do better
-    except StorageError as error:
-        pruned.note(FOLDER, error)
+    with long_transactions(STATEMENT_SECONDS):
+        pruned.stuck = _delete_where(stuck & ~HAS_LIVE_RUN, owner, pruned)
+        pruned.old = _delete_where((Export.created_at < now - timedelta(days=days)) & ~IS_PENDING, owner, pruned)
+        clear_abandoned_scratch()
+        try:
+            _delete_strays(filter(owner.wrote, storage().names(FOLDER)), pruned)
+        except Unlistable:
+            pass  # the doctor reports it, and no later prune would do better
+        except StorageError as error:
+            pruned.note(FOLDER, error)
     return pruned
 
 

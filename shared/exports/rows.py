@@ -14,9 +14,11 @@ from shared.tasks.filters import TaskFilter, visible_to
 from shared.tasks.tables import Task
 from shared.users.tables import User
 from taskflow import clock
-from taskflow.database import on_postgresql, reading
+from taskflow.database import long_transactions, on_postgresql, reading
 
 BATCH = 250
+#: One statement reads all the rows, at the pace of the storage that takes them.
+EXPORT_SECONDS = 6 * 3600
 
 _creator, _assignee = aliased(User), aliased(User)
 VALUES: dict[str, Any] = {
@@ -66,7 +68,7 @@ class Snapshot:
 @contextmanager
 def snapshot(user: User, only: TaskFilter, layout: Layout, on_progress: Callable[[int], None]) -> Iterator[Snapshot]:
     conditions = [visible_to(user), *only.conditions(user)]
-    with reading() as db:
+    with long_transactions(EXPORT_SECONDS), reading() as db:
         # In WAL mode, an SQLite transaction reads one snapshot anyway.
         connection = db.connection(
             execution_options={"isolation_level": "REPEATABLE READ"} if on_postgresql() else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -13,6 +13,7 @@ from taskflow.database.commit_actions import OwnSession, log_if_dropped
 from taskflow.database.errors import LOCK_TIMEOUT, sqlstate
 from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
 from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
+from taskflow.database.local_settings import set_local
 from taskflow.database.pools import on_postgresql
 from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, is_a_write, took_write_lock
@@ -130,7 +131,7 @@ def _apart(what: str) -> Iterator[Session | None]:
         # PostgreSQL cannot tell that the lock's holder is waiting for this, and would let both wait for ever.
         try:
             with transaction() as own:
-                own.execute(select(func.set_config("lock_timeout", str(int(LOCK_SECONDS * 1000)), True)))
+                set_local(own.connection(), lock_timeout=int(LOCK_SECONDS * 1000))
                 yield own
         except DBAPIError as error:
             if sqlstate(error) != LOCK_TIMEOUT:

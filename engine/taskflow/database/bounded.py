@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from sqlalchemy import event, select
+from sqlalchemy import event
 from sqlalchemy.orm import Session
 
 from taskflow.base.deadlines import Deadline
 from taskflow.database.autocommit import DEADLINE_SECONDS
+from taskflow.database.local_settings import set_local
 from taskflow.database.pools import on_postgresql
-from taskflow.database.transactions import ended_if_idle_for, open_transaction, reading, transaction
+from taskflow.database.transactions import open_transaction, reading, transaction
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def bounded_transaction(seconds: float = 0) -> Iterator[Session]:
     is_own = not open_transaction() and on_postgresql()
     with _bounded(transaction(), seconds) if is_own else transaction() as db:
         if is_own:  # the server may never hear that this end has given up, and would keep its locks
-            db.execute(select(ended_if_idle_for(DEADLINE_SECONDS + seconds)))
+            set_local(db.connection(), idle_in_transaction_session_timeout=int((DEADLINE_SECONDS + seconds) * 1000))
         yield db
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, func, select, true
+from sqlalchemy import ColumnElement, Connection, Engine, Table, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -17,6 +17,7 @@ from taskflow.base.forks import ForkEndsHere
 from taskflow.base.tasks import holds_up
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
+from taskflow.database.local_settings import allow_if_long
 from taskflow.database.pools import current_pool, on_postgresql
 from taskflow.database.writes import connections_of
 from taskflow.hosting import current_host
@@ -54,8 +55,14 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         prepare_to_write()
         _refuse_to_wait_for_a_task()
         bind = on if isinstance(on, Connection) else current_pool().writer
-        with OwnSession(bind, expire_on_commit=False) as db, db.begin(), opened(db):
+        with _own_session(bind) as db, db.begin(), opened(db):
             yield db
+
+
+def _own_session(bind: Engine | Connection) -> Session:
+    db = OwnSession(bind, expire_on_commit=False)
+    allow_if_long(db)
+    return db
 
 
 @contextmanager
@@ -102,7 +109,7 @@ def reading() -> Iterator[Session]:
     """Read what is committed, on a connection of its own, without blocking any writer."""
     current_host().check_caller()
     # It ends with a commit, because a rollback makes psycopg drop the connection's prepared statements.
-    with OwnSession(current_pool().reader, expire_on_commit=False) as db, db.begin(), ForkEndsHere(NOT_THE_CHILDS):
+    with _own_session(current_pool().reader) as db, db.begin(), ForkEndsHere(NOT_THE_CHILDS):
         yield db
 
 

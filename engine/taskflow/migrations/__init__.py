@@ -1,6 +1,8 @@
 """Alembic migrations, the engine's own and a host's, and bringing a database up to date."""
 
 import fcntl
+import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,17 +15,24 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import Script, ScriptDirectory
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
-from taskflow.database import engine, lock, on_postgresql, reading, transaction
+from taskflow.database import engine, lock, on_postgresql, reading, set_local, transaction
 from taskflow.database.errors import is_contention
+from taskflow.database.local_settings import allow
 from taskflow.database.schema import PREFIX, Instant
 from taskflow.database.schema import metadata as metadata
 from taskflow.hosting import current_host
 from taskflow.ledger import incident_tables, tables, tally_tables, workflow_tables  # noqa: F401 - they fill `metadata`
 from taskflow.schedule import tables as schedule_tables  # noqa: F401
 
-TRIES = 5
+#: For each statement, and for the wait for another process that is migrating.
+STATEMENT_SECONDS = 6 * 3600
+#: For a table's lock, unless the role has a limit. Whoever uses that table waits behind the migration meanwhile.
+LOCK_TIMEOUT = "10s"
+RETRY_SECONDS = 60
+REST_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,8 @@ class Scripts:
     def run_environment(self, **options: Any) -> None:
         """All that its `env.py` has to do."""
         given = context.config.attributes.get("connection")
-        with nullcontext(given) if given else engine().begin() as connection:
+        own = migrating if on_postgresql() else engine().begin
+        with nullcontext(given) if given else own() as connection:
             context.configure(connection, version_table=self.version_table, render_item=_render_item, **options)
             with context.begin_transaction():
                 context.run_migrations()
@@ -96,15 +106,17 @@ def include_name(name: str | None, kind: str, _parents: object) -> bool:
 
 def migrate() -> list[str]:
     """Apply what is pending, all or nothing, and return its descriptions. Concurrent calls take turns."""
-    tries_left = TRIES
+    give_up = math.inf
     while True:
         try:
             with migrating() as connection:
                 return upgrade(connection)
         except DBAPIError as error:
-            tries_left -= 1
-            if not (tries_left and is_contention(error)):  # a process that is still at work can deadlock with it
+            give_up = min(give_up, time.monotonic() + RETRY_SECONDS)
+            # A process that is still at work can hold a table, or deadlock with it.
+            if not is_contention(error) or time.monotonic() >= give_up:
                 raise
+        time.sleep(REST_SECONDS)
 
 
 def upgrade(connection: Connection) -> list[str]:
@@ -139,8 +151,17 @@ def migrating() -> Iterator[Connection]:
             # SQLite changes a table by copying it. Dropping the old one must not delete the rows that refer to it.
             connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
         with transaction(connection) as db:
-            lock(db, "migrate")
+            if on_postgresql():
+                _take_turn(db)
             yield db.connection()
+
+
+def _take_turn(db: Session) -> None:
+    """Of the role's limits, only that on waiting for a table holds: it protects the app from the migration."""
+    of_the_role = db.connection().exec_driver_sql("SHOW lock_timeout").scalar_one()
+    allow(db.connection(), STATEMENT_SECONDS)
+    lock(db, "migrate")
+    set_local(db.connection(), lock_timeout=LOCK_TIMEOUT if of_the_role == "0" else of_the_role)
 
 
 def _pending(connection: Connection) -> list[str]:
