@@ -36,6 +36,12 @@ NAMING = {
 #: Every table and index of the engine starts with this.
 PREFIX = "taskflow_"
 metadata = MetaData(naming_convention=NAMING)
+#: On PostgreSQL, the schema that has the engine's tables, or else the one that they would be made in.
+LEDGER_SCHEMA = literal_column(
+    "coalesce((SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = to_regclass('taskflow_runs')), "
+    "quote_ident(current_schema()), '')",
+    Text,
+)
 
 # SQLite numbers rows only in an INTEGER key, which has 64 bits there.
 Id = BigInteger().with_variant(Integer(), "sqlite")

@@ -19,6 +19,7 @@ from taskflow.database.commit_actions import OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.local_settings import allow_if_long
 from taskflow.database.pools import current_pool, on_postgresql
+from taskflow.database.schema import LEDGER_SCHEMA
 from taskflow.database.writes import connections_of
 from taskflow.hosting import current_host
 
@@ -121,14 +122,17 @@ def autocommit() -> Connection:
 def lock(db: Session, name: str) -> None:
     """Let one transaction at a time past this point for `name`. SQLite's write lock already does."""
     if on_postgresql():
-        db.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(name, 0))))
+        db.execute(select(func.pg_advisory_xact_lock(_lock_key(name))))
 
 
 def try_lock(db: Session, name: str) -> bool:
     """`lock` without the wait. False means that another transaction has it."""
-    return not on_postgresql() or bool(
-        db.scalar(select(func.pg_try_advisory_xact_lock(func.hashtextextended(name, 0))))
-    )
+    return not on_postgresql() or bool(db.scalar(select(func.pg_try_advisory_xact_lock(_lock_key(name)))))
+
+
+def _lock_key(name: str) -> ColumnElement[int]:
+    """Advisory locks are the whole database's, where another installation may have a schema."""
+    return func.hashtextextended(name, func.hashtextextended(LEDGER_SCHEMA, 0))
 
 
 def ended_if_idle_for(seconds: float) -> ColumnElement[bool]:

@@ -4,15 +4,21 @@ The ledger is the truth, so a message needs no acknowledgement. A set holds an i
 it again is harmless, which is all that recovering from a loss takes.
 """
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from functools import cache
 from typing import NamedTuple
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from sqlalchemy import func, select
 
+from taskflow.database import on_postgresql
+from taskflow.database.autocommit import execute_alone
+from taskflow.database.schema import LEDGER_SCHEMA
 from taskflow.hosting import settings
 from taskflow.hosting.current import per_host
 from taskflow.hosting.keys import subkey
@@ -26,6 +32,7 @@ TIMEOUT_SECONDS = 1
 # These bound a queue that no worker reads. What they drop is published again when its turn comes.
 MAX_MESSAGES = 1_000_000
 IDLE_SECONDS = 86400
+_WHERE_THE_LEDGER_IS = select(func.concat(func.current_database(), ".", LEDGER_SCHEMA).label("place"))
 
 # Its arguments are the most ids to take in all, and then the most from each key.
 _TAKE = """
@@ -52,13 +59,15 @@ class Message(NamedTuple):
 
 
 class RedisQueues:
-    def __init__(self, client: redis.Redis, namespace: str) -> None:
-        """`namespace` keeps apart the installations that share a server."""
+    def __init__(self, client: redis.Redis, namespace: str, ledger: Callable[[], str] = lambda: "") -> None:
+        """`namespace` keeps apart the installations that share a server, and `ledger` those that share a key too.
+
+        That is asked only once a queue is used, since `prefix` and `probe` must work while the database is away.
+        """
         self.prefix = f"taskflow:{namespace}:"
         self.client = client
         self._take = client.register_script(_TAKE)
-        # Channels are shared by all the databases of a server.
-        self._channel = f"{self.prefix}{client.get_connection_kwargs().get('db', 0)}"
+        self._ledger = cache(ledger)
 
     def publish(
         self, messages: Iterable[Message], *, notify: Iterable[str] = (), first_in_line: bool = False
@@ -75,7 +84,7 @@ class RedisQueues:
         for queue, members in by_queue.items():
             pipeline.zadd(self._key(queue), members)
         for name in notify:
-            pipeline.publish(self._channel, name)
+            pipeline.publish(self._channel(name), name)
         for queue, members in by_queue.items():
             key = self._key(queue)
             if first_in_line:
@@ -92,12 +101,12 @@ class RedisQueues:
     def listen(self) -> Iterator[str]:
         """Yield each name that is notified, until the connection fails."""
         with self.client.pubsub(ignore_subscribe_messages=True) as subscription:
-            subscription.subscribe(self._channel)
+            subscription.subscribe(self._channel())
             while True:
                 message = subscription.get_message(timeout=10)
                 if message is None:
                     subscription.ping()  # the only way to notice a server that vanished without a word
-                elif message["type"] == "message" and message["data"] != _PROBE.encode():
+                elif message["type"] == "message":
                     yield message["data"].decode()
 
     def probe(self) -> None:
@@ -109,7 +118,14 @@ class RedisQueues:
         return self.client.zcard(self._key(queue))
 
     def _key(self, queue: str) -> str:
-        return f"{self.prefix}queue:{queue}"
+        return f"{self._prefix_of(queue)}queue:{queue}"
+
+    def _channel(self, name: str = "") -> str:
+        """Channels are shared by all the databases of a server."""
+        return f"{self._prefix_of(name)}{self.client.get_connection_kwargs().get('db', 0)}"
+
+    def _prefix_of(self, name: str) -> str:
+        return self.prefix + (f"{_PROBE}:" if name == _PROBE else self._ledger())
 
 
 @per_host
@@ -120,4 +136,12 @@ def redis_queues() -> RedisQueues:
         socket_connect_timeout=TIMEOUT_SECONDS,
         retry=Retry(NoBackoff(), 0),
     )
-    return RedisQueues(client, subkey("redis").hex()[:8])
+    return RedisQueues(client, subkey("redis").hex()[:8], _ledger)
+
+
+def _ledger() -> str:
+    """By what the server calls it, since processes may reach it at different addresses."""
+    if not on_postgresql():
+        return ""
+    [(place,)] = execute_alone(_WHERE_THE_LEDGER_IS, {})
+    return f"{hashlib.sha256(place.encode()).hexdigest()[:8]}:"
