@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 from urllib.parse import urlsplit
+from weakref import ref
 
 from flask import Flask, has_app_context
 from flask.ctx import AppContext
@@ -147,7 +148,7 @@ class TaskFlow(Host):
             binds = [] if isinstance(self._db, Engine | None) else list(self._db.engines.values())
         settings = reader._read_settings(app.config)
         if reader.engine:
-            prepare_host_engine(reader.engine)
+            prepare_host_engine(reader.engine, partial(_enter, ref(app)))
             if reader.engine.dialect.name == "sqlite":
                 event.listen(reader.engine, "before_cursor_execute", refuse_to_wait_for_the_engine)
         for each in binds:
@@ -159,6 +160,12 @@ class TaskFlow(Host):
             return None
         db = context.app.extensions.get(_APP, self._served).db
         return None if isinstance(db, Engine | None) else db.session
+
+
+def _enter(app: ref[Flask]) -> None:
+    """The context is dropped and never popped, since the app's teardown could end the caller's session."""
+    if living := app():
+        living.app_context().push()
 
 
 def _app_context() -> AppContext | None:

@@ -9,24 +9,23 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import closing
-from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, Engine, event
 
-from taskflow.base.context_vars import Bound
 from taskflow.base.errors import BadInput
+from taskflow.database.connecting import allow_asking, connect_arguments, connect_like
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
-from taskflow.database.postgresql import have_host_suit_a_pooler
+from taskflow.database.postgresql import ask, prepare_host_connections
 from taskflow.database.sqlite import give_a_clock
 from taskflow.hosting.urls import check_sqlite_version
 
 _DRIVERS = ("psycopg", "psycopg2", "pysqlite")
-_asking: ContextVar[Engine | None] = ContextVar("asking_how_it_connects", default=None)
-Arguments = tuple[list[Any], dict[str, Any]]
+_SESSION = "SELECT current_user || ' ' || current_setting('search_path')"
 
 
 class _Begun(threading.local):
@@ -37,11 +36,8 @@ class _Begun(threading.local):
 _begun = _Begun()
 
 
-class _Told(Exception):
-    pass
-
-
-def prepare_host_engine(engine: Engine) -> None:
+def prepare_host_engine(engine: Engine, enter: Callable[[], None] | None = None) -> None:
+    """`enter` sets the context variables that its listeners may need as it connects."""
     if engine.dialect.driver not in _DRIVERS:
         raise BadInput(f"TaskFlow needs SQLite, or PostgreSQL by psycopg or psycopg2, not {engine.url.drivername}.")
     if engine.dialect.name == "sqlite":
@@ -51,8 +47,8 @@ def prepare_host_engine(engine: Engine) -> None:
         if _is_in_memory(engine.url):
             _move_to_a_file(engine)
     follow_transactions(engine)
-    have_host_suit_a_pooler(engine)
-    allow_asking(engine)
+    prepare_host_connections(engine)
+    allow_asking(engine, enter)
 
 
 def open_in_this_thread() -> list[Connection]:
@@ -64,28 +60,13 @@ def _note_begin(connection: Connection) -> None:
     _begun.connections.add(connection)
 
 
-def allow_asking(engine: Engine) -> None:
-    """After the engine's other `do_connect` listeners, and before other threads use it."""
-    listen_once(engine.dialect, "do_connect", _tell)
-
-
-def connect_arguments(engine: Engine) -> Arguments:
-    """What the engine would give its driver now, after all its `connect_args` and listeners. It does not connect."""
-    allow_asking(engine)
-    try:
-        with Bound(_asking, engine):
-            engine.pool.recreate().connect().invalidate()
-    except _Told as told:
-        return told.args
-    raise BadInput("The app's engine makes its own connections. Set TASKFLOW_DATABASE_URL to the same database.")
-
-
-def has_creator(engine: Engine) -> bool:
+def can_follow(engine: Engine) -> bool:
+    """Whether TaskFlow can make its own connections as this engine does."""
     try:
         connect_arguments(engine)
     except BadInput:
-        return True
-    return False
+        return False
+    return True
 
 
 def url_of(engine: Engine) -> URL:
@@ -94,31 +75,30 @@ def url_of(engine: Engine) -> URL:
 
 def address_of(engine: Engine) -> object:
     """Equal for two engines that connect in the same way. None if that cannot be told."""
-    if has_creator(engine):
+    if not can_follow(engine):
         return None
     if engine.dialect.name == "sqlite":
         return sqlite_path(engine)
     arguments, options = connect_arguments(engine)
     # A password may be a token that is new each time, and the context is psycopg's for one engine.
-    return arguments, {name: each for name, each in options.items() if name not in ("password", "context")}
+    lasting = {name: each for name, each in options.items() if name not in ("password", "context")}
+    return arguments, lasting, _session_of(engine) if _has_own_listeners(engine) else None
 
 
-def connect_like(ours: Engine, theirs: Engine) -> None:
-    """Asked anew for each connection, since a password may be a token that expires."""
+def _has_own_listeners(engine: Engine) -> bool:
+    packages = (getattr(each, "__module__", "").partition(".")[0] for each in engine.pool.dispatch.connect.listeners)
+    return any(each not in ("sqlalchemy", "taskflow") for each in packages)
 
-    @event.listens_for(ours, "do_connect")
-    def copy(_dialect: Any, _record: Any, _arguments: list[Any], parameters: dict[str, Any]) -> None:
-        # By that name, the transactions of a frozen process are found.
-        parameters.update(connect_arguments(theirs)[1], application_name=parameters["application_name"])
+
+def _session_of(engine: Engine) -> object:
+    """Only a connection shows which schema its listeners choose."""
+    with closing(connect_like(engine, lambda options: options)) as connection:
+        connection.commit()
+        return ask(connection, _SESSION)
 
 
 def sqlite_path(engine: Engine) -> str:
     return os.path.realpath(str(connect_arguments(engine)[0][0]).removeprefix("file:").partition("?")[0])
-
-
-def _tell(dialect: Any, _record: Any, arguments: list[Any], parameters: dict[str, Any]) -> None:
-    if (asked := _asking.get()) and asked.dialect is dialect:
-        raise _Told(list(arguments), dict(parameters))
 
 
 def _is_in_memory(url: URL) -> bool:

@@ -3,21 +3,28 @@
 from sqlalchemy import Select, column, func, select, table
 from sqlalchemy.orm import Session
 
+from taskflow.database.naming import connection_name, is_of
 from taskflow.database.pools import on_postgresql
-from taskflow.database.postgresql import connection_name
+
+_sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "usename", "xact_start")))
+_IN_A_TRANSACTION = (_sessions.c.usename == func.session_user()) & _sessions.c.xact_start.is_not(None)
 
 
 def end_transactions(db: Session, *, of: Select[str], sparing: Select[str]) -> None:
     """A frozen process keeps the locks of its open transactions, which would block its successor."""
-    if on_postgresql():
-        sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "usename", "xact_start")))
-        name = sessions.c.application_name
-        db.execute(
-            select(func.pg_terminate_backend(sessions.c.pid)).where(
-                name.in_(of),
-                name.not_in(sparing),
-                name != connection_name(),
-                sessions.c.usename == func.current_user(),
-                sessions.c.xact_start.is_not(None),
-            )
-        )
+    if not on_postgresql() or not (gone := db.scalars(of).all()):
+        return
+    living = {*db.scalars(sparing), connection_name()}
+
+    def is_left_behind(name: str) -> bool:
+        # A child's name begins with its parent's, and it may have a lease of its own.
+        owners = [each for each in (*living, *gone) if is_of(name, each)]
+        return bool(owners) and max(owners, key=len) not in living
+
+    # A session belongs to whoever logged in, and a role that they have taken on may neither see nor end it.
+    with db.begin_nested() as as_the_login:
+        db.connection().exec_driver_sql("SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL ROLE NONE")
+        found = db.execute(select(_sessions.c.pid, _sessions.c.application_name).where(_IN_A_TRANSACTION))
+        for pid in [pid for pid, name in found if is_left_behind(name)]:
+            db.execute(select(func.pg_terminate_backend(pid)))
+        as_the_login.rollback()

@@ -3,7 +3,6 @@
 import os
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -11,8 +10,9 @@ from sqlalchemy import Engine, event, make_url
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import awake_seconds
-from taskflow.database.host_engine import allow_asking, connect_like, has_creator, url_of
-from taskflow.database.postgresql import postgresql_engine
+from taskflow.database.connecting import Arguments, allow_asking, connect_arguments
+from taskflow.database.host_engine import can_follow, url_of
+from taskflow.database.postgresql import postgresql_engine, with_our_options
 from taskflow.database.sqlite import guard_files, sqlite_engine
 from taskflow.hosting import current_host, settings
 from taskflow.hosting.current import per_host
@@ -30,17 +30,18 @@ class Pool:
     def __init__(self, deadline: float | None = None, *, plan_once: bool = False) -> None:
         self.deadline, host = deadline, current_host()
         theirs = None if "database_url" in settings().model_fields_set else host.engine
-        if host.under_test and host.engine and not theirs and not has_creator(host.engine):
+        if host.under_test and host.engine and not theirs and can_follow(host.engine):
             theirs = host.engine  # the variable may be left over in a shell, and name a real database
         url = url_of(theirs) if theirs else make_url(settings().required_database_url())
-        create = (
-            sqlite_engine if url.get_backend_name() == "sqlite" else partial(postgresql_engine, plan_once=plan_once)
-        )
         # It grows to what its threads need at once, so none waits for another's connection.
         sizing: dict[str, Any] = {"pool_size": 1 if deadline else 10, "max_overflow": -1, "pool_use_lifo": True}
-        self.writer = create(url, deadline, hide_parameters=True, **sizing)
-        if theirs and url.get_backend_name() != "sqlite":
-            connect_like(self.writer, theirs)
+        self._like = None if url.get_backend_name() == "sqlite" else theirs
+        if url.get_backend_name() == "sqlite":
+            self.writer = sqlite_engine(url, deadline, hide_parameters=True, **sizing)
+        else:
+            self.writer = postgresql_engine(
+                url, deadline, like=theirs, plan_once=plan_once, hide_parameters=True, **sizing
+            )
         if not host.engine and url.get_backend_name() == "sqlite":
             guard_files(self.writer)
         host.prepare_engine(self.writer)
@@ -58,6 +59,11 @@ class Pool:
     def in_use(self) -> AbstractContextManager[None]:
         """Have `transaction` and `reading` take their connections from here."""
         return Bound(_chosen, self)
+
+    def connect_arguments(self) -> Arguments:
+        """What its next connection would be made with. Each call asks anew, since a password may be a token."""
+        arguments, options = connect_arguments(self._like or self.writer)
+        return arguments, with_our_options(options) if self._like else options
 
     def close(self) -> None:
         """Close the connections that are idle. It can be used again."""

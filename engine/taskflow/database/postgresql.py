@@ -3,12 +3,11 @@
 They may lead to a pooler, such as PgBouncer, where each transaction may get another server session.
 """
 
-import os
-import secrets
 import select
 import time
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event
@@ -17,8 +16,12 @@ from sqlalchemy.exc import InvalidatePoolError, OperationalError
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import Deadline
+from taskflow.database.connecting import Options, connect_like
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.listening import listen_once
+from taskflow.database.local_settings import known_to, setting_statement
+from taskflow.database.naming import connection_name, name_for_the_host
+from taskflow.hosting.current import is_kept
 
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25
@@ -37,25 +40,21 @@ _CONNECTING = {
     "tcp_user_timeout": "10000",
     "target_session_attrs": "read-write",
 }
-# The driver can read no other spelling of times.
-_READABLE_DATES = "SELECT set_config('DateStyle', 'ISO', false)"
-_READABLE_TIMES = f"{_READABLE_DATES}, set_config('IntervalStyle', 'postgres', false)"
 # Planning a statement can take longer than running it. A plan that is kept, and was made while a table was small,
 # must still use its indexes when a backlog has come.
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "enable_bitmapscan": "off"}
-# Process ids repeat across containers.
-_LAUNCH = secrets.token_hex(6)
 _BACKEND_PID = "SELECT pg_backend_pid()"
 #: Where a connection's `info` says whether it leads to a pooler.
 _POOLED = "taskflow.pooled"
+_NAMED_BY = "taskflow.named_by"
 
 
-def connection_name() -> str:
-    """What PostgreSQL calls this process's connections."""
-    return f"taskflow {os.getpid()} {_LAUNCH}"
-
-
-def postgresql_engine(url: URL, deadline: float | None, *, plan_once: bool = False, **options: Any) -> Engine:
+def postgresql_engine(
+    url: URL, deadline: float | None, *, like: Engine | None = None, plan_once: bool = False, **options: Any
+) -> Engine:
+    """Each of its connections is made by the engine that it is `like`, if there is one."""
+    if like:
+        options["creator"] = partial(connect_like, like, with_our_options)
     created = create_engine(
         url.set(query=_CONNECTING | dict(url.query)),
         # The ledger's guarded statements must see what has been committed since their transaction began.
@@ -73,14 +72,32 @@ def postgresql_engine(url: URL, deadline: float | None, *, plan_once: bool = Fal
     return created
 
 
-def _name(_dialect: Any, _record: Any, _arguments: Any, parameters: dict[str, Any]) -> None:
+def with_our_options(options: Options) -> Options:
+    return _CONNECTING | options | {"application_name": connection_name()}
+
+
+def is_pooled(connection: Connection) -> bool:
+    return bool(connection.info[_POOLED])
+
+
+def _name(_dialect: Any, _record: Any, _arguments: Any, parameters: Options) -> None:
     parameters["application_name"] = connection_name()
 
 
 def _prepare(dbapi_connection: Any, record: Any) -> None:
-    _suit_a_pooler(dbapi_connection, record, _ask(dbapi_connection, _BACKEND_PID))
-    # PgBouncer keeps a DateStyle for each client, but would hand an IntervalStyle on to others.
-    _ask(dbapi_connection, _READABLE_DATES if record.info[_POOLED] else _READABLE_TIMES)
+    """It sets only what is not so already, since RDS Proxy pins a connection that sets anything."""
+    with Deadline(dbapi_connection.fileno, PING_SECONDS):
+        dbapi_connection.commit()  # what the app's listeners have set, which the first rollback would undo
+    if getattr(dbapi_connection, "prepare_threshold", None) == 0:
+        dbapi_connection.prepare_threshold = 1  # by when psycopg has seen that several SETs cannot be prepared as one
+    _suit_a_pooler(dbapi_connection, record, ask(dbapi_connection, _BACKEND_PID))
+    # The driver can read no other spelling of times. A `creator` has not been given the name and the encoding.
+    wanted = {"DateStyle": "ISO", "client_encoding": "UTF8", "application_name": connection_name()}
+    if not record.info[_POOLED]:  # PgBouncer keeps the others for each client, but would hand this one on
+        wanted["IntervalStyle"] = "postgres"
+    reported = dbapi_connection.info.parameter_status
+    if others := {name: value for name, value in wanted.items() if (reported(name) or "").split(",")[0] != value}:
+        ask(dbapi_connection, setting_statement(others, local=False))
 
 
 def _suit_a_pooler(dbapi_connection: Any, record: Any, backend_pid: int) -> None:
@@ -90,10 +107,24 @@ def _suit_a_pooler(dbapi_connection: Any, record: Any, backend_pid: int) -> None
         dbapi_connection.prepare_threshold = None  # the next session would not know the statement
 
 
-def have_host_suit_a_pooler(engine: Engine) -> None:
-    """A dispatch runs on the host's own connections. Some may be open already, so each is asked as it is taken."""
+def prepare_host_connections(engine: Engine) -> None:
+    """Dispatches and jobs use the host's own connections. Some may be open already, so each is seen as it is taken."""
+    if engine.dialect.name == "postgresql":
+        listen_once(engine.pool, "checkout", _rename)
     if engine.dialect.driver == "psycopg":
         listen_once(engine.pool, "checkout", _ask_once)
+
+
+def _rename(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
+    if not is_kept() or record.info.get(_NAMED_BY) == connection_name():
+        return
+    # If it is broken, the host's own statement is the one to say so.
+    with suppress(dbapi_connection.Error), Deadline(dbapi_connection.fileno, PING_SECONDS):
+        if name := name_for_the_host(dbapi_connection.info.parameter_status("application_name")):
+            with dbapi_connection.cursor() as cursor:
+                cursor.execute("SELECT set_config('application_name', %s, false)", [name])
+            dbapi_connection.commit()
+        record.info[_NAMED_BY] = connection_name()
 
 
 def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
@@ -128,16 +159,17 @@ def _test(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
 def _is_usable(dbapi_connection: Any) -> bool:
     """Whether it answers, and still leads to a server that takes writes."""
     try:
-        return bool(_ask(dbapi_connection, "SHOW transaction_read_only") == "off")
+        return bool(ask(dbapi_connection, "SHOW transaction_read_only") == "off")
     except dbapi_connection.Error:
         return False
 
 
-def _ask(dbapi_connection: Any, statement: str) -> Any:
+def ask(dbapi_connection: Any, statement: str) -> Any:
+    """Its first value, if it returns any. It commits by itself."""
     dbapi_connection.autocommit = True
     with Deadline(dbapi_connection.fileno, PING_SECONDS), dbapi_connection.cursor() as cursor:
         cursor.execute(statement)
-        answer = cursor.fetchone()[0]
+        answer = cursor.fetchone()[0] if cursor.description else None
     dbapi_connection.autocommit = False
     return answer
 
@@ -158,26 +190,24 @@ def _report_standby(context: ExceptionContext) -> Exception | None:
 
 def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     """Both ends give up: this one on a silent server, and the server on a silent client, whose locks it frees."""
-    limits = {
+    limits: dict[str, object] = {
         "lock_timeout": LOCK_MILLISECONDS,
         "statement_timeout": int(seconds * 1000),
         "idle_in_transaction_session_timeout": int(seconds * 1500),
+        "transaction_timeout": 0,  # the role's, which is meant for the app
         # Over a backlog, the planner would compile a sweep's query for far longer than it takes to run.
         "jit": "off",
         **(_PLANNED_ONCE if plan_once else {}),
     }
-    for_a_transaction, for_good = (
-        "SELECT " + ", ".join(f"set_config('{name}', '{value}', {local})" for name, value in limits.items())
-        for local in ("true", "false")
-    )
 
     @event.listens_for(engine, "connect", insert=True)
     def connected(dbapi_connection: Any, record: Any) -> None:
         # A pooler would hand a session's settings on to others, so there each transaction pays a trip for its own.
         if record.info[_POOLED]:
-            record.info[OWN_LIMITS] = for_a_transaction
+            record.info[OWN_LIMITS] = setting_statement(known_to(dbapi_connection, limits), local=True)
         else:
-            _ask(dbapi_connection, for_good)
+            for_good = known_to(dbapi_connection, limits | {"idle_session_timeout": 0})
+            ask(dbapi_connection, setting_statement(for_good, local=False))
         record.info["deadline"] = Deadline(dbapi_connection.fileno, seconds + 1)
         record.info["deadline"].start()
 
@@ -194,7 +224,7 @@ def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     def begun(connection: Connection) -> None:
         connection.info["deadline"].start()
         if connection.info[_POOLED] and connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
-            connection.exec_driver_sql(for_a_transaction)
+            connection.exec_driver_sql(connection.info[OWN_LIMITS])
 
     @event.listens_for(engine, "handle_error")
     def name_the_silence(context: ExceptionContext) -> Exception | None:

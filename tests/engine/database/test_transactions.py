@@ -8,7 +8,7 @@ from sqlalchemy import Text, func, literal, select, text
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.database import after_commit, reading, transaction
-from taskflow.database.postgresql import connection_name
+from taskflow.database.naming import connection_name
 from taskflow.database.schema import among
 
 
