@@ -9,15 +9,15 @@ from shared.settings import settings
 from taskflow import Host, clock, current_run, job
 from taskflow.database import engine, reading
 from taskflow.database.autocommit import execute_alone
+from taskflow.database.naming import connection_name
 from taskflow.database.pools import Pool
-from taskflow.database.postgresql import connection_name
 from taskflow.flask import TaskFlow
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger import claiming
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.monitoring.job_figures import figures_by_job
-from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
+from tests.support.keepers import keepers_connection
 from tests.support.ledger import all_runs, work_off
 from tests.support.people import bearer, person
 from tests.support.site import answers, configure
@@ -75,7 +75,7 @@ def test_keeper_renews_on_whichever_connection_it_gets(pgbouncer):
     lease = Lease(WORKER)
     lease.renew()
     orders = keepers_orders(lease, may_kill=False)
-    connection = Connection(**orders["database"], deadline=30)
+    connection = keepers_connection()
     assert [connection.execute(*orders["renew"]) for _ in range(OFTEN)] == [[(False,)]] * OFTEN
 
 

@@ -18,16 +18,16 @@ from taskflow.worker.keeper.unstarted import Unstarted
 _START = """
 import sys, types
 sys.modules["taskflow"] = package = types.ModuleType("taskflow")
-package.__path__ = sys.argv[1:]
+package.__path__ = sys.argv[1:2]
 from taskflow.worker.keeper.process import main
-main()
+main(int(sys.argv[2]))
 """
 _COMMAND = [sys.executable, "-P", "-c", "; ".join(_START.strip().splitlines()), str(Path(__file__).parents[2])]
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 RESTART_SECONDS = 1
 _CLAIMS_IN_A_LINE = 100
 #: The news that a later keeper must know too, each with room for its line.
-_LASTING = {"orders": 1 << 16, "overdue_at": 64}
+_LASTING = {"orders": 1 << 16, "login": 1 << 16, "overdue_at": 64}
 
 
 class Keeper:
@@ -36,7 +36,9 @@ class Keeper:
     def __init__(self) -> None:
         self._its_input, self._messages = os.pipe()
         self._answers, self._its_output = os.pipe()
-        os.set_blocking(self._messages, False)
+        self._requests, self._its_requests = os.pipe()
+        for descriptor in (self._messages, self._requests, self._its_requests):
+            os.set_blocking(descriptor, False)
         # Shared with that child, which cannot repeat itself while a job holds its GIL.
         self._last_told = {name: mmap.mmap(-1, size) for name, size in _LASTING.items()}
         self.unstarted = Unstarted()
@@ -50,9 +52,17 @@ class Keeper:
         self._send(line)
 
     def is_connected(self, wait: float = 0) -> bool:
-        watched = select.poll()
-        watched.register(self._answers, select.POLLIN)
-        return bool(watched.poll(wait * 1000))
+        return _is_readable(self._answers, wait)
+
+    def want_login(self) -> None:
+        """As the keeper does before each new connection."""
+        with suppress(BlockingIOError):
+            os.write(self._its_requests, b"?")
+
+    def wait_until_login_is_wanted(self, seconds: float) -> None:
+        if _is_readable(self._requests, seconds):
+            with suppress(BlockingIOError):
+                os.read(self._requests, 1 << 16)
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -74,7 +84,8 @@ class Keeper:
 
     def forget(self) -> None:
         """Close this process's ends of the pipes."""
-        for descriptor in (self._its_input, self._messages, self._answers, self._its_output):
+        its_ends = (self._its_input, self._its_output, self._its_requests)
+        for descriptor in (self._messages, self._answers, self._requests, *its_ends):
             os.close(descriptor)
 
     def _send(self, line: bytes) -> None:
@@ -85,7 +96,18 @@ class Keeper:
         # It inherits the mask, so that a signal to the whole group leaves it to see the others out.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
-            self._process = subprocess.Popen(_COMMAND, stdin=self._its_input, stdout=self._its_output)
+            self._process = subprocess.Popen(
+                [*_COMMAND, str(self._its_requests)],
+                stdin=self._its_input,
+                stdout=self._its_output,
+                pass_fds=[self._its_requests],
+            )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._started_at = time.monotonic()
+
+
+def _is_readable(descriptor: int, wait: float) -> bool:
+    watched = select.poll()
+    watched.register(descriptor, select.POLLIN)
+    return bool(watched.poll(wait * 1000))

@@ -1,6 +1,7 @@
 """The keeper's process. It reads lines of JSON, each of which has some of these:
 
-orders      whom to keep, for how long a lease, and how to reach the database; see `orders.py`
+orders      whom to keep, for how long a lease, and with which statements; see `orders.py`
+login       how to reach the database; see `logins.py`
 overdue_at  the first timeout among the attempts, by `time.monotonic`, or null; this is also the sign of life
 unstarted   the ids and tokens of runs that it has prefetched and will not start
 verdict     why the process is gone, or about to be, from whoever started it
@@ -11,6 +12,7 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,10 +26,11 @@ from taskflow.worker.keeper.verdict import GONE, Signs, Verdict, judge, of_exit
 TICK_SECONDS = 0.25
 LIST_SECONDS = 0.9
 MIN_DEADLINE_SECONDS = 2
+LOGIN_SECONDS = 0.5
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, requests: int) -> None:
         self.orders: dict[str, Any] = {}
         self.overdue_at: float | None = None
         self.verdict: Verdict | None = None
@@ -35,6 +38,17 @@ class Inbox:
         self.heard_at = awake_seconds()
         self.closed = False
         self._unfinished = b""
+        self._requests = requests
+        self._login: dict[str, Any] = {}
+        self._has_new_login = threading.Event()
+
+    def login(self) -> dict[str, Any]:
+        """For another thread. A new one, or the last if the process is gone, slow or cannot get its GIL."""
+        self._has_new_login.clear()
+        with suppress(BlockingIOError, BrokenPipeError):
+            os.write(self._requests, b"?")
+        self._has_new_login.wait(0 if self.verdict else LOGIN_SECONDS)
+        return self._login
 
     def read(self) -> None:
         """Wait for a tick at most."""
@@ -50,6 +64,9 @@ class Inbox:
     def _note(self, news: dict[str, Any]) -> None:
         self.orders = news.get("orders", self.orders)
         self.unstarted += news.get("unstarted", ())
+        if "login" in news:
+            self._login = news["login"]
+            self._has_new_login.set()
         if "overdue_at" in news:
             self.overdue_at, self.heard_at = news["overdue_at"], awake_seconds()
         if "verdict" in news:
@@ -59,17 +76,17 @@ class Inbox:
 class Renewer(threading.Thread):
     """A thread, so that no wait for the database delays a verdict."""
 
-    def __init__(self, orders: dict[str, Any]) -> None:
+    def __init__(self, orders: dict[str, Any], login: Callable[[], dict[str, Any]]) -> None:
         super().__init__(daemon=True)
         self.ignores_a_cancel = False
-        self._orders = orders
+        self._orders, self._login = orders, login
         self._verdict: Verdict | None = None
         self._unstarted: list[list[int]] = []
         self._woken = threading.Event()
 
     def run(self) -> None:
         every = self._orders["seconds"] / 5
-        connection = Connection(**self._orders["database"], deadline=max(every, MIN_DEADLINE_SECONDS))
+        connection = Connection(self._login, deadline=max(every, MIN_DEADLINE_SECONDS))
         announced = False
         while True:
             self._woken.clear()
@@ -132,13 +149,14 @@ def watch(inbox: Inbox, renewer: Renewer, children: list[psutil.Process]) -> Ver
     return inbox.verdict or GONE
 
 
-def main() -> None:
-    inbox = Inbox()
+def main(requests: int) -> None:
+    """It asks for a login on that descriptor."""
+    inbox = Inbox(requests)
     while not inbox.orders:
         if inbox.closed or inbox.verdict:
             return
         inbox.read()
-    renewer = Renewer(inbox.orders)
+    renewer = Renewer(inbox.orders, inbox.login)
     renewer.start()
     children: list[psutil.Process] = []
     verdict = watch(inbox, renewer, children)
