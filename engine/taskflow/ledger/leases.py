@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.database import cause_of, transaction, upsert
-from taskflow.database.postgresql import connection_name
+from taskflow.database.naming import connection_name
 from taskflow.database.schema import db_now
 from taskflow.database.transactions import autocommit
 from taskflow.hosting import settings

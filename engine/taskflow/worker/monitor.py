@@ -17,6 +17,7 @@ from taskflow.ledger.leases import Lease
 from taskflow.ledger.outcomes import save_reports
 from taskflow.ledger.tables import DONE, RUNNING, Cause, runs, state_guard, state_is
 from taskflow.worker.keeper.handle import Keeper
+from taskflow.worker.keeper.logins import Logins
 from taskflow.worker.keeper.orders import keepers_orders
 
 TICK_SECONDS = 0.1
@@ -43,6 +44,7 @@ class Monitor:
             "renew the lease or check on runs", deadline=max(lease.seconds / 5, MIN_DEADLINE_SECONDS)
         )
         self._orders = keepers_orders(lease, may_kill=may_kill)
+        self._logins = Logins(keeper, self.loop.pool, lease.seconds)
         self._attempts: set[Attempt] = set()
         self._saved: Mapping[Attempt, object] = {}
         self._told: float | None = None
@@ -67,6 +69,7 @@ class Monitor:
         self._attempts.discard(attempt)
 
     def start(self, on_tick: Callable[[], None] = lambda: None) -> None:
+        self._logins.start()
         self.keeper.tell(orders=self._orders)
         self.loop.start(self.check)
         self._ticker = threading.Thread(target=self._tick_on, args=(on_tick,), name="monitor", daemon=True)
@@ -74,6 +77,7 @@ class Monitor:
 
     def stop(self) -> None:
         self._stopped.set()
+        self._logins.stop()
         self._ticker.join(MIN_DEADLINE_SECONDS)
         self.loop.stop()
 

@@ -23,11 +23,11 @@ from taskflow.ledger.tallies import roll_up
 from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
 from taskflow.worker import prefetch
-from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import notes, quick, slow_export
+from tests.support.keepers import keepers_connection
 from tests.support.ledger import all_runs, attempts, change, count_runs, end, run
 from tests.support.waiting import wait_for
 
@@ -52,7 +52,7 @@ def warm(parts, monkeypatch):
 
 def as_its_keeper(worker):
     orders = json.loads(json.dumps(keepers_orders(worker.lease, may_kill=True)))
-    connection, (sql, parameters) = Connection(**orders["database"], deadline=30), orders["release"]
+    connection, (sql, parameters) = keepers_connection(), orders["release"]
     for run_id, token in worker.unstarted.stale():
         connection.execute(sql, parameters | {"run": run_id, "by": token})
 

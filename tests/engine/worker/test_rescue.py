@@ -7,11 +7,11 @@ from taskflow.database.pools import Pool
 from taskflow.database.schema import db_now
 from taskflow.ledger.leases import WORKER, Lease, live_processes
 from taskflow.ledger.tables import leases, runs
-from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.orders import keepers_orders
 from taskflow.worker.keeper.verdict import FROZEN, GONE, LEFT, WEDGED, Signs, judge
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
+from tests.support.keepers import keepers_connection
 from tests.support.ledger import attempts, change, claim, count_runs, expire_leases, run
 
 
@@ -25,7 +25,7 @@ def lease(database):
 def as_its_keeper(lease, order, **parameters):
     orders = keepers_orders(lease, may_kill=True)
     sql, given = orders[order]
-    return Connection(**orders["database"], deadline=5).execute(sql, given | parameters)
+    return keepers_connection().execute(sql, given | parameters)
 
 
 def give_up(lease, verdict):
