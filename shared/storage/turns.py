@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from sqlalchemy import func, select
 
 from shared.storage.base import StorageError
-from taskflow.database import engine, on_postgresql, reading
+from taskflow.database import engine, long_transactions, on_postgresql, reading
 
 PATIENCE_SECONDS = 600
 
@@ -32,7 +32,7 @@ def lock_file(descriptor: int) -> None:
 def turn(name: str) -> Iterator[None]:
     """One at a time among all the installation's processes, for a file that cannot be locked itself."""
     if on_postgresql():
-        with reading() as db:
+        with long_transactions(PATIENCE_SECONDS), reading() as db:  # it is idle while the file is written
             _wait_until(lambda: db.scalar(select(func.pg_try_advisory_xact_lock(func.hashtextextended(name, 0)))))
             yield
         return

@@ -8,6 +8,7 @@ from shared.exports.access import WITHHELD, NewExport, accept_export, is_withhel
 from shared.exports.files import discard, write_file
 from shared.exports.layout import Layout
 from shared.exports.links import DOWNLOAD_LASTS, download_token
+from shared.exports.rows import EXPORT_SECONDS
 from shared.exports.schedules import pending_export_of
 from shared.exports.tables import DONE, PENDING, Export, ExportSchedule
 from shared.exports.transitions import mark_done, mark_failed, mark_pending
@@ -30,7 +31,7 @@ LONG = timedelta(seconds=30)
     concurrency=2,
     concurrency_key="user_id",
     hook_queue="default",
-    timeout=6 * 3600,
+    timeout=EXPORT_SECONDS,
     internal=True,
 )
 def build(export_id: int, user_id: int) -> None:

@@ -11,7 +11,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
-from taskflow.database import reading, transaction
+from taskflow.database import long_transactions, reading, transaction
 from taskflow.database.schema import among
 from taskflow.history import RunFilter
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE, runs
@@ -19,6 +19,7 @@ from taskflow.operations.control import requeue, retry, retry_parts
 from taskflow.operations.step_control import IS_ACTED_ON
 
 BATCH = 500
+STATEMENT_SECONDS = 300
 Action = Callable[[Session, int], None]
 #: For each run, why it was refused, or None.
 Results = Iterator[Refused | None]
@@ -44,7 +45,7 @@ def apply_to_all(
 
     No transaction begins after `stop_at`, on the monotonic clock.
     """
-    with reading() as db:
+    with long_transactions(STATEMENT_SECONDS), reading() as db:
         conditions = only.conditions(db)
         if counted is None:
             counted = db.scalars(select(runs.c.id).where(*conditions).order_by(runs.c.id)).all()
@@ -69,7 +70,7 @@ def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]
         holder.c.job == runs.c.job, holder.c.unique_key == runs.c.unique_key, holder.c.finished_at.is_(None)
     )
     try:
-        with transaction() as db:
+        with long_transactions(STATEMENT_SECONDS), transaction() as db:
             # A workflow is locked before its parts, so that a cancel of it cannot miss them.
             theirs = db.scalars(select(runs.c.parent_id).where(*these, _IS_A_PART).distinct()).all()
             going_on = select(runs.c.id).where(among(runs.c.id, "ids", theirs), LIVE | (runs.c.state == DONE))
