@@ -5,19 +5,18 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, select, text, true, tuple_, union_all
+from sqlalchemy import ColumnElement, Select, select, true, tuple_, union_all
 from sqlalchemy.orm import Session
 
 from shared.errors import Invalid
 from shared.tasks.filters import STATUSES, TaskFilter
 from shared.tasks.tables import Task
 from shared.users.tables import User
-from taskflow.database import on_postgresql
+from taskflow.database import set_local
 from taskflow.database.schema import MAX_ID
 
 Sort = Literal["id", "-id", "due_at", "-due_at"]
 _EPOCH, _TICK = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-_PLAN_AFRESH = text("SELECT set_config('plan_cache_mode', 'force_custom_plan', true), set_config('jit', 'off', true)")
 
 
 class _Place(NamedTuple):
@@ -35,9 +34,8 @@ def list_tasks(db: Session, user: User, only: TaskFilter, *, sort: Sort, cursor:
     """By due time, tasks that have none come last, whatever the direction."""
     after, descending = _place(cursor, sort), sort.startswith("-")
     by_id = sort.endswith("id")
-    if on_postgresql():
-        # The best index depends on the word, the person and the status, so no plan may be kept for the next request.
-        db.execute(_PLAN_AFRESH)
+    # The best index depends on the word, the person and the status, so no plan may be kept for the next request.
+    set_local(db.connection(), plan_cache_mode="force_custom_plan", jit="off")
     ranges = _index_ranges(user, only, by_id=by_id)
 
     def read(key: list[Any], start: tuple[Any, ...] | None, among: ColumnElement[bool], count: int) -> list[Task]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, ColumnElement, case, func, insert, literal_column, select, union_all
 from sqlalchemy.orm import Session
 
-from taskflow.database import on_postgresql
+from taskflow.database import set_local
 from taskflow.database.schema import among, epoch_milliseconds
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SKIPPED, runs
 from taskflow.ledger.tally_tables import kept_endings, tally_mark
@@ -70,8 +70,7 @@ def count_endings(
     db: Session, width: int, after: datetime, until: datetime | None = None, *, job: str | None = None
 ) -> Iterator[Tally]:
     """In stretches of this many seconds, or with 0 in sum. Several tallies may be of the same thing."""
-    if on_postgresql():  # it would compile the search for a bucket for longer than that takes to run
-        db.execute(select(func.set_config("jit", "off", True)))
+    set_local(db.connection(), jit="off")  # compiling the search for a bucket would take longer than running it
     both = union_all(_ENDINGS.where(runs.c.state.in_(OUTCOMES)), select(*_KEPT)).subquery()
     due, started, finished = map(epoch_milliseconds, (both.c.run_at, both.c.started_at, both.c.finished_at))
     lengths = ((started - due).label(WAIT), (finished - started).label(RUN))

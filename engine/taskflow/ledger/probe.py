@@ -4,7 +4,7 @@ import secrets
 
 from sqlalchemy import delete, func, insert, select
 
-from taskflow.database import on_postgresql, transaction
+from taskflow.database import on_postgresql, set_local, transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger.tables import DONE, runs
 
@@ -18,5 +18,5 @@ def probe_database() -> None:
         db.execute(delete(runs).where(runs.c.id == this["id"]))
         if on_postgresql() and db.scalar(select(func.current_setting("temp_file_limit"))) != "0":
             # One row fits into a page that has room left. These do not fit into memory, and need a new file.
-            db.execute(select(func.set_config("work_mem", "64kB", True)))
+            set_local(db.connection(), work_mem="64kB")
             db.execute(select(func.count()).select_from(func.generate_series(1, 3000)))
