@@ -20,7 +20,7 @@ from taskflow.flask import TaskFlow
 from tests.support.roles import give_tokens, take_on
 
 app, engine = Flask("shop"), create_engine({url!r}, connect_args={{"application_name": "shop"}})
-app.config.update(TASKFLOW_KEY="k" * 43, TASKFLOW_LEASE_SECONDS=2)
+app.config.update(TASKFLOW_KEY="k" * 43, TASKFLOW_LEASE_SECONDS=4)
 TaskFlow(app, engine)
 give_tokens(engine)
 take_on(engine, {owner!r}, "shop")
@@ -47,7 +47,8 @@ def test_keeper_follows_the_token_and_a_frozen_workers_locks_are_freed(site, pos
     def cut_the_keeper():
         before = wait_for(lambda: tenancy.sql(keepers))
         tenancy.cut_connections("% keeper")
-        wait_for(lambda: tenancy.sql(keepers) not in ([], before), seconds=20, what="the keeper is back")
+        # Sooner than it would be told unasked.
+        wait_for(lambda: tenancy.sql(keepers) not in ([], before), seconds=10, what="the keeper is back")
 
     wait_for(lambda: tenancy.sql(keepers))
     tenancy.new_token()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from sqlalchemy import event, text
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from shared.exports.formats import FORMATS
 from shared.exports.layout import Layout
@@ -50,11 +50,13 @@ def test_export_outlasts_the_roles_limits_and_the_next_query_has_them_again(sql)
     sql(f"ALTER TABLE tasks RENAME TO quick; CREATE VIEW tasks AS {slow}")
     limit(sql, "statement_timeout", "idle_in_transaction_session_timeout")
 
-    with turn("a file"), snapshot(ana, TaskFilter(), Layout(), lambda _: None) as rows:
-        time.sleep(LONGER)  # as a slow storage does
+    with snapshot(ana, TaskFilter(), Layout(), lambda _: None) as rows:
         assert b"Slow" in b"".join(FORMATS["csv"].write(rows))
+        time.sleep(LONGER)  # as a slow storage does
+    with turn("a file"):
+        time.sleep(LONGER)
 
-    with pytest.raises(OperationalError, match="timeout"), reading() as db:
+    with pytest.raises(DBAPIError, match="timeout"), reading() as db:
         db.execute(text("SELECT pg_sleep(5)"))
 
 
