@@ -179,7 +179,7 @@ def test_failure_that_keeps_coming_back_stops_announcing_recoveries(watch):
 
 def test_entry_has_not_recovered_until_it_succeeds(no_entries, watch):
     outcomes = [1, 0]
-    schedule.call(lambda: 1 / outcomes.pop()).name("nightly").yearly()
+    schedule.call(lambda: 1 / outcomes.pop()).name("nightly").yearly_on((clock.now().month + 5) % 12 + 1, 1, "0:00")
     beat = Beat(schedule.entries(), Lease(BEAT))
     beat.tick()
     beat.lease.release()
