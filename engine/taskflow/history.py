@@ -18,7 +18,7 @@ from taskflow.database.schema import MAX_ID, among, db_now
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED, MEETS_A_QUARANTINE
 from taskflow.ledger.leases import ABANDONED, WORKER, Occupancy, live_processes
-from taskflow.ledger.misfits import may_take
+from taskflow.ledger.misfits import MISFIT_GATE, may_take
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
@@ -86,7 +86,7 @@ _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
 _RUNS = select(
-    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched", "misfits"],
+    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched", "misfits", "gate"],
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
     MEETS_A_QUARANTINE.label("meets_a_quarantine"),
@@ -236,7 +236,7 @@ class _Waits:
             return f"Waits until the thread of its last attempt has stopped, on {run.worker}."
         if run.behind:
             return "Waits for the end of the run before it with its debounce key."
-        if run.awaits_limit:
+        if run.awaits_limit and run.gate != MISFIT_GATE:
             return "Waits for the earlier runs of its entry." if run.in_turn else "Waits for its job's limit."
         if run.meets_a_quarantine:
             return "Waits for the end of another run that has lost a worker, since either may be what ended it."

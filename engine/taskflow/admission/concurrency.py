@@ -10,9 +10,12 @@ from taskflow.admission.policy import UNLIMITED, Policy
 from taskflow.database.schema import among, unindexed
 from taskflow.jobs.definition import Job
 from taskflow.jobs.limit_keys import spellings
+from taskflow.ledger.misfits import MISFIT_GATE
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, runs, stopping
 
+#: How many runs that do not fit some worker are let back into their queue at once.
+MAX_MISFITS = 500
 _AT_THESE_GATES = (runs.c.job == bindparam("name")) & among(runs.c.gate, "gates")
 _ADMITTED = select(runs.c.gate).where(GATED, ~runs.c.awaits_limit, _AT_THESE_GATES)
 # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
@@ -34,6 +37,8 @@ class Concurrency(Policy):
         return db.connection().execute(_INSIDE_EACH, given).all() if gates else []
 
     def capacity(self, key: str | None) -> int:
+        if key == MISFIT_GATE:
+            return MAX_MISFITS
         return 1 if key and key.startswith(TURN_GATE) else self.job.concurrency or UNLIMITED
 
     def room_at(self, gate: str) -> int:

@@ -8,11 +8,11 @@ from taskflow.admission.limits import limited_jobs
 from taskflow.database import reading, transaction
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
-from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, of_jobs
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, Process, live_processes
-from taskflow.ledger.misfits import may_take
+from taskflow.ledger.misfits import MISFIT_GATE, may_fit, may_take
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
@@ -44,14 +44,16 @@ def _would_take(worker: Process, run: Row[*tuple[Any, ...]]) -> bool:
 
 def awaits_its_gate() -> ColumnElement[bool]:
     """True of a run that was dispatched before its job had a limit."""
-    return of_jobs(limited_jobs()) & (runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE))
+    return of_jobs(limited_jobs()) & (
+        runs.c.gate.is_(None) | runs.c.gate.startswith(TURN_GATE) | (runs.c.gate == MISFIT_GATE)
+    )
 
 
 def gate_older_runs() -> bool:
     """Put a batch of such runs behind their gates. Returns whether there were any."""
     with reading() as db:
         older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
-        rows = db.execute(older.limit(BATCH)).all()
+        rows = db.execute(older.where(may_fit(known_shapes())).limit(BATCH)).all()
     gates = {run_id: (limit_keys_of(known_jobs()[job], sealed) or _UNREADABLE) | _WAITS for run_id, job, sealed in rows}
     if not gates:
         return False

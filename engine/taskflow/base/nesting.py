@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import UserList, deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from types import NoneType, SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,8 @@ def nesting_problem(values: Iterable[Any]) -> str | None:
     A part that is shared is read once in each level, and counted as often as it would be written.
     """
     level, written = [(each, 1) for each in values if type(each) not in _FLAT], 0
+    if not level:
+        return None
     for depth in range(MAX_DEPTH + 1):
         below: dict[int, tuple[Any, int]] = {}
         for value, times in level:
@@ -32,15 +34,18 @@ def nesting_problem(values: Iterable[Any]) -> str | None:
                 return f"holds over {MAX_VALUES:,} values, or contains itself"
             for part in () if _FLAT.issuperset(map(type, parts)) else parts:
                 if type(part) not in _FLAT:
-                    below[id(part)] = (part, times + below.get(id(part), (part, 0))[1])
+                    seen = below.get(id(part))
+                    below[id(part)] = (part, times + seen[1] if seen else times)
         if not (level := list(below.values())):
             break
     return None
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: Any) -> Collection[Any] | None:
+    if type(value) is dict and _FLAT.issuperset(map(type, value)):  # the usual one, for which the rest is slow
+        return value.values()
     if isinstance(value, list | tuple | deque | UserList | Set):
-        return list(value)
+        return value
     if isinstance(value, Mapping):
         return [*value.values(), *(key for key in value if type(key) not in _FLAT)]
     if isinstance(value, BaseModel):

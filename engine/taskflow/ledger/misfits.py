@@ -18,6 +18,8 @@ from taskflow.ledger.tables import QUEUED, Cause, runs, starts, state_guard
 from taskflow.ledger.transitions import fence
 
 REASON = "Its arguments do not fit the code of a worker"
+#: Such a run waits at this gate if it has no other. In its queue, each claim of each worker would have to step over it.
+MISFIT_GATE = "misfit"
 
 
 def may_fit_shape(shape: ColumnElement[str]) -> ColumnElement[bool]:
@@ -59,7 +61,8 @@ def note_queued_misfits(db: Session, read: Mapping[int, str], shape: str, proble
 def _noted(shape: str, problem: str) -> dict[str, Any]:
     return {
         "misfits": func.coalesce(runs.c.misfits + " ", "") + shape,
-        "awaits_limit": runs.c.gate.is_not(None),
+        "gate": func.coalesce(runs.c.gate, MISFIT_GATE),
+        "awaits_limit": True,
         "reason": REASON,
         "cause": Cause.MISFIT,
         "error": seal(problem[:MAX_REASON]),

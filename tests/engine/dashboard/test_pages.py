@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from api.ops import mail
-from taskflow import current_run, job, result_of
+from taskflow import broker, current_run, job, result_of
 from taskflow.dashboard import run_actions, runs
 from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
@@ -79,6 +79,16 @@ def test_retry_that_is_sent_twice_acts_once_though_the_run_has_failed_again(pres
     assert all_runs()[0].state == "failed"
     button(press.browser, path, "retry")()
     assert all_runs()[0].state == "queued"
+
+
+@sqlite_only
+def test_pages_say_what_a_run_does_not_fit_and_when_an_entry_expires(press):
+    run_id = job("ship")(lambda gift: None).dispatch(True)
+    del broker.actors["ship"]
+    operations.add("it", job("ship")(lambda: None), "@hourly", expires=90)
+    work_off()
+    assert "takes no argument named gift" in press.browser.get(f"/ops/runs/{run_id}").text
+    assert "has not started 1m30s after its slot" in press.browser.get("/ops/schedule").text
 
 
 def test_trigger_that_is_sent_twice_acts_once(press):

@@ -238,6 +238,6 @@ def test_doctor_finds_what_an_old_key_sealed_in_any_table(database, taskflow, mo
     assert problems() == [
         f"1 row of taskflow_runs, such as run {run_id}: no key decrypts the hooks, result.",
         f"1 row of taskflow_signals, such as run {run_id}: no key decrypts the value.",
-        "1 row of taskflow_starts: no key decrypts the rate_key.",
+        "1 row of taskflow_starts, such as 1: no key decrypts the rate_key.",
         f"1 row of taskflow_steps, such as run {run_id}: no key decrypts the raised.",
     ]

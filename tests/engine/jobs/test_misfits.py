@@ -1,11 +1,13 @@
 """A rolling deploy: a run waits for a worker whose code takes its arguments."""
 
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
 
-from taskflow import broker, send_signal
+from taskflow import broker, job, send_signal
+from taskflow.admission.concurrency import MAX_MISFITS
 from taskflow.admission.reconcile import hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.jobs.arguments import BadArguments, Misfit
@@ -14,8 +16,10 @@ from taskflow.ledger.tables import runs
 from taskflow.monitoring import stalls
 from taskflow.monitoring.worker_findings import worker_findings
 from taskflow.operations import control
+from taskflow.schedule import schedule
+from taskflow.schedule.operations import trigger
 from taskflow.testing import _next_due
-from tests.support.ledger import attempts, count_runs, run, work_off
+from tests.support.ledger import all_runs, attempts, count_runs, run, work_off
 from tests.support.site import configure
 
 PRELUDE = """
@@ -166,6 +170,16 @@ def test_backlog_that_does_not_fit_is_passed_by_without_claiming_each(parts):
     fits = new.ship.dispatch(600)
     assert len(claimed := old.work()) < 6
     assert (claimed[-1], count_runs(runs.c.state == "queued", runs.c.attempt == 0)) == (fits, 600)
+    assert count_runs(runs.c.awaits_limit) == 600, "no claim steps over them"
+    new.start(parts).worker.sweep()
+    assert count_runs(runs.c.awaits_limit) == 600 - MAX_MISFITS
+
+
+def test_limit_that_only_the_fitting_code_has_holds_for_it(parts):
+    Release("order: int, gift: bool").ship.using().dispatch_many([{"order": 1, "gift": True}] * 2)
+    Release("order: int").start(parts).work()
+    new = Release("order: int, gift: bool", options="rate='1/hour'").start(parts)
+    assert len(new.work()) == 1
 
 
 @pytest.mark.parametrize("limit", ["concurrency=1", "rate='1/hour'"])
@@ -206,6 +220,24 @@ def test_sync_driver_leaves_it_queued_and_an_operator_can_cancel_it():
     with transaction() as db:
         control.cancel(db, run_id)
     assert "fit" not in run(run_id).reason
+
+
+def test_hook_and_slot_wait_as_any_run_does(parts, no_entries):
+    new = Release("order: int, gift: bool = False")
+    schedule.job(job("first")(lambda: None)).daily().then(new.ship, order=1, gift=True)
+    schedule.job(new.ship, order=2, gift=True).daily()
+    trigger("first"), trigger("ship")
+    Release("order: int").start(parts).work()
+    assert [(each.state, each.failures) for each in all_runs(job="ship")] == [("queued", 0)] * 2
+    new.start(parts).work()
+    assert sorted(each["order"] for each in new.code.called) == [1, 2]
+
+
+def test_worker_that_stops_when_empty_does_not_wait_for_it(site):
+    run_id = Release("order: int, gift: bool = False").ship.dispatch(1, gift=True)
+    Path("old.py").write_text("from taskflow import job\njob('ship')(lambda order: None)")
+    assert site.run("taskflow", "queue:work", "--stop-when-empty", TASKFLOW_MODULES="old").returncode == 0
+    assert (run(run_id).state, run(run_id).cause, run(run_id).attempt) == ("queued", "misfit", 0)
 
 
 def test_workflow_under_way_goes_to_a_worker_that_may_fit_and_is_held_without_one(parts):
