@@ -89,7 +89,7 @@ def test_one_call_that_holds_the_gil_for_three_leases_loses_none(either_site, by
     ("either_site", "end"), [("deployed", "timeout"), ("embedded", "cancel")], indirect=["either_site"]
 )
 def test_job_that_never_lets_go_of_the_gil_is_ended_and_its_neighbour_pays_nothing(either_site, taskflow, end):
-    either_site.worker()
+    worker = either_site.worker()
     neighbour, once = jobs.held.dispatch(), dispatch_with(jobs.logging_loop, {"name": "once"}, tries=1)
     wait_for(lambda: notes("held") and notes("once"))
     hog = dispatch_with(jobs.gil, {"seconds": 600}, timeout=2 if end == "timeout" else 3600)
@@ -102,6 +102,8 @@ def test_job_that_never_lets_go_of_the_gil_is_ended_and_its_neighbour_pays_nothi
     assert (reaches(neighbour).state, run(neighbour).failures) == ("done", 0)
     assert (reaches(once).state, run(once).attempt) == ("failed", 1), "one try is at most one start"
     assert reaches(hog).reason.startswith("The attempt timed out after 2 s" if end == "timeout" else "Cancelled")
+    [said] = wait_for(lambda: [line for line in worker.log.splitlines() if "replaces it" in line])
+    assert (end in said, "memory" in said) == (True, False)
 
 
 def test_limit_and_retry_wait_for_a_thread_that_sleeps_past_its_timeout(either_site):

@@ -166,7 +166,7 @@ class Supervisor:
     def _bury(self, child: Child, code: int) -> None:
         self._children.remove(child)
         os.close(child.pipe)
-        verdict = of_exit(code)
+        verdict = child.keeper.verdict() or of_exit(code)
         child.keeper.tell(verdict=verdict)
         self._keepers.append(child.keeper)
         if code or News.RETIRING not in child.heard:

@@ -8,7 +8,7 @@ from taskflow.database.schema import db_now
 from taskflow.ledger.leases import WORKER, Lease, live_processes
 from taskflow.ledger.tables import leases, runs
 from taskflow.worker.keeper.orders import keepers_orders
-from taskflow.worker.keeper.verdict import FROZEN, GONE, LEFT, WEDGED, Signs, judge
+from taskflow.worker.keeper.verdict import CANCELLED, FROZEN, GONE, LEFT, OVERDUE, WEDGED, Signs, judge
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick
 from tests.support.keepers import keepers_connection
@@ -36,9 +36,9 @@ def give_up(lease, verdict):
     ("signs", "verdict"),
     [
         (Signs(silent=86400, overdue=-1), None),
-        (Signs(silent=86400, overdue=6), WEDGED),
+        (Signs(silent=86400, overdue=6), OVERDUE),
         (Signs(silent=1, overdue=600), None),
-        (Signs(silent=6, overdue=-600, ignores_a_cancel=True), WEDGED),
+        (Signs(silent=6, overdue=-600, ignores_a_cancel=True), CANCELLED),
         (Signs(silent=19), None),
         (Signs(silent=21), WEDGED),
         (Signs(silent=14, stopped=14, overdue=10), None),

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -12,7 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.unstarted import Unstarted
+from taskflow.worker.keeper.verdict import Verdict
 
 # An empty stand-in for the package lets it import its own few modules without all that `import taskflow` does.
 _START = """
@@ -52,7 +53,12 @@ class Keeper:
         self._send(line)
 
     def is_connected(self, wait: float = 0) -> bool:
-        return _is_readable(self._answers, wait)
+        return bool(readable([self._answers], wait))
+
+    def verdict(self) -> Verdict | None:
+        """Once its process is gone: why it has killed that, if it has."""
+        _, *lines = os.read(self._answers, 1 << 16).split(b"\n") if self.is_connected() else [b""]
+        return Verdict(*json.loads(lines[0])) if lines else None
 
     def want_login(self) -> None:
         """As the keeper does before each new connection."""
@@ -60,7 +66,7 @@ class Keeper:
             os.write(self._its_requests, b"?")
 
     def wait_until_login_is_wanted(self, seconds: float) -> None:
-        if _is_readable(self._requests, seconds):
+        if readable([self._requests], seconds):
             with suppress(BlockingIOError):
                 os.read(self._requests, 1 << 16)
 
@@ -105,9 +111,3 @@ class Keeper:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._started_at = time.monotonic()
-
-
-def _is_readable(descriptor: int, wait: float) -> bool:
-    watched = select.poll()
-    watched.register(descriptor, select.POLLIN)
-    return bool(watched.poll(wait * 1000))

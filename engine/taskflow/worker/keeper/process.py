@@ -9,7 +9,6 @@ verdict     why the process is gone, or about to be, from whoever started it
 
 import json
 import os
-import select
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from taskflow.base.deadlines import awake_seconds
+from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.connection import Connection
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.keeper.verdict import GONE, Signs, Verdict, judge, of_exit
@@ -52,7 +52,7 @@ class Inbox:
 
     def read(self) -> None:
         """Wait for a tick at most."""
-        if not select.select([] if self.closed else [0], [], [], TICK_SECONDS)[0]:
+        if not readable([] if self.closed else [0], TICK_SECONDS):
             return
         data = os.read(0, 65536)
         self.closed = not data
@@ -141,6 +141,8 @@ def watch(inbox: Inbox, renewer: Renewer, children: list[psutil.Process]) -> Ver
             if verdict := judge(signs, inbox.orders["seconds"]):
                 if inbox.orders["may_kill"]:
                     children[:] = descendants(process)
+                    with suppress(OSError):  # or whoever started it would take the signal for the kernel's
+                        os.write(1, f"\n{json.dumps(verdict)}\n".encode())
                     process.kill()
                 return verdict
     give_up = time.monotonic() + 2 * TICK_SECONDS

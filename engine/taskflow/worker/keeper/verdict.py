@@ -18,6 +18,8 @@ class Verdict(NamedTuple):
 GONE = Verdict("was lost: its process ended", False)
 FROZEN = Verdict("was lost: its process was frozen", False)
 WEDGED = Verdict("stopped answering, and was killed", True)
+OVERDUE = Verdict("was killed, since a job held its GIL past a run's timeout", True)
+CANCELLED = Verdict("was killed, since a job held its GIL after a run was cancelled", True)
 LEFT = Verdict("shut down before the job had finished", True)
 
 
@@ -44,7 +46,9 @@ def judge(signs: Signs, lease: float) -> Verdict | None:
         return None
     if signs.overdue is None:
         return WEDGED if signs.silent > lease + grace else None
-    return WEDGED if signs.overdue > grace or signs.ignores_a_cancel else None
+    if signs.overdue > grace:
+        return OVERDUE
+    return CANCELLED if signs.ignores_a_cancel else None
 
 
 def of_exit(code: int) -> Verdict:
