@@ -132,7 +132,8 @@ def try_lock(db: Session, name: str) -> bool:
 
 def _lock_key(name: str) -> ColumnElement[int]:
     """Advisory locks are the whole database's, where another installation may have a schema."""
-    return func.hashtextextended(name, func.hashtextextended(LEDGER_SCHEMA, 0))
+    # In the usual schema the key depends on the name alone, so that processes of any release take turns.
+    return func.hashtextextended(name, func.coalesce(func.hashtextextended(func.nullif(LEDGER_SCHEMA, "public"), 0), 0))
 
 
 def ended_if_idle_for(seconds: float) -> ColumnElement[bool]:
