@@ -10,6 +10,13 @@ _LENGTH = 63
 # Process ids repeat across containers.
 _LAUNCH = secrets.token_hex(6)
 _name = f"taskflow {os.getpid()} {_LAUNCH}"
+_hands_down = False
+
+
+def hand_down_the_name() -> None:
+    """For a worker. The names of its forks begin with its own, so their locks are freed with it."""
+    global _hands_down
+    _hands_down = True
 
 
 def connection_name() -> str:
@@ -31,7 +38,7 @@ def is_of(name: str, process: str) -> bool:
 def _after_fork() -> None:
     global _name
     of_a_worker = f"{_name} {os.getpid()}"
-    _name = of_a_worker if is_kept() and len(of_a_worker) <= _LENGTH else f"taskflow {os.getpid()} {_LAUNCH}"
+    _name = of_a_worker if _hands_down and len(of_a_worker) <= _LENGTH else f"taskflow {os.getpid()} {_LAUNCH}"
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -11,6 +11,7 @@ import dramatiq
 from sqlalchemy.exc import SQLAlchemyError
 
 from taskflow.database import reading
+from taskflow.database.naming import hand_down_the_name
 from taskflow.jobs.broker import broker
 from taskflow.schedule.loading import load_daemon
 from taskflow.worker.lifecycle import Lifecycle
@@ -37,6 +38,7 @@ def start_worker(app: str | None = None) -> None:
 
 def _part_to_play(role: Role, stop_dramatiq: Callable[..., Any]) -> dramatiq.Middleware:
     """It returns in each process that is to load the app: the worker's, and its fork server or else each child."""
+    hand_down_the_name()
     forked = fork_a_server()
     if isinstance(forked, Forker):
         return Lifecycle(role, forked, Folder(), stop_dramatiq)

@@ -167,7 +167,7 @@ def test_apps_listener_that_meets_silence_is_cut_short(tenancy, monkeypatch):
 
 def test_child_of_a_worker_is_known_by_its_parents_name(monkeypatch):
     monkeypatch.setattr(naming, "_name", parent := connection_name())
-    monkeypatch.setattr(naming, "is_kept", lambda: True)
+    monkeypatch.setattr(naming, "_hands_down", True)
     naming._after_fork()
     assert connection_name() != parent
     assert naming.is_of(connection_name(), parent)
