@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
 from contextvars import Context
 from dataclasses import replace
 from typing import Any
@@ -145,7 +145,8 @@ def _call(monitor: Monitor, attempt: Attempt) -> None:
         return
     monitor.add(attempt)
     try:
-        Context().run(process, attempt)  # as on a worker, where nothing of the caller's is there
+        with chdir(".") if known_jobs()[attempt.claim.job].isolated else nullcontext():  # which is free to change it
+            Context().run(process, attempt)  # as on a worker, where nothing of the caller's is there
     finally:
         monitor.remove(attempt)
         if attempt.was_thrown_into:

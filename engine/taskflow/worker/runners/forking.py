@@ -18,6 +18,7 @@ from taskflow.worker.signals import blocked_signals
 log = BackgroundLog(__name__)
 #: The engine's threads that loading an app can start. A child makes them anew.
 _OWN_THREADS = {"deadlines", "log", "publisher", "taskflow event loop"}
+TRIAL_SECONDS = 5
 
 
 class Forker:
@@ -33,8 +34,7 @@ class Forker:
     def prepare(self, *, at_once: bool) -> None:
         """Once the app is loaded, and before the worker has started anything."""
         close_idle_connections()
-        threads = {each.name for each in threading.enumerate() if each is not threading.main_thread()} - _OWN_THREADS
-        hazards = [f"starts the thread {name!r}" for name in sorted(threads)]
+        hazards = [f"starts the thread {name!r}" for name in _threads_lost_in_a_fork()]
         hazards += ["opens a connection"] * bool(_sockets() - self._sockets_before)
         self._mode = LOAD_EACH if hazards else PRELOAD
         if at_once and hazards:
@@ -84,6 +84,25 @@ def close_idle_connections() -> None:
     shared_pool().close()
     if engine := current_host().engine:
         engine.dispose()
+
+
+def _threads_lost_in_a_fork() -> list[str]:
+    """Some libraries start theirs again in a child, as OpenTelemetry's SDK does. Only a trial shows that."""
+    if not (before := _threads()):
+        return []
+    if not (pid := os.fork()):
+        os._exit(len(_threads()) < len(before))
+    trial = psutil.Process(pid)
+    with suppress(psutil.TimeoutExpired):
+        return before if trial.wait(TRIAL_SECONDS) else []
+    trial.kill()
+    trial.wait()
+    return before
+
+
+def _threads() -> list[str]:
+    others = (each.name for each in threading.enumerate() if each is not threading.main_thread())
+    return sorted(name for name in others if name not in _OWN_THREADS)
 
 
 def _sockets() -> set[int]:
