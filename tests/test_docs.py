@@ -107,6 +107,15 @@ def test_jobs_examples(ledger):
     assert output(all_runs(hook_of=bad)[0].id) == "No report for -1 days: Permanent: days must not be negative\n"
 
 
+def test_runners_example_ends_the_hungry_attempt_alone(site):
+    page = ENGINE / "runners.md"
+    Path("example.py").write_text(examples(page)[0])
+    settings = examples(ENGINE / "README.md", "sh")[-1]
+    result = site.run("sh", "-ec", settings + examples(page, "sh")[0], **NO_SERVICE)
+    assert "passed its max_memory of 200 MB" in result.stdout, result.stdout + result.stderr
+    assert result.stderr.count("Done in") == 2
+
+
 @pytest.mark.parametrize(("page", "runs"), [("dispatching", 14), ("transactions", 1), ("concurrency", 6)])
 def test_script_that_opens_a_guide_queues_its_runs(page, runs):
     load(ENGINE / f"{page}.md", __name__="__main__")
