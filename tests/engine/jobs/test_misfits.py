@@ -26,7 +26,7 @@ PRELUDE = """
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, computed_field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr, computed_field, model_validator
 from typing_extensions import NotRequired, TypedDict
 from taskflow import current_run, job
 called = []
@@ -92,6 +92,7 @@ def carried(value, new, old):
     [
         ("Item(id=1, note='x')", ("Item", MODEL + NOTE), ("Item", MODEL), "it.note"),
         ("Item(id=1, note='')", ("Item", MODEL + NOTE), ("Item", MODEL), "it.note"),
+        ("Item(id=1)", ("Item", MODEL + "    key: SecretStr = SecretStr('')"), ("Item", MODEL), "it.key"),
         ("Item(1, 'x')", ("Item", DATACLASS + NOTE), ("Item", DATACLASS), "it.note"),
         ("{'id': 1, 'note': 'x'}", ("Item", TYPED_DICT + "    note: NotRequired[str]"), ("Item", TYPED_DICT), "note"),
         ("[Item(id=1), Item(id=2, note='x')]", ("list[Item]", MODEL + NOTE), ("list[Item]", MODEL), "note"),
@@ -155,6 +156,7 @@ def test_run_waits_at_no_cost_and_says_so_until_a_worker_fits(database, parts, t
     assert _next_due() is None
 
     monkeypatch.setattr(stalls, "stall_seconds", lambda: -1)
+    assert new.ship, "whoever looks may have code that fits"
     [(key, finding)] = findings().items()
     assert (key, finding.subjects, f"runs:show {waits}" in finding.remedy) == ("misfits", ["ship"], True)
 

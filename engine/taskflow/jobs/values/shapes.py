@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from taskflow.jobs.values.lossless import field_names
+from taskflow.jobs.values.lossless import field_names, set_apart
 
 _RECORDS = ("model-fields", "dataclass-args", "typed-dict")
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")
@@ -108,7 +108,7 @@ def _keys(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
 def _fields(value: Any) -> Iterator[tuple[str, bool]]:
     """Each field and key, with whether it was left at its default."""
     if isinstance(value, dict):
-        named = [(str(key), each, False) for key, each in value.items()]
+        named = [(str(key.value if isinstance(key, Enum) else key), each, False) for key, each in value.items()]
     elif isinstance(value, list | tuple | set | frozenset | deque):
         named = [("", each, False) for each in value]
     else:
@@ -126,4 +126,5 @@ def _is_left(record: Any, name: str, value: Any) -> bool:
         name
     )
     default = declared and (declared.default_factory() if declared.default_factory in _EMPTY else declared.default)
-    return bool(declared) and type(value) is type(default) and (value == default) is True
+    # Notes are put back in order, so without one secret the others would land in the wrong fields.
+    return bool(declared) and type(value) is type(default) and (value == default) is True and not set_apart(value)[1]

@@ -8,7 +8,7 @@ down_revision = "0003"
 
 
 def upgrade() -> None:
-    # In the order in which a worker locks them, which is still at work.
+    # In the order in which beats and workers lock them, since some may still be at work.
     op.add_column("taskflow_entries", sa.Column("expires_seconds", sa.Float(), nullable=True))
     op.add_column("taskflow_runs", sa.Column("misfits", sa.Text(), nullable=True))
     op.add_column("taskflow_runs", sa.Column("quarantined", sa.Boolean(), server_default=sa.false(), nullable=False))
