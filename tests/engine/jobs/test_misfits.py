@@ -114,6 +114,7 @@ def test_what_other_code_would_drop_or_misread_does_not_fit(value, new, old, nam
     ("value", "new", "old", "arrives"),
     [
         ("Item(id=1)", MODEL + NOTE, MODEL, {"id": 1}),
+        ("Item(id=1)", MODEL + "    code: int | str = 0", MODEL, {"id": 1}),
         ("Item(1)", DATACLASS + "    tags: list[str] = field(default_factory=list)", DATACLASS, {"id": 1}),
         ("Item(id=1)", MODEL, MODEL + NOTE, {"id": 1, "note": ""}),
         ("Item(id=1, note='x')", MODEL + NOTE, MODEL + "    model_config = ConfigDict(extra='allow')", {"id": 1}),

@@ -22,16 +22,16 @@ _EMPTY = (list, dict, set, frozenset, tuple, deque)
 class Shape:
     def __init__(self, adapter: TypeAdapter[Any]) -> None:
         self._adapter = adapter
-        parts = _parts(adapter.core_schema)
-        schemas = [each for each in parts if isinstance(each, dict) and isinstance(each.get("type"), str)]
+        schemas = _schemas(adapter.core_schema)
         records = [each["fields"] for each in schemas if each["type"] in _RECORDS]
         self._has_fields = len(records) > 1  # the first is that of the named values themselves
         self._names = {each if isinstance(each, str) else each["name"] for fields in records for each in fields}
         #: Version 0.1.0 stored these too.
         self._computed = {each["property_name"] for each in schemas if each["type"] == "computed-field"}
         # In a union, a field may be all that tells one member from another.
-        kinds = {each["type"] for each in schemas}
-        self._may_spare_fields = self._has_fields and "default" in kinds and "union" not in kinds
+        in_unions = {inner["type"] for each in schemas if each["type"] == "union" for inner in _schemas(each)}
+        has_defaults = any(each["type"] == "default" for each in schemas)
+        self._may_spare_fields = has_defaults and in_unions.isdisjoint((*_RECORDS, "definition-ref"))
 
     def spelled(self) -> str:
         """Alike in processes that have the same code. Where it differs without need, a run is only read once more."""
@@ -68,6 +68,10 @@ class Shape:
             if dropped := [each for each in error.errors() if each["type"] in _UNKNOWN and each["loc"][-1] in lost]:
                 first: Any = dropped[0]
                 raise ValidationError.from_exception_data(error.title, [first]) from None
+
+
+def _schemas(schema: Any) -> list[dict[str, Any]]:
+    return [each for each in _parts(schema) if isinstance(each, dict) and isinstance(each.get("type"), str)]
 
 
 def _parts(schema: Any) -> Iterator[Any]:
