@@ -1,8 +1,7 @@
 """A rolling deploy: a run waits for a worker whose code takes its arguments."""
 
 import sys
-from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 
@@ -19,6 +18,8 @@ from taskflow.operations import control
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
 from taskflow.testing import _next_due
+from taskflow.worker.scope import Scope
+from taskflow.worker.until_empty import _anything_left
 from tests.support.ledger import all_runs, attempts, count_runs, run, work_off
 from tests.support.site import configure
 
@@ -236,11 +237,12 @@ def test_hook_and_slot_wait_as_any_run_does(parts, no_entries):
     assert sorted(each["order"] for each in new.code.called) == [1, 2]
 
 
-def test_worker_that_stops_when_empty_does_not_wait_for_it(site):
-    run_id = Release("order: int, gift: bool = False").ship.dispatch(1, gift=True)
-    Path("old.py").write_text("from taskflow import job\njob('ship')(lambda order: None)")
-    assert site.run("taskflow", "queue:work", "--stop-when-empty", TASKFLOW_MODULES="old").returncode == 0
-    assert (run(run_id).state, run(run_id).cause, run(run_id).attempt) == ("queued", "misfit", 0)
+def test_worker_that_stops_when_empty_waits_for_it_only_if_it_may_fit(parts):
+    new, old = Release("order: int, gift: bool = False"), Release("order: int").start(parts)
+    new.ship.dispatch(1, gift=True)
+    old.work()
+    process = SimpleNamespace(scope=Scope(1, ()), lease=SimpleNamespace(details={"launcher": "its own"}))
+    assert [each.ship and _anything_left(process) for each in (old, new)] == [False, True]
 
 
 def test_workflow_under_way_goes_to_a_worker_that_may_fit_and_is_held_without_one(parts):
