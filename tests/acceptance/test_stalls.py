@@ -205,7 +205,7 @@ def test_stall_of_any_cause_is_a_finding_and_fails_the_health_check(webhook, dep
     configure(LEASE_SECONDS=2)
     release("ana")
     run_id = jobs.quick.dispatch() if lock == "its row" else jobs.limited.dispatch("ana")
-    gate = "SELECT pg_advisory_xact_lock(hashtextextended('gate test:limited', hashtextextended('public', 0)))"
+    gate = "SELECT pg_advisory_xact_lock(hashtextextended('gate test:limited', 0))"
     with locked("SELECT 1 FROM taskflow_runs FOR UPDATE" if lock == "its row" else gate):
         deployed.worker()
         assert f"run {run_id}" in wait_for(lambda: alert(webhook, "stalled"))["cause"]

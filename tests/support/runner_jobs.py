@@ -20,7 +20,7 @@ MODULES = "tests.support.jobs,tests.support.runner_jobs"
 
 def start_a_program():
     note("program", subprocess.Popen(["sleep", "600"]).pid)
-    time.sleep(0.6)  # by when the fork server has seen it
+    time.sleep(1.5)  # by when the fork server has seen it
 
 
 def sleep_and_clean_up():

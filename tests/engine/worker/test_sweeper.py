@@ -12,9 +12,7 @@ def test_gate_that_someone_else_has_locked_is_passed_over(postgres, parts):
     other = job("other", concurrency=1)(lambda: None)
     behind_the_lock, free, worker = limited.dispatch("ana"), other.dispatch(), parts()
     with engine().connect() as holder:
-        holder.execute(
-            text("SELECT pg_advisory_xact_lock(hashtextextended('gate test:limited', hashtextextended('public', 0)))")
-        )
+        holder.execute(text("SELECT pg_advisory_xact_lock(hashtextextended('gate test:limited', 0))"))
         assert list(worker.take()) == [free]
     assert list(worker.take()) == [behind_the_lock]
 

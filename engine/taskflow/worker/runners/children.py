@@ -155,11 +155,11 @@ class _Relay:
             reason = f"The attempt passed its max_memory of {limit}, and was killed at {used}."
             return Outcome(Ending.FAILED, reason, cause=Cause.MEMORY)
         if self._exit:
-            reason = f"The attempt's own process {how_it_ended(self._exit.code)}."
+            reason = f"The attempt was lost: its own process {how_it_ended(self._exit.code)}."
             return Outcome(Ending.LOST, reason, cause=Cause.LOST, suspect=True)
         if not self._attempt.has_started:
             return not_started("its worker's fork server had ended")
-        return lost_with_others(self._attempt.claim, "The attempt's process was lost with the worker's fork server.")
+        return lost_with_others(self._attempt.claim, "The attempt was lost with the worker's fork server.")
 
 
 def _pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, socket.socket]:

@@ -57,13 +57,13 @@ class _Child:
     list_at: float
     kill_at: float = math.inf
     too_much: int | None = None
-    #: Once it is gone, nothing shows whose they were.
-    programs: list[psutil.Process] = field(default_factory=list)
+    programs: set[psutil.Process] = field(default_factory=set)
     programs_memory: int = 0
 
     def watch(self, now: float) -> None:
         if now >= self.list_at:
-            self.list_at, self.programs = now + LIST_SECONDS, descendants(self.process)
+            self.list_at = now + LIST_SECONDS
+            self._list_programs()
             self.programs_memory = sum(map(_own_memory, self.programs)) if self.max_memory else 0
         with suppress(psutil.Error):
             if self.max_memory and (used := self.process.memory_info().rss + self.programs_memory) > self.max_memory:
@@ -72,8 +72,12 @@ class _Child:
             self.kill()
 
     def kill(self) -> None:
-        self.programs += descendants(self.process)
+        self._list_programs()
         kill_all([self.process, *self.programs])
+
+    def _list_programs(self) -> None:
+        """With those that it had, which are nobody's descendants once their parent has gone."""
+        self.programs = {*filter(psutil.Process.is_running, self.programs), *descendants(self.process)}
 
 
 class Server:
