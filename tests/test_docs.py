@@ -110,10 +110,10 @@ def test_jobs_examples(ledger):
 def test_runners_example_ends_the_hungry_attempt_alone(site):
     page = ENGINE / "runners.md"
     Path("example.py").write_text(examples(page)[0])
-    settings = examples(ENGINE / "README.md", "sh")[-1]
-    result = site.run("sh", "-ec", settings + examples(page, "sh")[0], **NO_SERVICE)
-    assert "passed its max_memory of 200 MB" in result.stdout, result.stdout + result.stderr
-    assert result.stderr.count("Done in") == 2
+    commands = (shlex.split(line, comments=True) for line in examples(page, "sh")[0].splitlines())
+    *_, shown = [site.run(*each, TASKFLOW_MODULES="example") for each in commands]
+    assert "passed its max_memory of 200 MB" in shown.stdout, shown
+    assert [each.state for each in all_runs()] == ["done", "failed", "done"]
 
 
 @pytest.mark.parametrize(("page", "runs"), [("dispatching", 14), ("transactions", 1), ("concurrency", 6)])

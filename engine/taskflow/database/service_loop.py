@@ -56,6 +56,7 @@ class ServiceLoop:
         self.pool = Pool(deadline, plan_once=plan_once)
         #: Set by the first round that succeeds, and so has got the connection that the loop keeps.
         self.ready = threading.Event()
+        self.ran_out_of_memory = False
         self._deadline = deadline
         self._came_round_at = awake_seconds()
         self._woken = threading.Event()
@@ -73,6 +74,7 @@ class ServiceLoop:
             with self.pool.in_use():
                 rest = one_round()
         except Exception as error:
+            self.ran_out_of_memory |= isinstance(error, MemoryError)
             self.failures.failed(error)
             self._woken.clear()  # or whatever keeps waking it would make it spin
             return RETRY_SECONDS

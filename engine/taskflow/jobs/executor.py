@@ -34,6 +34,7 @@ MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py", f"{_PACKAGE}base/tasks.py")
 _DONE = Outcome(Ending.DONE, report=Report())
+_NO_MEMORY = Outcome(Ending.FAILED, "MemoryError", cause=Cause.MEMORY, suspect=True)
 
 #: What a run's entry wants done before its job. Its conditions raise `Skip`.
 entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
@@ -49,7 +50,11 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
             with ids, host_context(), captured(attempt.output):
                 outcome = yield from attempt.perform(_call_job(attempt, signature, function))
         except BaseException as error:
-            outcome = _outcome_of(_as_the_job_raised_it(error), attempt)
+            try:
+                outcome = _outcome_of(_as_the_job_raised_it(error), attempt)
+            except MemoryError:
+                traceback.clear_frames(error.__traceback__)
+                outcome = _NO_MEMORY
             if attempt.workflow and attempt.workflow.fails_for_good:
                 outcome = replace(outcome, ending=Ending.PERMANENT)
             if attempt.stored and outcome.traceback:

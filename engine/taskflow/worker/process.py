@@ -88,6 +88,8 @@ class WorkerProcess:
         patience = self.lease.seconds
         if (stuck := self.stuck_for(patience)) and not self._would_pile_up():
             return f"Run {stuck[0].id} ignores its interruption."
+        if any(each.ran_out_of_memory for each in self._loops):
+            return "This worker's upkeep has met a MemoryError."
         if not self.runners.children.forker.is_alive():
             return "This worker's fork server has ended."
         if self._storing is not self._pipeline.claiming:  # its stand-in uses its pool, which hides that it is stuck

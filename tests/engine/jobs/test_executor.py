@@ -1,8 +1,10 @@
 """A job's life, through the sync driver."""
 
+import os
 import sys
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from sqlalchemy import select, text
@@ -11,6 +13,7 @@ from shared.settings import settings
 from taskflow import Permanent, Postpone, Skip, current_run, job
 from taskflow.database import reading, transaction
 from taskflow.hosting.keys import generate_key
+from taskflow.jobs import executor
 from taskflow.ledger.tables import attempts as attempts_table
 from taskflow.ledger.tables import runs
 from taskflow.operations import control
@@ -175,3 +178,19 @@ def test_timeout_holds_while_the_job_keeps_the_database_waiting():
                 time.sleep(0.01)
 
     assert run(work.dispatch()).reason == "The attempt timed out after 0.6 s."
+
+
+def test_memory_error_that_leaves_no_room_to_describe_it_still_fails_the_attempt(monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(executor, "_outcome_of", run_out)
+    run_id = job("hungry", tries=1)(lambda: run_out()).dispatch()
+    work_off()
+    assert (run(run_id).state, run(run_id).cause) == ("failed", "memory")
+
+
+def test_isolated_job_that_runs_in_its_caller_gives_the_folder_back():
+    here, run_id = Path.cwd(), job("moving", isolated=True)(lambda: os.chdir("/")).dispatch()
+    work_off()
+    assert (run(run_id).state, Path.cwd()) == ("done", here)

@@ -43,19 +43,27 @@ class ChildRunner:
     def start(self, attempt: Attempt, on_free: OnFree) -> None:
         attempt.start_its_clock(after=LOAD_SECONDS)
         self.attempts.add(attempt)
-        threading.Thread(target=self._see_through, args=(attempt, on_free), name="child", daemon=True).start()
+        try:
+            threading.Thread(target=self._see_through, args=(attempt, on_free), name="child", daemon=True).start()
+        except RuntimeError as error:  # at a container's limit on processes
+            self._free(attempt, on_free, error)
 
     def _see_through(self, attempt: Attempt, on_free: OnFree) -> None:
         try:
             with ExitStack() as stack, attempt.output:
                 _Relay(attempt, self.forker, stack).run()
         except Exception as error:
-            reason = f"no process could be started for it: {cause_of(error)}"
+            self._free(attempt, on_free, error)
+        else:
+            self._free(attempt, on_free)
+
+    def _free(self, attempt: Attempt, on_free: OnFree, error: Exception | None = None) -> None:
+        if error:
+            unstarted = not_started(f"no process could be started for it: {cause_of(error)}")
             lost = Outcome(Ending.LOST, "The worker lost touch with its process", cause_of(error), cause=Cause.LOST)
-            attempt.end(lost, if_unstarted=replace(not_started(reason), delay=1))
-        finally:
-            self.attempts.discard(attempt)
-            on_free(attempt)
+            attempt.end(lost, if_unstarted=replace(unstarted, delay=1))
+        self.attempts.discard(attempt)
+        on_free(attempt)
 
 
 class _Relay:

@@ -10,6 +10,7 @@ from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt, running_attempt
 
 log = BackgroundLog(__name__)
+_EVEN_IF_UNREADABLE = getattr(os, "O_PATH", os.O_RDONLY)
 
 
 class Folder:
@@ -27,7 +28,7 @@ class Folder:
 
     def settle(self, attempts: Callable[[], Iterable[Attempt]]) -> None:
         """Where the process is now is the worker's folder."""
-        self._home, self._attempts, self._pid = os.open(".", os.O_RDONLY), attempts, os.getpid()
+        self._home, self._attempts, self._pid = os.open(".", _EVEN_IF_UNREADABLE), attempts, os.getpid()
 
     def is_away(self) -> bool:
         """Whether a job that is still running has left the worker's folder. After one that has ended, it goes back."""
