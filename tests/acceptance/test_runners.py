@@ -81,7 +81,7 @@ def test_isolated_attempts_end_with_their_worker_or_its_fork_server_and_outlast_
     worker.signal_group(signal.SIGTERM)
     wait_for(lambda: "Shutting down" in worker.log.rpartition("ready for action")[2])
     release("apart")
-    assert (worker.wait(60), run(run_id).state, run(run_id).attempt, run(run_id).failures) == (0, "done", 3, 1)
+    assert (worker.wait(60), run(run_id).state, run(run_id).attempt, run(run_id).failures) == (0, "done", 3, 0)
 
 
 SLOW_APP = """

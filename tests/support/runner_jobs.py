@@ -81,7 +81,7 @@ async def apart_flow() -> list[str]:
             Path(f"{name}.crashed").touch()
             segfault()
     try:
-        await run.using(timeout=0.2).step("slow", time.sleep, 600)
+        await run.using(timeout=0.2).step("slow", hold_the_gil, 600)
     except TimeoutError:
         seen.append("timed out")
     await run.sleep("nap", 0.1)

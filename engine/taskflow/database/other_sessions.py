@@ -1,6 +1,8 @@
 """Ending the transactions of other processes, which PostgreSQL knows by the name of their connections."""
 
-from sqlalchemy import Select, column, func, select, table
+from collections.abc import Collection
+
+from sqlalchemy import column, func, select, table
 from sqlalchemy.orm import Session
 
 from taskflow.database.naming import connection_name, is_of
@@ -10,15 +12,15 @@ _sessions = table("pg_stat_activity", *map(column, ("pid", "application_name", "
 _IN_A_TRANSACTION = (_sessions.c.usename == func.session_user()) & _sessions.c.xact_start.is_not(None)
 
 
-def end_transactions(db: Session, *, of: Select[str], sparing: Select[str]) -> None:
+def end_transactions(db: Session, *, of: Collection[str], sparing: Collection[str] = ()) -> None:
     """A frozen process keeps the locks of its open transactions, which would block its successor."""
-    if not on_postgresql() or not (gone := db.scalars(of).all()):
+    if not on_postgresql() or not of:
         return
-    living = {*db.scalars(sparing), connection_name()}
+    living = {*sparing, connection_name()}
 
     def is_left_behind(name: str) -> bool:
         # A child's name begins with its parent's, and it may have a lease of its own.
-        owners = [each for each in (*living, *gone) if is_of(name, each)]
+        owners = [each for each in (*living, *of) if is_of(name, each)]
         return bool(owners) and max(owners, key=len) not in living
 
     # A session belongs to whoever logged in, and a role that they have taken on may neither see nor end it.

@@ -8,6 +8,7 @@ from redis import RedisError
 from sqlalchemy.exc import SQLAlchemyError
 
 from taskflow.base.deadlines import awake_seconds
+from taskflow.base.errors import Refused
 from taskflow.database.errors import cause_of, is_contention
 from taskflow.database.pools import Pool
 from taskflow.hosting.logs.background import BackgroundLog
@@ -35,7 +36,7 @@ class FailureLog:
         self._since = self._since or time.monotonic()
         if not self._logged and (not is_contention(error) or self.lasting(CONTENTION_SECONDS)):
             self._logged = True
-            unexpected = None if isinstance(error, SQLAlchemyError | RedisError) else error
+            unexpected = None if isinstance(error, SQLAlchemyError | RedisError | Refused) else error
             log.error("Cannot %s; trying on: %s", self.doing, self._cause, exc_info=unexpected)
 
     def succeeded(self) -> None:

@@ -37,6 +37,8 @@ class Host(Extension):
     #: Set by the pytest plugin, for as long as pytest runs.
     test_folder: ClassVar[Path | None] = None
     under_test = False
+    #: A worker sets it to its own, since a job may change the working folder.
+    folder = Path()
 
     def __init__(
         self,
@@ -108,9 +110,9 @@ class Host(Extension):
 
     def write_file(self, path: str, chunks: Iterable[bytes], append: bool) -> None:
         """For `send_output_to` and `append_output_to`. Writing in place keeps a file's mode and links."""
-        Path(path).parent.mkdir(0o700, parents=True, exist_ok=True)
+        (target := self.folder / path).parent.mkdir(0o700, parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_TRUNC)
-        with os.fdopen(os.open(path, flags, 0o600), "wb") as file:
+        with os.fdopen(os.open(target, flags, 0o600), "wb") as file:
             file.writelines(chunks)
 
     def alert_addresses(self, db: Session) -> Sequence[str]:

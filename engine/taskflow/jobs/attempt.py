@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from operator import itemgetter
+from typing import Any, NoReturn
 
 from sqlalchemy.orm import Session
 
@@ -32,18 +33,11 @@ from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
 from taskflow.ledger.outcomes import end_attempt
 from taskflow.ledger.run_secrets import secrets_in_sealed
+from taskflow.ledger.tables import Cause
 
 #: How long an interrupted job may take to clean up before its process exits without it.
 UNWIND_SECONDS = 3
 _current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
-
-
-class Standing(NamedTuple):
-    """What matters of a workflow's pass to whoever ends it from outside."""
-
-    #: How it ends if it runs out of time, when that is not its own fault.
-    excuse: Outcome | None = None
-    has_undos: bool = False
 
 
 class Attempt:
@@ -56,8 +50,10 @@ class Attempt:
     #: What `current_run()` gives.
     view: Any = None
     _secrets: list[str] | None = None
-    #: What a child process has last said of the workflow that it executes for this attempt.
-    mirrored = Standing()
+    #: As the child process that executes it has last said.
+    has_undos_elsewhere = False
+    #: Whether a step has raised MemoryError, which the job may have caught.
+    ran_out_of_memory = False
 
     def __init__(
         self,
@@ -141,9 +137,20 @@ class Attempt:
         return Timing(self.began - now, max((self.ended_at or now) - now, -MAX_BACKDATING))
 
     @property
-    def standing(self) -> Standing:
-        workflow = self.workflow
-        return Standing(workflow.excused_by_an_outage(), workflow.has_undos) if workflow else self.mirrored
+    def has_undos(self) -> bool:
+        return self.workflow.has_undos if self.workflow else self.has_undos_elsewhere
+
+    def first_deadline(self) -> tuple[float, Callable[[], Outcome]]:
+        """Its own timeout or a running step's, and how the attempt then ends. From any thread."""
+        own = self.overdue_at, self._timed_out
+        return min([own, *self.workflow.replay.deadlines.copy().values()], key=itemgetter(0)) if self.workflow else own
+
+    def note_deadline(self) -> None:
+        """A step's has come or gone."""
+
+    def end_if_overdue(self, now: float) -> None:
+        if not self.outcome and (deadline := self.first_deadline())[0] < now:
+            self.end(deadline[1]())
 
     def start_its_clock(self, *, after: float = 0) -> None:
         """`after` is how long its runner may take to get ready."""
@@ -257,6 +264,11 @@ class Attempt:
             if self.outcome:
                 raise Interrupted
             self.has_started = is_next
+
+    def _timed_out(self) -> Outcome:
+        excused = self.workflow and self.workflow.excused_by_an_outage()
+        reason = f"The attempt timed out after {self.claim.timeout or MAX_SECONDS:g} s."
+        return excused or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
 
     def _run_here(self) -> None:
         self._thread, self._interrupt = threading.get_ident(), interrupter(lambda: self.running)

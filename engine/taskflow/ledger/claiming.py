@@ -118,4 +118,4 @@ _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
 _RELEASE = _releasing(_unless_locked(_PREFETCHED.where(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"))))
 #: For a keeper, which gives it `run` and the token, `by`.
 RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
-_CONFIRM = update(runs).where(_ONE, NOT_PAUSED).values(**STARTED, started_at=db_now()).returning(runs.c.id)
+_CONFIRM = update(runs).where(_ONE, NOT_PAUSED, ~EXPIRED).values(**STARTED, started_at=db_now()).returning(runs.c.id)

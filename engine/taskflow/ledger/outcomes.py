@@ -154,8 +154,8 @@ def _row_after(ended: Ended, state: str) -> dict[str, Any]:
 
 def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
     # A job that has returned or raised did not kill its worker this time, and is no longer suspected.
-    cut_short = outcome.ending is Ending.HANDED_BACK and not outcome.delay
-    suspect = outcome.suspect or (claim.suspect and cut_short)
+    cut_short = outcome.ending is Ending.HANDED_BACK and (outcome.unstarted or not outcome.delay)
+    suspect = outcome.suspect or (claim.suspect and (cut_short or outcome.cause in (Cause.TIMEOUT, Cause.MEMORY)))
     values: dict[str, Any] = {"suspect": suspect, "quarantined": suspect and (outcome.quarantined or claim.quarantined)}
     if outcome.ending is Ending.FAILED:
         values["delay"] = backoff_after(claim.failures + 1, claim.backoff)

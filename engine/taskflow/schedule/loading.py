@@ -68,6 +68,7 @@ def load_daemon(app: str | None) -> None:
     except Refused as error:
         print(f"Error: {error}", file=sys.__stderr__, flush=True)
         raise SystemExit(2) from None
+    current_host().folder = Path.cwd()
     current_host().prepare_daemon()
 
 

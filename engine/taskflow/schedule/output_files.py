@@ -11,6 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from sqlalchemy import ColumnElement, exists, insert, select, update
+from sqlalchemy.orm import Session
 
 from taskflow import clock
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip
@@ -94,7 +95,7 @@ def settle_output(entry: Entry, run: Run, kept: str, write: WriteFile) -> str | 
         receipt = db.execute(select(receipts, alive.label("alive")).where(_of(run.id, run.attempt))).first()
     if receipt and receipt.settled:
         return receipt.problem if run.state == DONE else None
-    if receipt and receipt.alive:
+    if receipt and receipt.alive and not receipt.problem:
         waited = clock.now() - (run.finished_at or run.created_at)
         if waited < (WAIT_AFTER_SUCCESS if run.state == DONE else WAIT_AFTER_FAILURE):
             raise Postpone(
@@ -111,6 +112,12 @@ def settle_output(entry: Entry, run: Run, kept: str, write: WriteFile) -> str | 
     with transaction() as db:
         db.execute(row.on_conflict_do_update(index_elements=list(receipts.primary_key), set_=settled))
     return problem
+
+
+def give_up_output(db: Session, attempt: Attempt) -> None:
+    """Its own process has died, though its worker lives. So its hooks are not to wait for the files."""
+    unwritten = _of(attempt.id, attempt.attempt) & ~receipts.c.settled
+    db.execute(update(receipts).where(unwritten).values(problem="Its process died."))
 
 
 def _finish(entry: Entry, attempt: Attempt, spool: _Spool, write: WriteFile) -> str | None:

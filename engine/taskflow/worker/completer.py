@@ -149,11 +149,12 @@ def _end(db: Session, outcomes: dict[Attempt, Outcome]) -> dict[Attempt, str | N
     states: dict[Attempt, str | None] = {}
     for attempt, outcome in outcomes.items():
         # An entry's attempt has left the receipt for its output files.
-        if outcome.unstarted and not (outcome.still_running or attempt.claim.schedule) and unclaim(db, attempt.claim):
+        leaves_a_trace = outcome.still_running or outcome.delay or attempt.claim.schedule
+        if outcome.unstarted and not leaves_a_trace and unclaim(db, attempt.claim):
             states[attempt] = QUEUED
     rest = {each: Ended(each.claim, outcome, each.timing) for each, outcome in outcomes.items() if each not in states}
     states |= zip(rest, end_attempts(db, list(rest.values())), strict=True)
-    for attempt in (each for each in rest if states[each] == FAILED and each.standing.has_undos):
+    for attempt in (each for each in rest if states[each] == FAILED and each.has_undos):
         # Its undos would wait for its parts.
         cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
     return states

@@ -15,7 +15,7 @@ from taskflow.ledger.claiming import record_start
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import Lease
 from taskflow.ledger.outcomes import save_reports
-from taskflow.ledger.tables import DONE, RUNNING, Cause, runs, state_guard, state_is
+from taskflow.ledger.tables import DONE, RUNNING, runs, state_guard, state_is
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.logins import Logins
 from taskflow.worker.keeper.orders import keepers_orders
@@ -84,11 +84,8 @@ class Monitor:
     def tick(self) -> None:
         now = time.monotonic()
         for attempt in self.attempts:
-            if now > attempt.overdue_at and not attempt.outcome:
-                reason = f"The attempt timed out after {attempt.claim.timeout:g} s."
-                attempt.end(attempt.standing.excuse or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT))
-            elif attempt.workflow and not attempt.outcome and (overdue := attempt.workflow.overdue_step()):
-                attempt.end(overdue)
+            if now > attempt.overdue_at or attempt.workflow:
+                attempt.end_if_overdue(now)
         self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
 
     def check(self) -> float:

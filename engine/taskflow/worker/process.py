@@ -81,7 +81,8 @@ class WorkerProcess:
     def stuck_for(self, seconds: float) -> list[Attempt]:
         """The attempts that were ended this long ago, and still have their thread."""
         limit = time.monotonic() - seconds
-        return [each for each in self.monitor.attempts if each.ended_at and each.ended_at < limit]
+        here = self.monitor.attempts - self.runners.children.attempts  # a child is killed in its time
+        return [each for each in here if each.ended_at and each.ended_at < limit]
 
     def cause_to_retire(self) -> str | None:
         """What is wrong with this process that only a new one can mend."""
@@ -108,7 +109,8 @@ class WorkerProcess:
         patience = self.lease.seconds
         self.runners.memory.look()
         of_loops = filter(None, (each.trouble(patience) for each in self._loops))
-        self.lease.details["troubles"] = [*of_loops, *self._completer.troubles(patience)][:5]
+        of_children = filter(None, [self.runners.children.failures.lasting(patience)])
+        self.lease.details["troubles"] = [*of_loops, *of_children, *self._completer.troubles(patience)][:5]
         if self._storing.is_stuck(patience) and self._storing is self._pipeline.claiming:
             self.drain()
             self._storing = ServiceLoop("store the last outcomes")

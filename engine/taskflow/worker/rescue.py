@@ -44,7 +44,8 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
         db.connection()  # first, because getting it may mean waiting out an outage
         judged = true() if may_judge() else leases.c.verdict.is_not(None)
         names = select(leases.c.connection_name)
-        end_transactions(db, of=names.where(~ALIVE, judged), sparing=names.where(ALIVE))
+        gone, living = (db.scalars(names.where(each)).all() for each in (~ALIVE & judged, ALIVE))
+        end_transactions(db, of=gone, sparing=living)
         # A lease that someone keeps locked could not be renewed, so its silence proves nothing either.
         unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
         abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
@@ -85,16 +86,16 @@ def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:
 
 
 def _outcome(claim: Claim, row: Row[*tuple[Any, ...]], *, was_wedged: bool, in_a_crowd: bool) -> Outcome:
-    if _timed_out(row) and not row.prefetched:
-        reason = f"The attempt timed out after {row.timeout:g} s, and its worker had to be ended."
-        return Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
-    reason = f"The worker {row.worker} {row.verdict or SILENT}."
-    if row.blameless:
-        # It may be what held the GIL. Among ordinary runs, the next short timeout would end it again.
-        return cut_short(claim, reason, suspect=was_wedged and not in_a_crowd)
     had_a_process = claim.suspect or claim.job in (row.details or {}).get("isolated_jobs", ())
+    reason = f"The worker {row.worker} {row.verdict or SILENT}."
     if had_a_process and row.verdict not in (None, GONE.cause):  # only the worker's own has died
         return cut_short(claim, reason)
+    # Either may be what held the GIL. Among ordinary runs, the next short timeout would end the worker again.
+    if _timed_out(row) and not row.prefetched:
+        reason = f"The attempt timed out after {row.timeout:g} s, and its worker had to be ended."
+        return Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT, suspect=not in_a_crowd)
+    if row.blameless:
+        return cut_short(claim, reason, suspect=was_wedged and not in_a_crowd)
     if row.prefetched:
         return cut_short(claim, f"{reason} This run may not have started.", suspect=True)
     if in_a_crowd:  # they could not each have a process, which is kept for one that would otherwise fail

@@ -4,13 +4,10 @@ import gc
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import dramatiq
-from sqlalchemy.exc import SQLAlchemyError
 
-from taskflow.database import reading
 from taskflow.database.naming import hand_down_the_name
 from taskflow.jobs.broker import broker
 from taskflow.schedule.loading import load_daemon
@@ -54,7 +51,5 @@ class _Isolated(dramatiq.Middleware):
 
     def before_worker_boot(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         if not self._order:
-            with suppress(SQLAlchemyError), reading() as db:
-                db.connection()  # an engine's first connection costs several times what a later one does
             close_idle_connections()
-        execute_order(self._order or self._server.serve(), worker)
+        execute_order(self._order or self._server.serve(), worker, shares_the_app=not self._order)

@@ -4,6 +4,7 @@ It has no thread, connection or log, and has loaded none of the user's code, so 
 """
 
 import io
+import mmap
 import multiprocessing
 import os
 import signal
@@ -49,8 +50,8 @@ class Role:
     launcher: int
     #: How the process before this one came to an unexpected end, if it did.
     replaces: str | None
-    #: Whether earlier processes were still retiring when it started.
-    crowded: bool
+    #: Its one byte, which the supervisor keeps, counts the processes that are retiring.
+    retiring: mmap.mmap
     #: How long its jobs may go on once it is told to stop.
     shutdown_seconds: float
     pipe: int
@@ -58,6 +59,10 @@ class Role:
     @property
     def orphaned(self) -> bool:
         return os.getppid() != self.supervisor
+
+    @property
+    def crowded(self) -> bool:
+        return self.retiring[0] >= MAX_RETIRING
 
     def give_up(self) -> None:
         """In a fork, which is no worker."""
@@ -91,7 +96,7 @@ class Supervisor:
         self._children: list[Child] = []
         #: The keepers of children that are gone, which have a lease to end.
         self._keepers: list[Keeper] = []
-        self._start_at = 0.0
+        self._start_at, self._retiring = 0.0, mmap.mmap(-1, 1)
         self._last_end: str | None = None
         self._stop_wanted = False
         self._kill_at: float | None = None
@@ -106,6 +111,7 @@ class Supervisor:
                 return role
             self._listen()
             self._reap()
+            self._retiring[0] = min(sum(News.RETIRING in each.heard for each in self._children), MAX_RETIRING)
             self._stop_wanted = self._stop_wanted or not _is_alive(self._launcher)
             self._enforce()
         give_up = time.monotonic() + KEEPER_SECONDS
@@ -140,8 +146,9 @@ class Supervisor:
         for other in (*self._keepers, *(each.keeper for each in self._children)):
             other.forget()
         os.set_blocking(theirs, False)
-        crowded = sum(News.RETIRING in each.heard for each in self._children) >= MAX_RETIRING
-        return Role(keeper, supervisor, self._launcher.pid, self._last_end, crowded, self._shutdown_seconds, theirs)
+        return Role(
+            keeper, supervisor, self._launcher.pid, self._last_end, self._retiring, self._shutdown_seconds, theirs
+        )
 
     def _listen(self, seconds: float = TICK_SECONDS) -> None:
         ready = readable([each.pipe for each in self._children], seconds)

@@ -77,7 +77,7 @@ def test_killing_a_wedged_process_costs_only_its_overdue_runs_a_try(lease):
     give_up(lease, WEDGED)
     rescue()
     assert [(run(each).state, run(each).failures) for each in (overdue, innocent)] == [("queued", 1), ("queued", 0)]
-    assert [count_runs(runs.c.id == each, runs.c.suspect) for each in (overdue, innocent)] == [0, 1]
+    assert [count_runs(runs.c.id == each, runs.c.suspect) for each in (overdue, innocent)] == [1, 1]
 
 
 @pytest.mark.parametrize("verdict", [WEDGED, LEFT])

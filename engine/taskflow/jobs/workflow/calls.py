@@ -133,16 +133,19 @@ class Call(Action):
         try:
             if timeout:
                 self.replay.deadlines[step] = self.began + timeout + grace, self._timed_out
+                self.journal.owner.note_deadline()
             with trace_step(self.journal.owner.claim, step.name):
                 yield
         finally:
-            self.replay.deadlines.pop(step, None)
+            if self.replay.deadlines.pop(step, None):
+                self.journal.owner.note_deadline()
             self.ended_at = clock.now()
             running_step.reset(inside)
             scope.reset(outside)
 
     def failed(self, error: BaseException) -> None:
         step = self.step
+        self.journal.owner.ran_out_of_memory |= isinstance(error, MemoryError)
         if isinstance(error, Postpone):
             self.replay.stop(error)
         if _is_the_engines_outage(error):
@@ -268,8 +271,8 @@ class Call(Action):
 
     def _timed_out(self) -> Outcome:
         """A thread is stopped as for the job's own timeout. The next pass finds the failure, and goes on from there."""
-        error = self._timeout()
-        return Outcome(Ending.SUSPENDED, str(error), cause=Cause.TIMEOUT, failed_step=self._after(error))
+        failed = self._after(error := self._timeout())._replace(took=self._policy.timeout or 0)
+        return Outcome(Ending.SUSPENDED, str(error), cause=Cause.TIMEOUT, failed_step=failed)
 
     def _used_what_was_not_kept(self, what: str) -> None:
         problem = Permanent(

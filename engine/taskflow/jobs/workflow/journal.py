@@ -43,6 +43,9 @@ class Owner(Protocol):
     claim: Claim
     owned_at: float
     stored: str | None
+    ran_out_of_memory: bool
+
+    def note_deadline(self) -> None: ...
 
     def fail_with(self, fault: Permanent) -> NoReturn: ...
 

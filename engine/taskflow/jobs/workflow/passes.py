@@ -3,7 +3,6 @@
 import asyncio
 import dis
 import inspect
-import time
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextlib import suppress
@@ -87,13 +86,6 @@ class Pass:
             if replay.records:
                 replay.hold(reason, detail)
         return replay.stopped if isinstance(replay.stopped, Outcome) else None
-
-    def overdue_step(self) -> Outcome | None:
-        """From any thread. How to end the attempt, if a step has passed its own timeout."""
-        for deadline, outcome in self.replay.deadlines.copy().values():
-            if time.monotonic() > deadline:
-                return outcome()
-        return None
 
     def excused_by_an_outage(self) -> Outcome | None:
         """How to end an attempt that has run out of time, if the engine has spent some of that on the database."""

@@ -1,21 +1,31 @@
 """The processes that jobs have started. They must not go on beside their run's next attempt."""
 
+import ctypes
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import psutil
 
+_PR_SET_CHILD_SUBREAPER = 36
 
-def descendants(process: psutil.Process) -> list[psutil.Process]:
-    """Not those that were given a process group of their own, which were meant to outlive their parent."""
+
+def descendants(process: psutil.Process, *, within: Callable[[int], int] = os.getpgid) -> list[psutil.Process]:
+    """Not those that were given a process group, or else a session, of their own. They were meant to outlive it."""
     found = []
     with suppress(psutil.Error):
         for each in process.children(recursive=True):
             with suppress(OSError):
-                if each.pid != os.getpid() and os.getpgid(each.pid) == os.getpgid(process.pid):
+                if each.pid != os.getpid() and within(each.pid) == within(process.pid):
                     found.append(each)
     return found
+
+
+def adopt_orphans() -> None:
+    """So that a program stays among this process's descendants when its parent ends, as after `sh -c "work &"`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:

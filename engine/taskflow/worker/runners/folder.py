@@ -1,20 +1,26 @@
 """The working folder, which all of a process's threads share."""
 
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt, running_attempt
 
 log = BackgroundLog(__name__)
+#: How often at most it asks the system all the same, for a change that C code has made.
+LOOK_SECONDS = 0.01
 _EVEN_IF_UNREADABLE = getattr(os, "O_PATH", os.O_RDONLY)
 
 
 class Folder:
-    """It hears of each change, since asking the system before each job would hand the GIL to another thread."""
+    """It hears of each change in Python. Asking the system before every job would hand the GIL to another thread."""
 
     def __init__(self) -> None:
         """Before the app is loaded, which may import `chdir` by name."""
@@ -22,25 +28,36 @@ class Folder:
         os.chdir, os.fchdir = self._noting(os.chdir), self._noting(os.fchdir)
         self._pid: int | None = None
         self._lock = threading.RLock()
-        self._has_moved = False
+        self._has_moved, self._look_at = False, math.inf
         self._movers: set[Attempt] = set()
         self._warned_of: set[str] = set()
 
     def settle(self, attempts: Callable[[], Iterable[Attempt]]) -> None:
         """Where the process is now is the worker's folder."""
         self._home, self._attempts, self._pid = os.open(".", _EVEN_IF_UNREADABLE), attempts, os.getpid()
+        self._look_at = 0
 
     def is_away(self) -> bool:
         """Whether a job that is still running has left the worker's folder. After one that has ended, it goes back."""
+        if not self._has_moved and (now := time.monotonic()) >= self._look_at:
+            self._look_at = now + LOOK_SECONDS
+            with self._lock:
+                if not self._has_moved and not self._is_home():
+                    self._has_moved, self._movers = True, set(self._attempts())
         if not self._has_moved:
             return False
         with self._lock:
             self._movers = {each for each in self._movers if each.running}
             if self._movers:
-                return not os.path.samestat(os.stat("."), os.fstat(self._home))  # noqa: PTH116
+                return not self._is_home()
             self._go(self._home)
             self._has_moved = False
             return False
+
+    def _is_home(self) -> bool:
+        with suppress(PermissionError):
+            return os.path.samestat(Path().stat(), os.fstat(self._home))
+        return False
 
     def _noting(self, change: Callable[..., None]) -> Callable[..., None]:
         @wraps(change)
@@ -57,4 +74,5 @@ class Folder:
                 log.warning("The job %s changes the folder of the jobs beside it. Give it isolated=True.", job)
             return None
 
+        noted.__module__ = os.__name__  # where pickle finds it
         return noted

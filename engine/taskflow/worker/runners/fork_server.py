@@ -6,6 +6,7 @@ loaded, and loads it only when it is first needed. It runs no job, and no job's 
 
 import json
 import math
+import mmap
 import os
 import signal
 import socket
@@ -26,7 +27,7 @@ from taskflow.worker.signals import blocked_signals, handle_signals
 PRELOAD, LOAD_EACH = b"P", b"E"
 #: Each further message is a child's `max_memory`, or 0, and comes with the descriptors of an `Order`.
 ORDER = struct.Struct("q")
-#: How long a child gets to unwind, once it is told to stop.
+#: How long a child gets to unwind, once it is told to stop or has passed a timeout.
 GRACE_SECONDS = 2
 TICK_SECONDS = 0.25
 MEMORY_SECONDS = 0.02
@@ -40,6 +41,8 @@ class Order(NamedTuple):
     output: int
     #: The worker shuts its end to stop the child, which both it and the server see. The server answers with an `Exit`.
     line: int
+    #: Memory that the child shares with the server, where it keeps the time of its next timeout.
+    deadline: "memoryview[float]"
 
 
 class Exit(NamedTuple):
@@ -47,16 +50,19 @@ class Exit(NamedTuple):
     code: int
     #: What it had, in bytes, if that is why it was killed.
     memory: int | None
+    is_overdue: bool
 
 
 @dataclass
 class _Child:
     process: psutil.Process
     line: int
+    deadline: "memoryview[float]"
     max_memory: int
     list_at: float
     kill_at: float = math.inf
     too_much: int | None = None
+    is_overdue: bool = False
     programs: set[psutil.Process] = field(default_factory=set)
     programs_memory: int = 0
 
@@ -68,7 +74,8 @@ class _Child:
         with suppress(psutil.Error):
             if self.max_memory and (used := self.process.memory_info().rss + self.programs_memory) > self.max_memory:
                 self.too_much, self.kill_at = self.too_much or used, now
-        if now >= self.kill_at:
+        self.is_overdue |= now > self.deadline[0] + GRACE_SECONDS
+        if now >= self.kill_at or self.is_overdue:
             self.kill()
 
     def kill(self) -> None:
@@ -77,7 +84,10 @@ class _Child:
 
     def _list_programs(self) -> None:
         """With those that it had, which are nobody's descendants once their parent has gone."""
-        self.programs = {*filter(psutil.Process.is_running, self.programs), *descendants(self.process)}
+        self.programs = {
+            *filter(psutil.Process.is_running, self.programs),
+            *descendants(self.process, within=os.getsid),
+        }
 
 
 class Server:
@@ -126,21 +136,25 @@ class Server:
         return self._fork() if self._control.fileno() in ready else None
 
     def _fork(self) -> Order | None:
-        message, descriptors, *_ = socket.recv_fds(self._control, ORDER.size, len(Order._fields))
+        message, descriptors, *_ = socket.recv_fds(self._control, ORDER.size, 3)
         if not message:
             self._exit()
-        order = Order(*descriptors)
+        channel, output, line = descriptors
+        order = Order(channel, output, line, memoryview(mmap.mmap(-1, 8)).cast("d"))
+        order.deadline[0] = math.inf
         sys.stdout.flush()
         with blocked_signals():
             if not (pid := os.fork()):
                 ignore_stop_signals()
-                for each in order:
+                for each in descriptors:
                     os.set_inheritable(each, False)
                 return order
         os.close(order.channel)
         os.close(order.output)
         [max_memory] = ORDER.unpack(message)
-        self._children.append(_Child(psutil.Process(pid), order.line, max_memory, time.monotonic() + LIST_SECONDS))
+        self._children.append(
+            _Child(psutil.Process(pid), line, order.deadline, max_memory, time.monotonic() + LIST_SECONDS)
+        )
         return None
 
     def _reap(self, child: _Child) -> bool:
@@ -149,7 +163,10 @@ class Server:
             if status or child.kill_at < math.inf:  # they must not go on beside the run's next attempt
                 kill_all(child.programs)
             with suppress(OSError):
-                os.write(child.line, json.dumps(Exit(os.waitstatus_to_exitcode(status), child.too_much)).encode())
+                os.write(
+                    child.line,
+                    json.dumps(Exit(os.waitstatus_to_exitcode(status), child.too_much, child.is_overdue)).encode(),
+                )
             os.close(child.line)
             self._children.remove(child)
         return bool(pid)

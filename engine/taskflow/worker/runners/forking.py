@@ -1,9 +1,12 @@
 """Starting a worker's fork server, and deciding whether its children may share one loading of the app."""
 
+import logging
 import os
 import socket
+import stat
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,7 +29,9 @@ class Forker:
 
     def __init__(self, pid: int, control: socket.socket) -> None:
         self._process, self._control = psutil.Process(pid), control
-        self._sockets_before = _sockets()
+        self._open_before = _descriptors()
+        #: Whether the server has yet to load the app that its children are to share.
+        self.is_loading = False
         self._mode = b""
         self._is_alive = True
         self._sending = threading.Lock()
@@ -35,8 +40,8 @@ class Forker:
         """Once the app is loaded, and before the worker has started anything."""
         close_idle_connections()
         hazards = [f"starts the thread {name!r}" for name in _threads_lost_in_a_fork()]
-        hazards += ["opens a connection"] * bool(_sockets() - self._sockets_before)
-        self._mode = LOAD_EACH if hazards else PRELOAD
+        hazards += sorted({f"opens {_name_of(number)}" for number, _ in _descriptors() - self._open_before})
+        self._mode, self.is_loading = LOAD_EACH if hazards else PRELOAD, not hazards
         if at_once and hazards:
             log.warning(
                 "Each isolated attempt loads the app anew, which is slow. Loading it %s, which a fork cannot share. "
@@ -105,5 +110,26 @@ def _threads() -> list[str]:
     return sorted(name for name in others if name not in _OWN_THREADS)
 
 
-def _sockets() -> set[int]:
-    return {each.fd for each in psutil.Process().net_connections("all") if each.type == socket.SOCK_STREAM}
+def _descriptors() -> set[tuple[int, int]]:
+    """Each with its inode. Forks would share a file's position or a connection's bytes, but can share these."""
+    handlers = (each() for each in logging._handlerList)  # type: ignore[attr-defined]
+    of_logs = {it.fileno() for each in handlers if isinstance(each, logging.FileHandler) and (it := each.stream)}
+    found = set()
+    for number in {int(each.name) for each in Path("/dev/fd").iterdir()} - of_logs:
+        with suppress(OSError):  # the listing's own
+            status = os.fstat(number)
+            if not (stat.S_ISCHR(status.st_mode) or (stat.S_ISSOCK(status.st_mode) and _sends_datagrams(number))):
+                found.add((number, status.st_ino))
+    return found
+
+
+def _sends_datagrams(number: int) -> bool:
+    was_blocking = os.get_blocking(number)
+    with socket.socket(fileno=os.dup(number)) as duplicate:
+        os.set_blocking(number, was_blocking)  # a default timeout changes that for both
+        return duplicate.type == socket.SOCK_DGRAM
+
+
+def _name_of(number: int) -> str:
+    files = (each.path for each in psutil.Process().open_files() if each.fd == number)
+    return next(files, "a connection or a pipe")

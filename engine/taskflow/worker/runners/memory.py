@@ -22,7 +22,7 @@ class Memory:
 
     def note(self, ended: Attempt) -> None:
         """It ran in this process."""
-        if ended.outcome and ended.outcome.cause is Cause.MEMORY:
+        if ended.ran_out_of_memory or (ended.outcome and ended.outcome.cause is Cause.MEMORY):
             self.complaint = f"Run {ended.id} raised MemoryError."
         elif self._limit:
             self._look_at = self._look_at or time.monotonic()
