@@ -242,7 +242,8 @@ class _Waits:
             return "Waits for the end of another run that has lost a worker, since either may be what ended it."
         kinds = [(worker, worker.is_async(run.job, run.suspect)) for worker in able]
         if any(self._occupancy.has_room(worker, run.queue, is_async=is_async) for worker, is_async in kinds):
-            return "A thread is free for it, and no worker has taken it yet."
+            place = "An event loop has room" if all(is_async for _, is_async in kinds) else "A thread is free"
+            return f"{place} for it, and no worker has taken it yet."
         if all(is_async for _, is_async in kinds):
             return "Waits because each worker has all the async runs that it may have."
         if any(map(self._occupancy.has_a_free_thread, able)):

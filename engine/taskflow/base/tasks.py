@@ -6,15 +6,18 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from taskflow.base.event_loop import EventLoop, Scope, scope
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.greenlets import keep_loops_to_their_greenlets
 
+T = TypeVar("T")
 THREAD = "taskflow event loop"
+THREADS_OF_A_KIND = 8
 _NO_AWAITING = "A forked child cannot go on with its parent's event loop. End it with sys.exit() before any await."
 #: The threads that are waiting for a task, each with the thread of that task's loop.
 _waiting: dict[int, int | None] = {}
@@ -31,18 +34,19 @@ class Task:
         self._is_nested = threading.current_thread().name == THREAD
         self._runner = _Loop() if self._is_nested else _shared_loop()
         self._task: asyncio.Task[None] | None = None
+        self._scope: Scope | None = None
         self._is_cancelled = False
         self._ending: tuple[Any, BaseException | None] | None = None
 
     def start(self, on_end: Callable[[], object], on_start: Callable[[], object] = lambda: None) -> None:
         """Both are called on the loop. It ends only after its clean-up, even when it is cancelled."""
+        self._on_end = [on_end]
 
         def create() -> None:
-            self._task = self._runner.loop.create_task(self._run())
-            self._task.add_done_callback(lambda _: on_end())
+            self._task = self._runner.loop.create_task(self._run(on_start))
+            self._task.add_done_callback(self._end)  # if it is cancelled before its first line
             if self._is_cancelled:
                 self._task.cancel()
-            on_start()
 
         self._runner.loop.call_soon_threadsafe(create, context=self._context)
 
@@ -65,6 +69,11 @@ class Task:
         """From any thread, even before its start."""
         self._runner.loop.call_soon_threadsafe(self._cancel)
 
+    def has_the_loop(self) -> bool:
+        """From any thread: whether it is running just now, or a task that it has started."""
+        current = asyncio.current_task(self._runner.loop)
+        return bool(self._scope and current and (current is self._task or current in self._scope.tasks))
+
     def result(self) -> Any:
         (value, error), self._ending = self._ending or (None, asyncio.CancelledError()), None
         if error is None:
@@ -84,9 +93,15 @@ class Task:
         if self._task:
             self._task.cancel()
 
-    async def _run(self) -> None:
-        scope.set(Scope(asyncio.current_task()))
+    def _end(self, *_: object) -> None:
+        if self._on_end:
+            self._on_end.pop()()
+
+    async def _run(self, on_start: Callable[[], object]) -> None:
+        scope.set(own := Scope(asyncio.current_task()))
+        self._scope = own
         try:
+            on_start()
             if self._first:
                 self._first()
             with ForkEndsHere():
@@ -95,6 +110,22 @@ class Task:
             self._ending = self._ending or (value, None)
         except BaseException as error:
             self._ending = self._ending or (None, error)
+        self._end()  # not at the loop's next turn: the next task may block it, for a connection that this one has
+
+
+def call_on_the_loop(function: Callable[[], object]) -> None:
+    _shared_loop().loop.call_soon_threadsafe(function, context=contextvars.Context())
+
+
+async def in_a_thread(function: Callable[..., T], /, *args: Any, of: str = "records") -> T:
+    """As `asyncio.to_thread`, whose few threads the users' own calls may all have. Each kind `of` work has its own."""
+    call = partial(contextvars.copy_context().run, function, *args)
+    return await asyncio.get_running_loop().run_in_executor(_threads(of), call)
+
+
+@cache
+def _threads(name: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS_OF_A_KIND, thread_name_prefix=name)
 
 
 def holds_up(thread: int) -> bool:
@@ -146,6 +177,7 @@ def _forget_the_loop() -> None:
             handle._cancelled = True
     _loops.clear()
     _waiting.clear()
+    _threads.cache_clear()
 
 
 os.register_at_fork(after_in_child=_forget_the_loop)

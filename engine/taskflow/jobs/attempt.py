@@ -259,7 +259,8 @@ class Attempt:
     def begin(self, *, may_wait: bool, is_next: bool) -> None:
         """Raises unless the user's code may start. With `is_next`, nothing else comes before that."""
         if self.may_start and not self.may_start(may_wait):
-            raise Suspended(not_started("its claim could not be confirmed in time"))
+            why = "its claim could not be confirmed in time" if may_wait else "other jobs kept the event loop too long"
+            raise Suspended(not_started(why))
         with self._lock:
             if self.outcome:
                 raise Interrupted

@@ -1,7 +1,7 @@
 """A worker's Claim stage: its next runs come from Redis, or from the ledger itself when there is no Redis to ask.
 
 Plain and async runs share their queues, but not their room. So it notes which kind is at the front of each queue, asks
-for as many as that kind has room for, and now and then looks behind a front that has none.
+for as many as that kind has room for, and looks behind a front that has none when that queue's turn comes.
 """
 
 import time
@@ -31,8 +31,8 @@ from taskflow.worker.suspects import Suspects
 Claimed = tuple[list[Claim], list[Claim]]
 #: Tries for some runs, in the caller's transaction. It is told if that is `alone`, with nothing else to commit.
 Claiming = Callable[[Session, bool], Claimed]
-#: To look behind a front reads its whole backlog. So one look in vain takes this long, and it rests so many times that.
-LOOK_SECONDS, LOOK_RESTS = 0.01, 30
+#: To look behind a front reads its whole backlog. So looks in vain get only one part in so many of the time.
+LOOK_RESTS = 30
 
 
 class Claimer:
@@ -45,7 +45,7 @@ class Claimer:
         #: Whether it is async, for each kind of run that this worker has, in the order in which they get a round.
         self._kinds = [False, True] if scope.async_jobs else [False]
         self._fronts: dict[str, bool] = {}
-        self._look_at = 0.0
+        self._look_at: dict[str, float] = {}
         startable = select(runs.c.id).where(scope.ordinary)
         lane = startable.where(state_is(QUEUED), runs.c.queue == bindparam("in_queue"))
         oldest = lane.where(runs.c.priority == bindparam("of_priority")).order_by(runs.c.run_at, runs.c.id)
@@ -67,20 +67,18 @@ class Claimer:
         """None if nothing is worth a try beside the runs that the process has now."""
         self._shares.take_notice()
         if self.suspects.are_waiting and room.threads:
-            return partial(self._before_the_rest, partial(self.suspects.claim, room), room)
-        if time.monotonic() >= self._look_at and (blocked := self._blocked(room)):
-            return partial(self._before_the_rest, partial(self._claim_behind, blocked, room), room)
+            return partial(self._claim_suspects, room)
         return self._of_either_kind(room)
 
     def has_more(self) -> bool:
         """Whether it is worth asking again at once."""
         return bool(self._shares.unread) or self.suspects.are_waiting
 
-    def _before_the_rest(self, claim: Callable[[Session], list[Claim]], room: Room, db: Session, _: bool) -> Claimed:
-        """In the same round, so that looking for those cannot starve the rest."""
-        first = claim(db)
+    def _claim_suspects(self, room: Room, db: Session, _alone: bool) -> Claimed:
+        """And others in the same round, so that looking for suspects cannot starve them."""
+        suspects = self.suspects.claim(room, db)
         at_once, ahead = claiming(db, False) if (claiming := self._of_either_kind(room)) else ([], [])
-        return first + at_once, ahead
+        return suspects + at_once, ahead
 
     def _of_either_kind(self, room: Room) -> Claiming | None:
         self._kinds.reverse()
@@ -89,10 +87,15 @@ class Claimer:
     def _in_order(self, room: Room, is_async: bool) -> Claiming | None:
         # Prefetched runs would take each thread that comes free.
         most = room.of_kind(is_async) + (0 if self.suspects.are_waiting else self._prefetch.room())
-        fronts = self._fronts
-        while wanted := self._shares.next(
-            room, most, lambda it: fronts.get(it, is_async) == is_async, is_async=is_async
-        ):
+        behind = self._with_runs_behind(room, is_async)
+
+        def may_have_one(queue: str) -> bool:
+            return self._fronts.get(queue, is_async) == is_async or queue in behind
+
+        while wanted := self._shares.next(room, most, may_have_one, is_async=is_async):
+            if (first := next(iter(wanted))) in behind:
+                return partial(self._claim_behind, first, is_async, min(wanted[first], room.of_kind(is_async, first)))
+            wanted = {queue: number for queue, number in wanted.items() if queue not in behind}
             if (taken := self._redis.take(wanted, most)) is None:
                 return partial(self._claim_oldest, *next(iter(wanted.items())), room)
             left = most
@@ -161,28 +164,29 @@ class Claimer:
         self._named.claim_locked(db, at_once, ahead)
         return at_once, ahead
 
-    def _blocked(self, room: Room) -> list[str]:
-        """The queues whose front has no room, while the other kind has."""
-        unread = self._shares.unread
+    def _with_runs_behind(self, room: Room, is_async: bool) -> set[str]:
+        """The queues in which it is time to look for this kind, since the front is of the other and has no room."""
+        if not self._fronts:
+            return set()
+        now, unread = time.monotonic(), self._shares.unread
         self._fronts = {queue: kind for queue, kind in self._fronts.items() if queue in unread}
-        return [it for it, kind in self._fronts.items() if room.of_kind(not kind, it) and not room.of_kind(kind, it)]
+        self._look_at = {queue: due for queue, due in self._look_at.items() if due > now}
+        others = (queue for queue, kind in self._fronts.items() if kind != is_async and queue not in self._look_at)
+        return {it for it in others if room.of_kind(is_async, it) and not room.of_kind(not is_async, it)}
 
-    def _claim_behind(self, blocked: list[str], room: Room, db: Session) -> list[Claim]:
+    def _claim_behind(self, queue: str, is_async: bool, most: int, db: Session, _alone: bool) -> Claimed:
         began, found = time.monotonic(), list[Claim]()
         try:
-            for queue in blocked:
-                kind = not self._fronts[queue]
-                self._fronts[queue] = self._fronts.pop(queue)  # so that the next look starts with another
-                for priority in sorted(self._shares.unread[queue], reverse=True):
-                    lane = {"in_queue": queue, "of_priority": priority, "most": room.of_kind(kind, queue)}
-                    if found := sorted(self._oldest_of_kind[kind].claim(db, **lane)):
-                        return list(filter(room.take, found))
-                if time.monotonic() - began > LOOK_SECONDS:
+            for priority in sorted(self._shares.unread[queue], reverse=True):
+                lane = {"in_queue": queue, "of_priority": priority, "most": most}
+                if found := sorted(self._oldest_of_kind[is_async].claim(db, **lane)):
                     break
-            return []
+            return found, []
         finally:
-            took = time.monotonic() - began
-            self._look_at = began + took + (0 if found else LOOK_RESTS * took)
+            if found:
+                self._shares.count({queue: len(found)})
+            else:
+                self._look_at[queue] = began + LOOK_RESTS * len(self._fronts) * (time.monotonic() - began)
 
     def _may_hold(self, claim: Claim) -> bool:
         return self._prefetch.may_hold(claim) and claim.queue not in self._scope.kept_from

@@ -127,6 +127,8 @@ class Lifecycle(dramatiq.Middleware):
         """If this never returns, the keeper or the supervisor kills the process."""
         if self._leaving.acquire(blocking=False):
             try:
+                if not self._process.monitor.attempts:
+                    self._process.runners.loop.helpers.close()
                 self._process.leave()
             finally:
                 self._left.set()

@@ -109,8 +109,8 @@ class WorkerProcess:
         patience = self.lease.seconds
         self.runners.memory.look()
         of_loops = filter(None, (each.trouble(patience) for each in self._loops))
-        of_children = filter(None, [self.runners.children.failures.lasting(patience)])
-        self.lease.details["troubles"] = [*of_loops, *of_children, *self._completer.troubles(patience)][:5]
+        of_runners = filter(None, (self.runners.loop.tend(patience), self.runners.children.failures.lasting(patience)))
+        self.lease.details["troubles"] = [*of_loops, *of_runners, *self._completer.troubles(patience)][:5]
         if self._storing.is_stuck(patience) and self._storing is self._pipeline.claiming:
             self.drain()
             self._storing = ServiceLoop("store the last outcomes")

@@ -26,7 +26,7 @@ def waits():
 def all_it_takes(worker):
     taken = {}
     for _ in range(6):
-        worker.claimer._look_at = 0
+        worker.claimer._look_at.clear()
         taken |= worker.take()
     return taken
 
@@ -98,3 +98,17 @@ def test_size_is_read_as_people_write_it(typed, size):
 def test_unclear_isolation_is_refused(options):
     with pytest.raises(BadInput, match=r"max_memory|isolated"):
         job("unclear", **options)(lambda: None)
+
+
+def test_runs_behind_a_blocked_front_take_only_their_queues_turns(parts, waits):
+    quick.using(queue="bulk").dispatch_many([{}] * 5)
+    worker = parts(threads=1, queues=["urgent:3", "bulk:1"])
+    all_it_takes(worker)
+    for queue in ("bulk", "urgent"):
+        waits.using(queue=queue).dispatch_many([{}] * 80)
+    queues = []
+    while len(queues) < 80:
+        worker.claimer._look_at.clear()
+        worker.execute(*(taken := worker.take().values()))
+        queues += [each.options["queue"] for each in taken]
+    assert 15 <= queues.count("bulk") <= 25

@@ -1,6 +1,5 @@
 """What all kinds of step have in common."""
 
-import asyncio
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Permanent
+from taskflow.base.tasks import in_a_thread
 from taskflow.database.host_work import all_sessions, expire_unchanged
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.replay import Replay, inside_a_step
@@ -55,7 +55,7 @@ class Action(AbstractContextManager["Action"]):
         """Before `advance_async`, in another thread, whatever would make it start later than a step beside it."""
 
     async def advance_async(self) -> Pending | None:
-        return await asyncio.to_thread(self.advance)
+        return await in_a_thread(self.advance)
 
     def finish(self) -> Any:
         """Its value, in the stored form on the first pass too. If it has none, the step has a `failure`."""

@@ -15,6 +15,7 @@ from taskflow.base.calling import call
 from taskflow.base.errors import Permanent, Postpone, Skip
 from taskflow.base.event_loop import scope
 from taskflow.base.masking import secrets_among
+from taskflow.base.tasks import in_a_thread
 from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.errors import affects_every_row
@@ -79,7 +80,7 @@ class Call(Action):
     async def advance_async(self) -> Pending | None:
         """The function runs in the job's own task, which a timeout can cancel."""
         while not self._is_over():
-            if not self._may_start and (pending := await asyncio.to_thread(self._start)):
+            if not self._may_start and (pending := await in_a_thread(self._start)):
                 return pending
             self._may_start = False
             self._watch_what_it_gets()
@@ -88,9 +89,9 @@ class Call(Action):
             except (Exception, asyncio.CancelledError) as error:
                 if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                     raise
-                await asyncio.to_thread(self.failed, error)
+                await in_a_thread(self.failed, error)
             else:
-                await asyncio.to_thread(self._keep, value)
+                await in_a_thread(self._keep, value)
         return None
 
     def go_on(self) -> None:

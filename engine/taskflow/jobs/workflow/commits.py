@@ -1,6 +1,5 @@
 """The steps whose writes commit together with their record."""
 
-import asyncio
 import time
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import call
+from taskflow.base.tasks import in_a_thread
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
 from taskflow.database.commit_actions import refusing_commits
 from taskflow.jobs.values.codec import Unstorable
@@ -29,7 +29,7 @@ class Commit(Call):
 
     async def advance_async(self) -> Pending | None:
         self._watch_what_it_gets()
-        return await asyncio.to_thread(self.advance)
+        return await in_a_thread(self.advance, of="commits")
 
     def go_on(self) -> None:
         step = self.step

@@ -11,6 +11,7 @@ from typing import Any
 
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.event_loop import scope
+from taskflow.base.tasks import in_a_thread
 from taskflow.jobs.workflow.actions import Action
 from taskflow.jobs.workflow.flights import TICK_SECONDS, Flight, State
 from taskflow.jobs.workflow.replay import INTERRUPTED, Replay
@@ -142,7 +143,7 @@ class Sequencer:
         if first and self._is_due(first):
             return self._let_go([first])
         if (new := self._in(State.NEW)) and not self._may_yet_be_reached(new):
-            await asyncio.to_thread(_prepare, new)  # so that they start in the order of the code
+            await in_a_thread(_prepare, new)  # so that they start in the order of the code
             return self._let_go(new)
         if first or new:
             return TICK_SECONDS
@@ -161,7 +162,7 @@ class Sequencer:
                 f"The run has to wait in {pending[0].step.name!r} beside a sleep or a timeout of asyncio's, which "
                 "would start anew in each pass. Use run.sleep(), or the `timeout` of run.wait_for()."
             )
-        await asyncio.to_thread(self._replay.prepare_to_suspend, pending)
+        await in_a_thread(self._replay.prepare_to_suspend, pending)
         if not self._news.is_set():
             self._replay.suspend(pending)
         return 0

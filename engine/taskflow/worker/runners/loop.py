@@ -4,59 +4,70 @@ What comes before and after the task may block: middleware, an entry's condition
 host's teardown. A few threads take turns at that, so that the loop runs nothing but the jobs' own coroutines.
 """
 
-import threading
+import time
+from bisect import bisect
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from queue import SimpleQueue
 
-from taskflow.base.tasks import Task
-from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.base.tasks import Task, call_on_the_loop
 from taskflow.jobs.attempt import Attempt
-from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import fresh_context
-from taskflow.jobs.middleware import KEPT_FROM_STARTING, processing
+from taskflow.jobs.middleware import processing
+from taskflow.ledger.claims import Ending, Outcome, cut_short, not_started
 from taskflow.worker.leaked_locks import recover_thread
 from taskflow.worker.runners import OnFree
+from taskflow.worker.runners.helpers import Helpers
 
-log = BackgroundLog(__name__)
-#: Unless the worker has more threads than this, or fewer async runs.
-HELPERS = 16
-#: How many runs may wait for each of them, and for how long before that counts as their own time.
-WAITING, WAIT_SECONDS = 8, 600
-_Turn = Callable[[Context], None]
+#: Unless the worker has more threads than these, or fewer async runs.
+HELPERS, MAX_HELPERS = 16, 256
+#: It takes on as many at once as it has started in this time, which is well inside the start window.
+PACE_SECONDS = 0.15
+MAX_AT_ONCE = 256
+#: How long a run may wait for a helper before that counts as its own time.
+WAIT_SECONDS = 600
+_BROKEN = Outcome(Ending.FAILED, "The engine failed as it ran the job. The worker's log says how.")
 
 
 class LoopRunner:
     def __init__(self, threads: int, async_runs: int, on_room: Callable[[], None]) -> None:
-        self._helpers = min(async_runs, max(threads, HELPERS))
-        self._at_once = WAITING * self._helpers
-        self._on_room = on_room if async_runs > self._at_once else lambda: None
-        self._turns: SimpleQueue[_Turn] = SimpleQueue()
+        self.helpers = Helpers(*(min(async_runs, max(threads, each)) for each in (HELPERS, MAX_HELPERS)))
+        self._least = self._at_once = threads
+        self._on_room = on_room if async_runs > threads else lambda: None
         #: Those whose task has yet to get its first turn on the loop.
         self._starting: set[Attempt] = set()
-        self._unused = threading.Lock()
+        self._started_at: deque[float] = deque(maxlen=MAX_AT_ONCE)
+        self._tasks: dict[Attempt, Task] = {}
+        self._pinged_at: float | None = None
 
     def room(self) -> int:
-        """Little more than it can start at once, so that a blocked loop leaves the rest to other workers."""
+        """What it can start in time, so that a slow loop leaves the rest to other workers."""
         return max(self._at_once - len(self._starting), 0)
 
     def start(self, attempt: Attempt, on_free: OnFree) -> None:
-        if self._unused.acquire(blocking=False):
-            for _ in range(self._helpers):
-                threading.Thread(target=self._help, name="async runs", daemon=True).start()
         self._starting.add(attempt)
         attempt.start_its_clock(after=WAIT_SECONDS)
-        self._turns.put(partial(self._begin, attempt, on_free))
+        self.helpers.submit(partial(self._begin, attempt, on_free))
 
-    def _help(self) -> None:
-        own = Context()
-        own.run(broker.emit_after, "worker_thread_boot", threading.current_thread())
-        while True:
-            try:
-                self._turns.get()(own)
-            except BaseException as error:
-                log.error("An async run could not be taken on.", exc_info=error)
+    def tend(self, patience: float) -> str | None:
+        """Ten times a second. It returns what is wrong, if one run has kept others from the loop for this long."""
+        self.helpers.tend()
+        now, started_at = time.monotonic(), list(self._started_at.copy())
+        self._at_once = max(len(started_at) - bisect(started_at, now - PACE_SECONDS), self._least)
+        if self._tasks and self._pinged_at is None:
+            self._pinged_at = now
+            call_on_the_loop(partial(setattr, self, "_pinged_at", None))
+        if len(self._tasks) < 2 or now - (self._pinged_at or now) < patience:
+            return None
+        tasks = self._tasks.copy()
+        blocker = next((each for each, task in tasks.items() if task.has_the_loop()), None)
+        if blocker and blocker.ended_at and now - blocker.ended_at > patience:  # a cancel cannot reach it
+            why = f"run {blocker.id} blocks its worker's event loop"
+            for each in tasks:
+                each.end(cut_short(each.claim, f"It was given up, since {why}."), if_unstarted=not_started(why))
+        return f"cannot go on with its async runs: {f'run {blocker.id}' if blocker else 'a job'} blocks the event loop"
 
     def _begin(self, attempt: Attempt, on_free: OnFree, of_the_thread: Context) -> None:
         attempt.start_its_clock()
@@ -64,22 +75,34 @@ class LoopRunner:
 
     def _go_on(self, attempt: Attempt, context: Context, tasks: Iterator[Task], on_free: OnFree) -> None:
         """Up to its next task, or to its end."""
+
+        def task_has_ended() -> None:
+            self._tasks.pop(attempt)
+            attempt.overdue_at += WAIT_SECONDS
+            self.helpers.submit(partial(resume, time.monotonic()))
+
+        def resume(since: float, _: Context) -> None:
+            attempt.overdue_at += time.monotonic() - since - WAIT_SECONDS
+            self._go_on(attempt, context, tasks, on_free)
+
         task = None
         try:
-            task = context.run(next, tasks, None)
+            with suppress(KeyboardInterrupt):  # the job's own, which has failed its attempt
+                task = context.run(next, tasks, None)
         finally:
             if task:
-                resume = partial(self._turns.put, lambda _: self._go_on(attempt, context, tasks, on_free))
-                task.start(on_end=resume, on_start=partial(self._has_started, attempt))
+                self._tasks[attempt] = task
+                task.start(task_has_ended, on_start=partial(self._has_started, attempt))
             else:
                 if attempt.was_thrown_into:
                     recover_thread()
-                attempt.end(KEPT_FROM_STARTING)
+                attempt.end(_BROKEN)
                 self._has_started(attempt)
                 on_free(attempt)
 
     def _has_started(self, attempt: Attempt) -> None:
         if attempt in self._starting:
             self._starting.discard(attempt)
+            self._started_at.append(time.monotonic())
             if len(self._starting) <= self._at_once // 2:
                 self._on_room()
