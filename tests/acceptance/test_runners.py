@@ -6,8 +6,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from sqlalchemy import text
 
+from shared.storage import storage
 from taskflow import RunFailed, result_of
+from taskflow.database import reading
 from taskflow.ledger.tables import runs
 from tests.support import jobs, runner_jobs
 from tests.support.jobs import create_effects, effects, notes, release
@@ -82,6 +85,25 @@ def test_isolated_attempts_end_with_their_worker_or_its_fork_server_and_outlast_
     wait_for(lambda: "Shutting down" in worker.log.rpartition("ready for action")[2])
     release("apart")
     assert (worker.wait(60), run(run_id).state, run(run_id).attempt, run(run_id).failures) == (0, "done", 3, 0)
+
+
+def test_isolated_attempt_keeps_its_own_time_and_leaves_nothing_waiting_for_it(deployed):
+    deployed.worker(TASKFLOW_MODULES=MODULES)
+    locking = apart.using(timeout=1).dispatch("lock")
+    for name in ("sleep", "segfault"):
+        deployed.run("taskflow", "schedule:trigger", name, TASKFLOW_MODULES=MODULES)
+    wait_for(lambda: len(all_runs(job="schedule:after", state="done")) == 2, seconds=45)
+    assert [storage().read(f"{name}.log").split()[2] for name in ("sleep", "segfault")] == [b"sleep", b"segfault"]
+    assert reaches(locking).cause == "timeout"
+    with reading() as db:
+        wait_for(lambda: db.scalar(text("SELECT pg_try_advisory_xact_lock(1)")))
+
+    in_time = apart.using(timeout=6).dispatch("hold")
+    pid_of(in_time)
+    jobs.gil.dispatch(7)
+    wait_for(lambda: notes("gil"))
+    release("apart")
+    assert reaches(in_time).state == "done"
 
 
 SLOW_APP = """

@@ -10,7 +10,11 @@ import threading
 import time
 from pathlib import Path
 
+from sqlalchemy import text
+
 from taskflow import current_run, job
+from taskflow.database import transaction
+from taskflow.schedule import schedule
 from tests.support.crashes import eat, segfault
 from tests.support.gil import hold_the_gil
 from tests.support.jobs import hold, note, quick, write_effect
@@ -19,7 +23,9 @@ MODULES = "tests.support.jobs,tests.support.runner_jobs"
 
 
 def start_a_program():
-    note("program", subprocess.Popen(["sleep", "600"]).pid)
+    note(
+        "program", subprocess.check_output("timeout 600 sleep 600 >/dev/null & echo $!", shell=True, text=True).strip()
+    )
     time.sleep(1.5)  # by when the fork server has seen it
 
 
@@ -36,6 +42,11 @@ def leave_work_behind():
     quick.dispatch()
 
 
+def lock_and_wait():
+    with transaction() as db:
+        db.execute(text("SELECT pg_advisory_xact_lock(1), pg_sleep(600)"))
+
+
 WAYS = {
     "return": lambda: None,
     "raise": lambda: next(iter([])),
@@ -48,6 +59,7 @@ WAYS = {
     ),
     "crash beside a program": lambda: (start_a_program(), segfault()),
     "leave work behind": leave_work_behind,
+    "lock": lock_and_wait,
     "move": lambda: os.chdir("/"),
     "hold": lambda: hold("apart"),
 }
@@ -61,6 +73,10 @@ def apart(way: str) -> tuple[int, str]:
     folder = str(Path.cwd())
     WAYS[way]()
     return os.getpid(), folder
+
+
+for way in ("sleep", "segfault"):
+    schedule.job(apart, way=way).name(way).yearly().timeout(1).send_output_to(f"{way}.log")
 
 
 @job("test:apart-completing", isolated=True)

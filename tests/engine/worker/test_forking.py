@@ -5,7 +5,7 @@ import sys
 import pytest
 
 APP = """
-import os, socket, threading, time
+import logging, os, socket, threading, time
 from taskflow.worker.runners.forking import Forker
 
 def start():
@@ -20,12 +20,14 @@ def mode_after(load):
 
 mode_after(lambda: socket.socket(type=socket.SOCK_DGRAM))
 mode_after(lambda: socket.create_server(("127.0.0.1", 0)))
+mode_after(lambda: open(os.__file__))
+mode_after(lambda: logging.FileHandler("app.log"))
 mode_after(lambda: (start(), os.register_at_fork(after_in_child=start)))
 mode_after(start)
 """
 
 
 @pytest.mark.processes
-def test_app_is_loaded_for_each_child_only_if_a_fork_would_share_a_connection_or_lose_a_thread(site):
+def test_app_is_loaded_for_each_child_only_if_a_fork_would_share_a_descriptor_or_lose_a_thread(site):
     result = site.run(sys.executable, "-c", f"import workers.host\n{APP}")
-    assert result.stdout == "PEPE", result.stderr
+    assert result.stdout == "PEEPPE", result.stderr

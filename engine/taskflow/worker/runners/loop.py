@@ -54,6 +54,9 @@ class LoopRunner:
     def tend(self, patience: float) -> str | None:
         """Ten times a second. It returns what is wrong, if one run has kept others from the loop for this long."""
         self.helpers.tend()
+        for attempt in self._starting.copy() - self._tasks.keys():
+            if attempt.has_started:  # a plain decorator may run its coroutine on a loop of its own
+                self._has_started(attempt)
         now, started_at = time.monotonic(), list(self._started_at.copy())
         self._at_once = max(len(started_at) - bisect(started_at, now - PACE_SECONDS), self._least)
         if self._tasks and self._pinged_at is None:
