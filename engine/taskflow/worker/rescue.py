@@ -1,17 +1,18 @@
 """Rescuing the runs of processes that are gone, or whose lease has run out."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import compress
 from typing import Any
 
-from sqlalchemy import Row, delete, exists, select, true
+from sqlalchemy import Row, delete, exists, func, select, true, update
+from sqlalchemy.orm import Session
 
 from taskflow.database import transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.other_sessions import end_transactions
+from taskflow.database.schema import among, unindexed
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short, lost_with_others
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
@@ -49,8 +50,9 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
         # A lease that someone keeps locked could not be renewed, so its silence proves nothing either.
         unlocked = db.scalars(select(leases.c.id).where(~ALIVE).with_for_update(skip_locked=True)).all()
         abandoned = db.execute(_ABANDONED.where(judged, leases.c.id.is_(None) | leases.c.id.in_(unlocked))).all()
+        crowd = _crowd_among(db, abandoned)
     wedged = {row.worker for row in abandoned if _timed_out(row)}
-    crowd, endings = _crowd_among(abandoned), []
+    endings = []
     for row in abandoned:
         claim = Claim._make(row[: len(CLAIM_COLUMNS)])
         endings.append(Ended(claim, _outcome(claim, row, was_wedged=row.worker in wedged, in_a_crowd=row.id in crowd)))
@@ -105,8 +107,20 @@ def _outcome(claim: Claim, row: Row[*tuple[Any, ...]], *, was_wedged: bool, in_a
     return lost_with_others(claim, reason)
 
 
-def _crowd_among(abandoned: Sequence[Row[*tuple[Any, ...]]]) -> set[int]:
+def _crowd_among(db: Session, abandoned: Sequence[Row[*tuple[Any, ...]]]) -> set[int]:
     """The async runs of a process that had more of them in flight than it has threads."""
     on_a_loop = [it for it in abandoned if not it.suspect and it.job in (it.details or {}).get("async_jobs", ())]
-    counts = Counter(row.worker for row in on_a_loop if not row.prefetched)
-    return {row.id for row in on_a_loop if counts[row.worker] > row.details["threads"]}
+    workers = {row.worker: row.details for row in on_a_loop}
+    crowded = {worker for worker, details in workers.items() if _was_crowded(db, worker, details)}
+    return {row.id for row in on_a_loop if row.worker in crowded}
+
+
+def _was_crowded(db: Session, worker: str, details: dict[str, Any]) -> bool:
+    """Its lease, which the caller has locked, keeps the answer for the batch that finds only its last few runs."""
+    if details.get("crowded"):
+        return True
+    its = select(func.count()).where(state_is(RUNNING), runs.c.worker == worker, ~runs.c.suspect, ~runs.c.prefetched)
+    in_flight = db.execute(its.where(among(unindexed(runs.c.job), "jobs", details["async_jobs"]))).scalar_one()
+    if crowded := bool(in_flight > details["threads"]):
+        db.execute(update(leases).where(leases.c.id == worker).values(details=details | {"crowded": True}))
+    return crowded

@@ -11,6 +11,7 @@ from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.tables import runs
 from taskflow.monitoring.findings import current_findings
+from taskflow.worker import rescue as rescuing
 from taskflow.worker.keeper.verdict import of_exit
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import quick, slow_export
@@ -51,6 +52,17 @@ def test_run_with_a_process_of_its_own_pays_nothing_when_only_the_workers_dies()
 def test_crowd_of_async_runs_goes_back_to_the_loop_until_it_would_fail(number, losses):
     ids = quick.using().dispatch_many([{}] * number)
     assert [lose(*ids, async_jobs=[quick.name]) for _ in losses] == [[each] * number for each in losses]
+
+
+def test_crowd_is_counted_for_its_whole_process_however_it_is_batched(database, monkeypatch):
+    monkeypatch.setattr(rescuing, "_ABANDONED", rescuing._ABANDONED.limit(2))
+    ids, lease = quick.using().dispatch_many([{}] * 5), Lease(WORKER, {"threads": 2, "async_jobs": [quick.name]})
+    lease.renew()
+    for run_id in ids:
+        claim(run_id, lease.id)
+    expire_leases()
+    assert [len(rescue()) for _ in range(3)] == [2, 2, 1]
+    assert count_runs(runs.c.suspect) == 0
 
 
 def test_suspects_go_first_and_leave_slow_queues_their_share(database, parts):
