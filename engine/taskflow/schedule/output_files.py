@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 
-from sqlalchemy import ColumnElement, exists, insert, select, update
+from sqlalchemy import ColumnElement, exists, select, update
 from sqlalchemy.orm import Session
 
 from taskflow import clock
@@ -63,7 +63,10 @@ class _Spool:
 def copying_output(entry: Entry, attempt: Attempt, write: WriteFile) -> Iterator[Copy]:
     """A file that cannot be written fails the run for good, since another try would repeat the work."""
     with transaction() as db:
-        db.execute(insert(receipts).values(run_id=attempt.id, attempt=attempt.attempt))
+        # A claim that never started may have had this number.
+        row = upsert(receipts).values(run_id=attempt.id, attempt=attempt.attempt)
+        fresh = {"settled": False, "problem": None}
+        db.execute(row.on_conflict_do_update(index_elements=list(receipts.primary_key), set_=fresh))
         if db.scalar(select(exists().where(attempts.c.run_id == attempt.id, attempts.c.ending == Ending.SUSPENDED))):
             # A workflow goes on where its last pass ended.
             entry = replace(entry, output_files=tuple((path, True) for path, _ in entry.output_files))

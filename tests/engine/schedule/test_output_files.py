@@ -156,6 +156,15 @@ def test_worker_that_died_after_completing_is_followed_by_a_failure(database):
     assert "did not write its output files" in all_runs(hook_of=claimed.run_id)[0].reason
 
 
+def test_receipt_of_a_claim_that_never_started_is_taken_over(database):
+    schedule.call(prints).name("it").daily().send_output_to("out")
+    run_id = operations.trigger("it")
+    with transaction() as db:
+        db.execute(insert(output_receipts).values(run_id=run_id, attempt=1))
+    work_off()
+    assert (run(run_id).state, run(run_id).attempt) == ("done", 1)
+
+
 def test_timed_out_run_writes_what_it_printed():
     def hangs():
         prints()
