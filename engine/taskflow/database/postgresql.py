@@ -55,6 +55,8 @@ def postgresql_engine(
     """Each of its connections is made by the engine that it is `like`, if there is one."""
     if like:
         options["creator"] = partial(connect_like, like, with_our_options)
+    if url.get_driver_name() == "psycopg2":  # which would make a trip for each row. psycopg pipelines them
+        options |= {"executemany_mode": "values_plus_batch", "executemany_batch_page_size": 500}
     created = create_engine(
         url.set(query=_CONNECTING | dict(url.query)),
         # The ledger's guarded statements must see what has been committed since their transaction began.
