@@ -1,6 +1,6 @@
 """All the limits of a job together. A run takes a place under each of them, or under none."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Row
@@ -43,7 +43,18 @@ def limited_jobs(*, counting_starts: bool = False) -> set[str]:
 
 def note_starts(db: Session, claims: Sequence[Claim]) -> None:
     """In the transaction that claims them."""
+    for kind, started in _by_policy(claims):
+        kind.note_starts(db, started)
+
+
+def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
+    """In the transaction that hands them back unstarted."""
+    for kind, unstarted in _by_policy(claims):
+        kind.take_back_starts(db, [claim for _, claim in unstarted])
+
+
+def _by_policy(claims: Sequence[Claim]) -> Iterator[tuple[type[Policy], list[tuple[Job[...], Claim]]]]:
     jobs = known_jobs() if any(claim.gate for claim in claims) else {}
     for kind in POLICIES if jobs else ():
-        if started := [(jobs[claim.job], claim) for claim in claims if claim.gate and kind.limits(jobs[claim.job])]:
-            kind.note_starts(db, started)
+        if limited := [(job, it) for it in claims if it.gate and (job := jobs.get(it.job)) and kind.limits(job)]:
+            yield kind, limited

@@ -65,3 +65,7 @@ class Policy(ABC):
     @staticmethod  # noqa: B027
     def note_starts(db: Session, started: Sequence[tuple[Job[...], Claim]]) -> None:
         """In the transaction that claims them, if it `counts_starts`."""
+
+    @staticmethod  # noqa: B027
+    def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
+        """In the transaction that hands them back unstarted."""

@@ -11,9 +11,12 @@ from taskflow.database.schema import among, db_now
 from taskflow.jobs.definition import Job
 from taskflow.jobs.limit_keys import spellings
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.gating import send_back
 from taskflow.ledger.tables import GATED, QUEUED, runs, starts, state_guard
+from taskflow.ledger.transitions import fence_name
 
 _NOTE_START = insert(starts).values(counts_until=db_now(bindparam("seconds", type_=Float)))
+_TAKE_BACK = delete(starts).where(among(starts.c.job, "jobs"), among(starts.c.claim, "claims"))
 
 
 class Rate(Policy):
@@ -55,6 +58,14 @@ class Rate(Policy):
     @staticmethod
     def note_starts(db: Session, started: Sequence[tuple[Job[...], Claim]]) -> None:
         rows = [
-            {"job": job.name, "rate_key": it.rate_key, "seconds": job.rate.seconds} for job, it in started if job.rate
+            {"job": job.name, "rate_key": it.rate_key, "seconds": job.rate.seconds, "claim": fence_name(it)}
+            for job, it in started
+            if job.rate
         ]
         db.connection().execute(_NOTE_START, rows)
+
+    @staticmethod
+    def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
+        given = {"jobs": list({it.job for it in claims}), "claims": list(map(fence_name, claims))}
+        db.connection().execute(_TAKE_BACK, given)
+        send_back(db, claims)  # since others may have been let in on their places while they waited to start

@@ -1,23 +1,38 @@
-"""Claiming runs, and releasing those that were prefetched and never started."""
+"""Claiming runs, and putting back those that never started."""
 
+import json
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Update, bindparam, case, false, null, select, true, update
+from sqlalchemy import (
+    ColumnElement,
+    Float,
+    Select,
+    Update,
+    bindparam,
+    case,
+    cast,
+    exists,
+    false,
+    null,
+    select,
+    true,
+    update,
+)
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.database.autocommit import execute_alone
-from taskflow.database.schema import among, db_now
+from taskflow.database.schema import among, db_now, look_up
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import NOT_PAUSED
-from taskflow.ledger.tables import QUEUED, RUNNING, runs, state_guard, state_is, stopping
-from taskflow.ledger.transitions import FENCE_NAME, STARTED, fence, fence_name, owned
+from taskflow.ledger.tables import ATTEMPT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
+from taskflow.ledger.transitions import FENCE_NAME, FENCED, STARTED, fence_name, fences, owned
 
 #: A job may take the GIL while the runs to prefetch are locked. After this long, the database frees them.
 IDLE_SECONDS = 1
@@ -60,24 +75,27 @@ def confirm_start(claim: Claim) -> bool:
     return bool(execute_alone(_CONFIRM, {"run": claim.run_id, "by": claim.token}))
 
 
-def record_start(db: Session, claim: Claim, age: float) -> None:
-    """A prefetched run has started, `age` seconds ago. It waits for no locked row."""
-    this = _unless_locked(select(runs.c.id).where(fence(claim), runs.c.prefetched))
-    db.execute(update(runs).where(this).values(**STARTED, started_at=db_now(-age)))
+def record_starts(db: Session, started: Sequence[tuple[Claim, float]]) -> None:
+    """Prefetched runs have started, each so many seconds ago. It waits for no locked row."""
+    ages = json.dumps({fence_name(claim): age for claim, age in started})
+    db.connection().execute(_RECORD_STARTS, fences([claim for claim, _ in started]) | {"ages": ages})
 
 
 def release(db: Session, claims: Sequence[Claim]) -> bool:
     """Put prefetched runs that never started back as they were. False means that some are locked, or have moved on."""
-    given = {"ids": [claim.run_id for claim in claims], "fences": list(map(fence_name, claims))}
-    announce(db, released := db.connection().execute(_RELEASE, given).all())
+    announce(db, released := db.connection().execute(_RELEASE, fences(claims)).all())
     return len(released) == len(claims)
 
 
-def unclaim(db: Session, claim: Claim) -> bool:
-    """The same for a first claim that had a thread. False if it is over, or a newer run has its debounce key."""
-    with suppress(IntegrityError), db.begin_nested():
-        return claim.attempt == 1 and bool(db.execute(_releasing(fence(claim))).all())
-    return False
+def unclaim(db: Session, claims: Sequence[Claim]) -> set[tuple[int, int]]:
+    """The same for claims that had a place. Returns each id and token that went back.
+
+    One that is over does not, nor a first attempt whose debounce key a newer run has.
+    """
+    may_collide = any(claim.debounce_key for claim in claims)  # with one that is dispatched at this moment
+    with suppress(IntegrityError), db.begin_nested() if may_collide else nullcontext():
+        return {(row.id, row.token) for row in db.connection().execute(_UNCLAIM, fences(claims))}
+    return set()
 
 
 def held_by(db: Session, worker: str) -> tuple[list[Claim], list[Claim], set[tuple[int, int]]]:
@@ -106,16 +124,29 @@ def _claiming(which: ColumnElement[bool], worker: str, prefetch: ColumnElement[b
 
 
 def _releasing(which: ColumnElement[bool]) -> Update:
-    queued = (
-        update(runs).where(which).values(state=QUEUED, attempt=0, prefetched=false(), worker=null(), started_at=null())
-    )
+    its_last = (attempts.c.run_id == runs.c.id) & (attempts.c.attempt == runs.c.attempt - 1)
+    before = {name: select(attempts.c[name]).where(its_last).scalar_subquery() for name in ("worker", "started_at")}
+    queued = update(runs).where(which).values(state=QUEUED, attempt=ATTEMPT.element - 1, prefetched=false(), **before)
     columns = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.awaits_limit)
     return queued.returning(*columns, runs.c.run_at.label("created_at"))
 
 
 _ONE = owned(bindparam("run", 0), bindparam("by", 0))
 _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
-_RELEASE = _releasing(_unless_locked(_PREFETCHED.where(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"))))
+_RELEASE = _releasing(_unless_locked(_PREFETCHED.where(FENCED)))
+_RECORD_STARTS = (
+    update(runs)
+    .where(_unless_locked(_PREFETCHED.where(FENCED)))
+    .values(**STARTED, started_at=db_now(-cast(look_up(FENCE_NAME, "ages"), Float)))
+)
+_newer = runs.alias("newer")
+_SUCCEEDED = exists().where(
+    *(_newer.c[name] == runs.c[name] for name in ("job", "debounce_key")),
+    _newer.c.id > runs.c.id,
+    _newer.c.finished_at.is_(None),
+)
+_MAY_GO_BACK = runs.c.debounce_key.is_(None) | (ATTEMPT.element > 1) | ~_SUCCEEDED
+_UNCLAIM = _releasing(FENCED & _MAY_GO_BACK).returning(runs.c.token)
 #: For a keeper, which gives it `run` and the token, `by`.
 RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
 _CONFIRM = update(runs).where(_ONE, NOT_PAUSED, ~EXPIRED).values(**STARTED, started_at=db_now()).returning(runs.c.id)

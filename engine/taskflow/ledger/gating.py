@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import ColumnElement, bindparam, select, update
+from sqlalchemy import ColumnElement, bindparam, case, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among, db_now
+from taskflow.ledger.backlog import DUE
+from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard
+from taskflow.ledger.transitions import FENCE_NAME, fences
 
 # It joins the queue at the back, or a pile at one gate would stay ahead of everyone else.
 _LET_IN = (
@@ -16,10 +19,21 @@ _LET_IN = (
     .values(awaits_limit=False, run_at=db_now())
     .returning(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority)
 )
+# Being let in has overwritten its time, and it is not to lose its turn.
+_SEND_BACK = (
+    update(runs)
+    .where(among(runs.c.id, "ids"), among(FENCE_NAME, "fences"), state_guard(QUEUED), runs.c.gate.is_not(None))
+    .values(awaits_limit=True, run_at=case((DUE, runs.c.created_at), else_=runs.c.run_at))
+)
 
 
 def let_in(db: Session, ids: Sequence[int]) -> list[Message]:
     return list(map(Message._make, db.connection().execute(_LET_IN, {"ids": ids}).all() if ids else []))
+
+
+def send_back(db: Session, claims: Sequence[Claim]) -> None:
+    """To their gates, once these claims have been handed back."""
+    db.connection().execute(_SEND_BACK, fences(claims))
 
 
 def change_gates(db: Session, changes: Mapping[int, Mapping[str, object]], *only: ColumnElement[bool]) -> set[int]:

@@ -27,7 +27,8 @@ from taskflow.database import upsert
 from taskflow.database.schema import among, db_now, later, look_up
 from taskflow.hosting.keys import seal
 from taskflow.hosting.logs import printable
-from taskflow.ledger.claims import Claim, Ending, Outcome, Report, Timing
+from taskflow.ledger.claims import Claim, Ending, FailedStep, Outcome, Report, Timing
+from taskflow.ledger.requests import record
 from taskflow.ledger.tables import (
     CANCELLED,
     DONE,
@@ -44,7 +45,7 @@ from taskflow.ledger.tables import (
     state_guard,
     stopping,
 )
-from taskflow.ledger.transitions import FENCE_NAME, STARTED, backoff_after, fence_name, owned, record_hooks
+from taskflow.ledger.transitions import FENCE_NAME, STARTED, backoff_after, fence_name, hooks_due, owned
 from taskflow.ledger.undos import queue_undos
 from taskflow.ledger.workflow_tables import OPEN, signals, steps
 
@@ -83,16 +84,14 @@ def end_attempts(db: Session, endings: Sequence[Ended], *, undo: bool = True) ->
     quiet = {it.claim.run_id for it, state in mine if state == DONE or (state == SUSPENDED and not _output(it.outcome))}
     _for_each(db, _KEEP_ATTEMPT, [_kept(each) for each, _ in mine if each.claim.run_id not in quiet])
     _for_each(db, _MARK_STOPPING, [{"run": each.claim.run_id} for each, _ in mine if each.outcome.still_running])
-    for (claim, outcome, _), state in mine:
-        if outcome.failed_step:
-            _keep_failed_step(db, claim, outcome.failed_step.row(stands=True))
-        if outcome.wait.signals:
-            # Only now that the row is locked: a sender that locked it first found the run running, and woke nothing.
-            sent = exists().where(signals.c.run_id == claim.run_id, signals.c.name.in_(outcome.wait.signals))
-            db.execute(update(runs).where(runs.c.id == claim.run_id, sent).values(run_at=db_now(), gathering=None))
-        record_hooks(db, claim, state)
-        if undo and state in (FAILED, CANCELLED):
-            queue_undos(db, [claim.run_id])
+    _keep_failed_steps(db, [(it.claim, step) for it, _ in mine if (step := it.outcome.failed_step)])
+    # Only now that the rows are locked: a sender that locked one first found the run running, and woke nothing.
+    awaited = [{"run": it.claim.run_id, "names": names} for it, _ in mine if (names := it.outcome.wait.signals)]
+    _for_each(db, _WAKE_IF_SENT, awaited)
+    if hooks := [hook for each, state in mine for hook in hooks_due(each.claim, state)]:
+        record(db, hooks)
+    if undo:
+        queue_undos(db, *([each.claim.run_id] for each, state in mine if state in (FAILED, CANCELLED)))
     states = {fence_name(each.claim): state for each, state in mine}
     return [states.get(fence_name(each.claim)) for each in endings]
 
@@ -119,13 +118,17 @@ def save_reports(db: Session, reports: Sequence[tuple[Claim, Report]], *, interi
     _for_each(db, _saving_a_report(interim), rows)
 
 
-def save_result(db: Session, claim: Claim, outcome: Outcome) -> None:
-    """The function of a run that `completing()` has finished has now returned, or never will."""
-    if outcome.ending is not Ending.DONE:
-        why = ": ".join(filter(None, (outcome.reason, outcome.error)))
-        outcome = Outcome(Ending.DONE, "It completed, but returned no result", why, cause=Cause.NO_RESULT)
-    mine = (runs.c.id == claim.run_id) & (runs.c.token == claim.token)
-    db.execute(update(runs).where(mine, runs.c.awaits_result).values(_told(outcome)))
+def save_results(db: Session, results: Sequence[tuple[Claim, Outcome]]) -> None:
+    """The functions of runs that `completing()` has finished have now returned, or never will."""
+    rows = [{"run": claim.run_id, "by": claim.token, **_told(_as_done(outcome))} for claim, outcome in results]
+    _for_each(db, _SAVE_RESULT, rows)
+
+
+def _as_done(outcome: Outcome) -> Outcome:
+    if outcome.ending is Ending.DONE:
+        return outcome
+    why = ": ".join(filter(None, (outcome.reason, outcome.error)))
+    return Outcome(Ending.DONE, "It completed, but returned no result", why, cause=Cause.NO_RESULT)
 
 
 def _still_owned(db: Session, endings: Sequence[Ended]) -> Sequence[Ended]:
@@ -235,10 +238,15 @@ def _told(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _keep_failed_step(db: Session, claim: Claim, columns: dict[str, Any]) -> None:
-    """Unless its function has returned in the last moment."""
-    row = upsert(steps).values(run_id=claim.run_id, **columns)
-    db.execute(row.on_conflict_do_update(index_elements=["run_id", "name"], set_=columns, where=OPEN))
+def _keep_failed_steps(db: Session, failed: Sequence[tuple[Claim, FailedStep]]) -> None:
+    """Unless a step's function has returned in the last moment."""
+    alike: dict[tuple[str, ...], list[dict[str, Any]]] = defaultdict(list)
+    for claim, step in failed:
+        alike[tuple(columns := step.row(stands=True))].append({"run_id": claim.run_id, **columns})
+    for names, rows in alike.items():
+        new = upsert(steps).values(rows)
+        newest = {name: new.excluded[name] for name in names}
+        db.execute(new.on_conflict_do_update(index_elements=["run_id", "name"], set_=newest, where=OPEN))
 
 
 _START, _END = (cast(look_up(FENCE_NAME, each), Float) / 1e6 for each in ("starts", "ends"))
@@ -250,6 +258,9 @@ _FINISH_ALL = (
     .returning(runs.c.id, runs.c.token)
 )
 _LOCK_RUNNING = select(runs.c.id, runs.c.token).where(among(runs.c.id, "ids"), state_guard(RUNNING)).with_for_update()
+_SAVE_RESULT = update(runs).where(runs.c.id == _RUN, runs.c.token == _TOKEN, runs.c.awaits_result)
+_SENT = exists().where(signals.c.run_id == _RUN, among(signals.c.name, "names"))
+_WAKE_IF_SENT = update(runs).where(runs.c.id == _RUN, _SENT).values(run_at=db_now(), gathering=None)
 _COPIED = ("attempt", "worker", "reason", "cause", "error", "output", "started_at")
 _KEEP_ATTEMPT = insert(attempts).from_select(
     ["run_id", "ending", "traceback", "finished_at", *_COPIED],

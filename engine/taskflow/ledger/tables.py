@@ -268,6 +268,7 @@ starts = Table(
     Column("job", Text, nullable=False),
     Column("rate_key", Text),
     Column("counts_until", Instant, nullable=False),
+    Column("claim", Text),  # its run's id and token, by which it is taken back if the run does not start
     Index(None, "job", "counts_until"),
 )
 

@@ -1,13 +1,13 @@
 """The fence, and the transitions of a run that has no outcome to store. Each is one guarded statement."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, cast, delete, false, select, update
+from sqlalchemy import ColumnElement, Text, bindparam, cast, delete, false, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.database.schema import db_now
+from taskflow.database.schema import among, db_now
 from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.requests import HOOK_FIELDS, Request, record
@@ -19,6 +19,7 @@ JITTER = 0.15
 EXPIRY_BATCH = 200
 #: From then on, a prefetched run shows its attempt.
 STARTED: dict[str, Any] = {"attempt": ATTEMPT.element, "prefetched": false()}
+_MARK_STOPPED = delete(stopping).where(stopping.c.run_id == bindparam("run"), stopping.c.token == bindparam("by"))
 # Not the shared generator, which a job may seed.
 _dice = random.SystemRandom()
 
@@ -47,9 +48,10 @@ def expire(db: Session, *only: ColumnElement[bool]) -> int:
     return len(claims)
 
 
-def mark_stopped(db: Session, run_id: int, token: int) -> None:
-    """The attempt's thread has stopped, so whatever waited for that may start."""
-    db.execute(delete(stopping).where(stopping.c.run_id == run_id, stopping.c.token == token))
+def mark_stopped(db: Session, stopped: Collection[tuple[int, int]]) -> None:
+    """The threads of the attempts with these ids and tokens have stopped, so whatever waited for that may start."""
+    if stopped:
+        db.connection().execute(_MARK_STOPPED, [{"run": run_id, "by": token} for run_id, token in stopped])
 
 
 def mark_under_way(db: Session, claim: Claim) -> None:
@@ -63,14 +65,18 @@ def lock_run(db: Session, run_id: int) -> None:
 
 
 def record_hooks(db: Session, claim: Claim, state: str) -> None:
+    record(db, hooks_due(claim, state))
+
+
+def hooks_due(claim: Claim, state: str) -> list[Request]:
     if not claim.hooks:
-        return
+        return []
     origin = {"hook_of": claim.run_id, "request_id": claim.request_id, "in_maintenance": claim.in_maintenance}
     inherited: dict[str, Any] = {"queue": claim.queue, "arguments": claim.arguments, "trace": claim.trace, **origin}
     due = [hook for hook in claim.hooks if state in hook["on"]]
     # A newer release may have stored more about a hook than this one knows of.
     own = [{name: hook[name] for name in HOOK_FIELDS if hook.get(name) is not None} for hook in due]
-    record(db, [Request(**inherited | fields) for fields in own])
+    return [Request(**inherited | fields) for fields in own]
 
 
 def backoff_after(failures: int, waits: Sequence[float]) -> float:
@@ -90,4 +96,11 @@ def fence_name(claim: Claim) -> str:
     return f"{claim.run_id}/{claim.token}"
 
 
+def fences(claims: Sequence[Claim]) -> dict[str, Any]:
+    """The parameters of `FENCED`."""
+    return {"ids": [claim.run_id for claim in claims], "fences": list(map(fence_name, claims))}
+
+
 FENCE_NAME = cast(runs.c.id, Text) + "/" + cast(runs.c.token, Text)
+#: `fence` for many claims.
+FENCED = among(runs.c.id, "ids") & among(FENCE_NAME, "fences") & state_guard(RUNNING)

@@ -50,12 +50,13 @@ def lock_undos(db: Session, run_id: int, recorded: Sequence[Row[*tuple[Any, ...]
     return {row.step_id: row for row in db.execute(found.with_for_update()) if row.step_id in ids}
 
 
-def queue_undos(db: Session, ids: Sequence[int]) -> None:
-    """For runs that have ended badly. Their undos form one line: in this order, and each run's latest first."""
-    found = db.connection().execute(_STORED, {"ids": ids}).all()
+def queue_undos(db: Session, *lines: Sequence[int]) -> None:
+    """For runs that have ended badly. The undos of each list form one line: in its order, each run's latest first."""
+    places = {run_id: (line, place) for line, ids in enumerate(lines) for place, run_id in enumerate(ids)}
+    found = db.connection().execute(_STORED, {"ids": list(places)}).all() if places else []
     if not found:
         return
-    places = {run_id: place for place, run_id in enumerate(ids)}
+    found = sorted(found, key=lambda row: (places[row.run_id], -row.after, -row.id))
     requests = [
         Request(
             **{name: row.undo[name] for name in _FIELDS if row.undo.get(name) is not None},
@@ -63,16 +64,21 @@ def queue_undos(db: Session, ids: Sequence[int]) -> None:
             hook_of=row.run_id,
             step_id=row.id,
         )
-        for row in sorted(found, key=lambda row: (places[row.run_id], -row.after, -row.id))
+        for row in found
     ]
-    line = record(db, requests, announced=False)
+    last: dict[int, int] = {}
+    links: list[dict[str, Any]] = []
+    for row, undo in zip(found, record(db, requests, announced=False), strict=True):
+        line, _ = places[row.run_id]
+        links.append({"this": undo, "before": last.get(line)})
+        last[line] = undo
     waiting = {"state": SUSPENDED, "cause": Cause.UNDO, "reason": _WAITING, "gathering": runs.c.step_id}
     db.connection().execute(
-        update(runs).where(runs.c.id == bindparam("this")).values(blocked_by=bindparam("before"), **waiting),
-        [{"this": this, "before": before} for before, this in zip([None, *line], line, strict=False)],
+        update(runs).where(runs.c.id == bindparam("this")).values(blocked_by=bindparam("before"), **waiting), links
     )
-    if db.scalar(select(ITS_TURN_TO_UNDO).where(runs.c.id == line[0])):
-        announce(db, wake_locked(db, line[:1]))
+    firsts = among(runs.c.id, "ids", [each["this"] for each in links if not each["before"]])
+    if due := list(db.scalars(select(runs.c.id).where(firsts, ITS_TURN_TO_UNDO))):
+        announce(db, wake_locked(db, due))
 
 
 def pass_over_undo(db: Session, workflow: int, undo: int, before: int | None) -> None:

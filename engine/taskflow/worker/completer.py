@@ -1,25 +1,31 @@
 """A worker's Complete stage: storing how attempts ended, together when that works, and else so that one fails alone."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from taskflow.admission.limits import take_back_starts
 from taskflow.database import cause_of, transaction
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.database.service_loop import FailureLog
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts
+from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
-from taskflow.ledger.outcomes import Ended, end_attempt, end_attempts, finish_all, save_reports, save_result
-from taskflow.ledger.tables import DONE, FAILED, QUEUED
+from taskflow.ledger.outcomes import Ended, end_attempt, end_attempts, finish_all, save_reports, save_results
+from taskflow.ledger.tables import DONE, FAILED, LIVE, QUEUED, runs
 from taskflow.ledger.transitions import mark_stopped
 
 log = BackgroundLog("taskflow.runs")
 _SILENT = Report()
+#: The most outcomes in one transaction, which all claiming waits for.
+BATCH = 1000
 RETRY_SECONDS = 1
 #: However many rows are locked, a round spends about this long on them.
 ROUND_SECONDS = 0.2
@@ -33,6 +39,8 @@ class Completer:
         self._together: dict[Attempt, None] = {}
         #: Those that a shared transaction failed for, each with the time of its next try alone.
         self._apart: dict[Attempt, float] = {}
+        #: Groups of those, to try first. Halving finds the one bad row of a batch in a few transactions.
+        self._halves: deque[Sequence[Attempt]] = deque()
         self._failures: dict[Attempt, FailureLog] = {}
         #: Stored while their job ran on. The ledger must also be told when it has stopped.
         self._interrupted: set[Attempt] = set()
@@ -47,9 +55,14 @@ class Completer:
         self._together[attempt] = None
 
     def batch(self) -> list[Attempt]:
-        """Those to store in the next shared transaction."""
+        """Those to store in the next shared transaction. If there are too many, finished work comes first."""
         self._together.update(dict.fromkeys(each for each in self._stopped() if each not in self._apart))
-        return list(self._together.copy())
+        ended = list(self._together.copy())
+        return ended if len(ended) <= BATCH else sorted(ended, key=self._urgency)[:BATCH]
+
+    def left_out_of(self, batch: Sequence[Attempt]) -> set[Attempt]:
+        """Those whose outcome must wait for a later one."""
+        return self._together.copy().keys() - batch - self._interrupted if len(batch) == BATCH else set()
 
     def stored(self, attempt: Attempt, state: str | None) -> None:
         if attempt in self._interrupted:
@@ -66,9 +79,13 @@ class Completer:
         for attempt in attempts:
             self._apart.setdefault(attempt, 0)
             self._together.pop(attempt, None)
+        middle = len(attempts) // 2
+        self._halves += [half for half in (attempts[:middle], attempts[middle:]) if len(half) > 1]
 
     def store_those_apart(self) -> None:
         began = self._clock()
+        while self._halves and self._clock() - began <= ROUND_SECONDS:
+            self._store_half(self._halves.popleft())
         for attempt, due in sorted(self._apart.copy().items(), key=lambda item: item[1]):
             if due > began or self._clock() - began > ROUND_SECONDS:
                 return
@@ -83,6 +100,23 @@ class Completer:
     def troubles(self, patience: float) -> list[str]:
         return [trouble for each in self._failures.copy().values() if (trouble := each.lasting(patience))]
 
+    def _store_half(self, half: Sequence[Attempt]) -> None:
+        half = [each for each in half if each in self._apart]
+        try:
+            with transaction() as db:
+                states = store(db, half)
+        except Exception as error:
+            if affects_every_row(error):
+                self._halves.append(half)
+                raise
+            self.set_apart(half)
+        else:
+            for attempt, state in zip(half, states, strict=True):
+                self.stored(attempt, state)
+
+    def _urgency(self, attempt: Attempt) -> tuple[bool, bool]:
+        return attempt in self._interrupted, not attempt.outcome or attempt.outcome.ending is not Ending.DONE
+
     def _stopped(self) -> list[Attempt]:
         return [each for each in self._interrupted.copy() if not each.running]
 
@@ -95,8 +129,11 @@ def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
     plain = [(it.claim, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
     finished = finish_all(db, plain) if plain else set()
     others = {each: _outcome(each) for each in ended if (each.id, each.claim.token) not in finished}
-    states = _end(db, {each: outcome for each, outcome in others.items() if not each.stored}) if others else {}
-    return [states.get(each) or _add_last_words(db, each, others[each]) if each in others else DONE for each in ended]
+    if not others:
+        return [DONE] * len(ended)
+    states = _end(db, {each: outcome for each, outcome in others.items() if not each.stored})
+    _add_last_words(db, {each: outcome for each, outcome in others.items() if not states.get(each)})
+    return [states.get(each) or each.stored if each in others else DONE for each in ended]
 
 
 def store_alone(attempt: Attempt) -> str | None:
@@ -146,29 +183,26 @@ def _outcome(attempt: Attempt) -> Outcome:
 
 
 def _end(db: Session, outcomes: dict[Attempt, Outcome]) -> dict[Attempt, str | None]:
-    states: dict[Attempt, str | None] = {}
-    for attempt, outcome in outcomes.items():
-        # An entry's attempt has left the receipt for its output files.
-        leaves_a_trace = outcome.still_running or outcome.delay or attempt.claim.schedule
-        if outcome.unstarted and not leaves_a_trace and unclaim(db, attempt.claim):
-            states[attempt] = QUEUED
+    unstarted = {each: outcome for each, outcome in outcomes.items() if outcome.unstarted}
+    traceless = [each.claim for each, outcome in unstarted.items() if not (outcome.still_running or outcome.delay)]
+    back = unclaim(db, traceless) if traceless else set()
+    states: dict[Attempt, str | None] = {each: QUEUED for each in unstarted if (each.id, each.claim.token) in back}
     rest = {each: Ended(each.claim, outcome, each.timing) for each, outcome in outcomes.items() if each not in states}
     states |= zip(rest, end_attempts(db, list(rest.values())), strict=True)
-    for attempt in (each for each in rest if states[each] == FAILED and each.has_undos):
-        # Its undos would wait for its parts.
-        cancel_parts(db, attempt.id, f"Run {attempt.id}, which it is a part of, has failed, and is being undone.")
+    take_back_starts(db, [each.claim for each in unstarted if states[each]])
+    if undone := [each.id for each in rest if states[each] == FAILED and each.has_undos]:
+        # Their undos would wait for their parts.
+        for run_id in sorted(set(db.scalars(select(runs.c.parent_id).where(parts_of(db, undone), LIVE)))):
+            cancel_parts(db, run_id, f"Run {run_id}, which it is a part of, has failed, and is being undone.")
     return states
 
 
-def _add_last_words(db: Session, attempt: Attempt, outcome: Outcome) -> str | None:
-    """To an attempt that the ledger shows as over, by its own `completing()` or from outside."""
-    if (report := attempt.report()) != attempt.stored_report:
-        save_reports(db, [(attempt.claim, report)])
-    if attempt.may_return:  # even without `stored`, which a child may have died before it could tell of
-        save_result(db, attempt.claim, outcome)
-    if not attempt.stored and not outcome.still_running:
-        mark_stopped(db, attempt.id, attempt.claim.token)
-    return attempt.stored
+def _add_last_words(db: Session, over: dict[Attempt, Outcome]) -> None:
+    """To attempts that the ledger shows as over, by their own `completing()` or from outside."""
+    save_reports(db, [(each.claim, report) for each in over if (report := each.report()) != each.stored_report])
+    # Even without `stored`, which a child may have died before it could tell of.
+    save_results(db, [(each.claim, outcome) for each, outcome in over.items() if each.may_return])
+    mark_stopped(db, [(it.id, it.claim.token) for it in over if not it.stored and not over[it].still_running])
 
 
 def _may_pass(error: Exception) -> bool:

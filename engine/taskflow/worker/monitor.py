@@ -11,7 +11,7 @@ from taskflow.database import reading, transaction
 from taskflow.database.schema import among
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
-from taskflow.ledger.claiming import record_start
+from taskflow.ledger.claiming import record_starts
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import Lease
 from taskflow.ledger.outcomes import save_reports
@@ -123,8 +123,7 @@ class Monitor:
                 attempt.end(Outcome(Ending.CANCELLED, "The attempt was ended elsewhere."))
         if unrecorded := [each for each in running if owned.get((each.id, each.claim.token))]:
             with transaction() as db:
-                for attempt in unrecorded:
-                    record_start(db, attempt.claim, attempt.age)
+                record_starts(db, [(each.claim, each.age) for each in unrecorded])
 
     def _save_reports(self, running: list[Attempt]) -> None:
         shown = {attempt: (attempt.output.size, attempt.progress) for attempt in running}

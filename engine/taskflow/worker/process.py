@@ -19,6 +19,7 @@ from taskflow.ledger.messages.redis_queues import AT_A_GATE
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
 from taskflow.worker.claimer import Claimer
+from taskflow.worker.completer import BATCH
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.monitor import Monitor
 from taskflow.worker.pipeline import Pipeline
@@ -137,8 +138,10 @@ class WorkerProcess:
             shut_down(attempt)
         if self._completer or self._pipeline.prefetch or not self._pipeline.audit_at:
             self._storing.perform(self._pipeline.claim)
-        if self._completer:  # one that could not be stored with the others
-            self._storing.perform(self._pipeline.claim)
+        # An interrupted attempt is stored twice, and one may not go with the others.
+        for _ in range(2 * len(self._completer.attempts()) // BATCH + 1):
+            if self._completer:
+                self._storing.perform(self._pipeline.claim)
         self.runners.children.forker.close()
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():

@@ -367,7 +367,7 @@ def test_cancelled_run_blocks_slots_and_turns_until_its_thread_has_stopped(entry
     assert (record()[-1], admitted()) == (("04:00-04:00", 1, f"Run {first.id} was still live."), [])
 
     with transaction() as db:
-        mark_stopped(db, first.id, 1)
+        mark_stopped(db, [(first.id, 1)])
     assert [each.slot for each in admitted()] == [at("01:00")]
 
 

@@ -93,7 +93,7 @@ def test_run_whose_before_hook_has_been_called_goes_on_through_a_pause(no_entrie
     assert (run(run_id).state, "start_seconds" in worker.lease.details) == ("done", False)
 
 
-def test_retry_that_a_pause_kept_from_starting_keeps_its_place_under_its_rate(parts):
+def test_retry_that_a_pause_kept_from_starting_uses_up_no_start_under_its_rate(parts):
     run_id, worker = job("work", rate="2/hour", backoff=0)(lambda: 1 / 0).dispatch(), parts()
     worker.execute(*worker.take().values())
     messages = worker.take() or worker.take()
@@ -102,7 +102,4 @@ def test_retry_that_a_pause_kept_from_starting_keeps_its_place_under_its_rate(pa
     worker.store()
     with transaction() as db:
         clear_pause(db, MAINTENANCE)
-    assert (list(worker.take()), [each.ending for each in attempts(run_id)]) == (
-        [run_id],
-        ["failed", "handed back", "running"],
-    )
+    assert (list(worker.take()), [each.ending for each in attempts(run_id)]) == ([run_id], ["failed", "running"])

@@ -133,6 +133,6 @@ def test_count_waits_for_a_cancelled_batch_that_may_still_be_sending(crowd):
     one_attempt(crowd)
     assert "still stopping" in run(crowd).reason
     with transaction() as db:
-        mark_stopped(db, sending.run_id, sending.attempt)
+        mark_stopped(db, [(sending.run_id, sending.attempt)])
     work_off()
     assert result_of(crowd) == {"sent": 4, "refused": 0, "skipped": 3}

@@ -17,3 +17,4 @@ def upgrade() -> None:
             kind = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
             table.add_column(sa.Column("id", kind, sa.Identity(), nullable=False))
             table.create_primary_key(f"{name}_pkey", ["id"])
+    op.add_column("taskflow_starts", sa.Column("claim", sa.Text(), nullable=True))

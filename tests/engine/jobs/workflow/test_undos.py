@@ -8,6 +8,8 @@ from taskflow import PartsFailed, Permanent, broker, current_run, job, result_of
 from taskflow.base.errors import Refused
 from taskflow.database import transaction
 from taskflow.database.schema import db_now
+from taskflow.ledger.claims import Ending, Outcome
+from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.retention import prune_history
 from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import expire, mark_stopped
@@ -97,7 +99,7 @@ def test_undo_waits_until_the_cancelled_runs_thread_has_stopped(database, order,
     worker.worker.pipeline.audit_at = float("inf")
     assert worker.work() == []
     with transaction() as db:
-        mark_stopped(db, run_id, running.attempt)
+        mark_stopped(db, [(run_id, running.attempt)])
     worker.work()
     assert shop.calls[-2:] == ["refund", "release"]
 
@@ -274,3 +276,14 @@ def test_doctor_finds_an_undo_whose_job_is_gone(order, worker, taskflow):
     worker.work()
     del broker.actors["back"]
     assert f"such as run {run_id}: the recorded undo of order is a run of back" in taskflow("doctor", code=1)
+
+
+def test_runs_that_fail_together_have_a_line_of_undos_each(database, order, worker):
+    ids = [order.dispatch(name, waits=True) for name in "ab"]
+    worker.work()
+    for run_id in ids:
+        change(run_id, state="queued")
+    endings = [Ended(claim(run_id), Outcome(Ending.PERMANENT, "Broken")) for run_id in ids]
+    with transaction() as db:
+        end_attempts(db, endings)
+    assert [[undo.state for undo in all_runs(hook_of=each)] for each in ids] == [["queued", "suspended"]] * 2
