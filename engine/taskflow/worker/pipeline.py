@@ -111,6 +111,9 @@ class Pipeline:
             self._audit()
         # In this order, a free thread is never given a run before the outcome of its last one is stored.
         busy, ended = self._busy(), self.completer.batch()
+        if left := self.completer.left_out_of(ended):
+            counted = {(claim.run_id, claim.token) for claim in busy}
+            busy += [each.claim for each in left if (each.id, each.claim.token) not in counted]
         claiming = (
             self.claimer.choose(Room(self._scope, busy, self.runners.async_room())) if self._may_claim() else None
         )
@@ -118,7 +121,7 @@ class Pipeline:
             self._exchange(ended, claiming)
         while self._run_prefetched():
             pass
-        if claiming and self.claimer.has_more() and self.prefetch.is_low():
+        if left or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
             return 0
         return AHEAD_SECONDS if self.prefetch else REST_SECONDS
 
@@ -164,8 +167,7 @@ class Pipeline:
         if prefetched or stopping - known:
             with transaction() as db:
                 is_clean = release(db, prefetched)
-                for run_id, token in stopping - known:
-                    mark_stopped(db, run_id, token)
+                mark_stopped(db, stopping - known)
         self._window.seconds()  # so that an idle worker's narrows too
         self.audit_at = time.monotonic() + AUDIT_SECONDS * is_clean
 
