@@ -15,7 +15,7 @@ from taskflow.ledger.claims import Claim
 from taskflow.ledger.leases import Process
 from taskflow.ledger.outcomes import MAX_REASON
 from taskflow.ledger.tables import QUEUED, Cause, runs, starts, state_guard
-from taskflow.ledger.transitions import fence
+from taskflow.ledger.transitions import fence, fence_name
 
 REASON = "Its arguments do not fit the code of a worker"
 #: Such a run waits at this gate if it has no other. In its queue, each claim of each worker would have to step over it.
@@ -46,8 +46,7 @@ def note_claimed_misfit(db: Session, claim: Claim, shape: str, problem: str) -> 
     """Just before it is handed back. It gives up its place under its job's limits, and the start that it has used."""
     noted = db.scalar(update(runs).where(fence(claim)).values(_noted(shape, problem)).returning(runs.c.id))
     if noted and claim.gate:
-        alike = (starts.c.job == claim.job) & starts.c.rate_key.is_not_distinct_from(claim.rate_key)
-        db.execute(delete(starts).where(starts.c.id == select(func.max(starts.c.id)).where(alike).scalar_subquery()))
+        db.execute(delete(starts).where(starts.c.job == claim.job, starts.c.claim == fence_name(claim)))
 
 
 def note_queued_misfits(db: Session, read: Mapping[int, str], shape: str, problem: str) -> None:
