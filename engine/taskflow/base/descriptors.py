@@ -4,8 +4,10 @@ import select
 from collections.abc import Iterable
 
 
-def readable(descriptors: Iterable[int], seconds: float) -> set[int]:
+def readable(descriptors: Iterable[int], seconds: float | None) -> set[int]:
+    if not hasattr(select, "poll"):  # eventlet removes it, and puts in a `select` that takes any number
+        return set(select.select(list(descriptors), [], [], seconds)[0])
     watched = select.poll()
     for each in descriptors:
         watched.register(each, select.POLLIN)
-    return {each for each, _ in watched.poll(seconds * 1000)}
+    return {each for each, _ in watched.poll(seconds and seconds * 1000)}

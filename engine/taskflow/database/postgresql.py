@@ -3,7 +3,6 @@
 They may lead to a pooler, such as PgBouncer, where each transaction may get another server session.
 """
 
-import select
 import time
 from contextlib import suppress
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from sqlalchemy.exc import InvalidatePoolError, OperationalError
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import Deadline
+from taskflow.base.descriptors import readable
 from taskflow.database.connecting import Options, connect_like
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.listening import listen_once
@@ -149,11 +149,9 @@ def _note_use(_dbapi_connection: Any, record: Any) -> None:
 def _test(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
     if _USED_AT not in record.info:
         return
-    if _in_a_hurry.get() and time.monotonic() - record.info[_USED_AT] < TRUSTED_SECONDS:
-        unasked = select.poll()
-        unasked.register(dbapi_connection.fileno(), select.POLLIN)
-        if not unasked.poll(0):  # a server speaks unasked when it closes a connection
-            return
+    is_trusted = _in_a_hurry.get() and time.monotonic() - record.info[_USED_AT] < TRUSTED_SECONDS
+    if is_trusted and not readable([dbapi_connection.fileno()], 0):  # a server speaks unasked when it closes one
+        return
     if not _is_usable(dbapi_connection):
         raise InvalidatePoolError("A connection in the pool was found broken.")
 

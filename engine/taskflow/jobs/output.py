@@ -2,13 +2,13 @@
 
 import codecs
 import os
-import select
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar
 
+from taskflow.base.descriptors import readable
 from taskflow.base.redaction import without
 
 HEAD = 16_000
@@ -142,9 +142,7 @@ class Output(AbstractContextManager["Output"]):
 
     def _read_on(self, reader: int) -> None:
         """Until the last child has gone: one that outlives the job must not die of a closed pipe."""
-        watched = select.poll()
-        watched.register(reader, select.POLLIN)
-        while watched.poll():
+        while readable([reader], None):
             with self._lock, suppress(BlockingIOError):
                 if self._pipe and self._pipe[0] == reader:
                     self._drain()
