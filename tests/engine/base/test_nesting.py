@@ -76,3 +76,9 @@ def test_deepest_value_that_is_allowed_works_everywhere(taskflow):
     taskflow("runs:show", run_id)
     with pytest.raises(BadInput, match=REFUSAL):
         parse_flags(work, ["[" * 200_000 + "]" * 200_000])
+
+
+@pytest.mark.parametrize("wrap", [ValueError, lambda it: {1: it}.values()])
+def test_key_whose_depth_only_its_text_shows_is_refused(wrap):
+    with pytest.raises(BadInput):
+        job("work")(lambda: None).using(unique=nested(2000, wrap))

@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
 from taskflow.base.errors import BadInput
-from taskflow.base.nesting import nesting_problem
+from taskflow.base.nesting import TOO_DEEP, nesting_problem
 from taskflow.hosting.concealing import digest, digest_keys
 
 #: As a `digest_key`, for a text that is not stored: a secret is spelled as its content is.
@@ -32,7 +32,10 @@ def key_text(key: object, *, digest_key: bytes | None = None) -> str:
         raise BadInput(f"A key or a tag {problem}. Give an id.")
     if digest_key is IN_CLEAR and isinstance(key, SecretStr):
         key = key.get_secret_value()
-    return str.__str__(key) if isinstance(key, str) else spelled(key, digest_key=digest_key)
+    try:
+        return str.__str__(key) if isinstance(key, str) else spelled(key, digest_key=digest_key)
+    except RecursionError:  # only an object's own text shows what it holds
+        raise BadInput(f"A key or a tag {TOO_DEEP}. Give an id.") from None
 
 
 def spelled(key: object, *, strict: bool = True, digest_key: bytes | None = None) -> str:
