@@ -18,7 +18,13 @@ def _storage() -> Problems:
     try:
         storage().put(probe, b"probe")
         storage().read(probe)
+        takes_large_files = storage().takes_large_files(probe)
         storage().delete(probe)
+        if not takes_large_files:
+            yield (
+                "The storage refuses multipart uploads, so no file over 5 MB can be written.",
+                "Allow them, or use a store that has them.",
+            )
         next(storage().names("exports"), None)
     except Unlistable as error:
         yield f"{error} So files that a crash leaves are never deleted.", "Allow them s3:ListBucket."

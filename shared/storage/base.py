@@ -57,6 +57,10 @@ class Storage(ABC):
         """Write or replace a small file, for a caller who cannot wait long."""
         self.replace(name, [data])
 
+    def takes_large_files(self, probe: str) -> bool:
+        """It may write a small file of this name to find out."""
+        return True
+
     def read_or_create(self, name: str, data: bytes) -> bytes:
         """What the first caller gave."""
         with suppress(Missing):

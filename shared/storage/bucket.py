@@ -36,17 +36,24 @@ class Bucket(Storage):
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         failures: list[BaseException] = []
+        start, rest = bytearray(), iter(chunks)
+        while len(start) <= PART and (chunk := next(rest, None)) is not None:
+            start += chunk
 
         def source() -> Iterator[bytes]:
             try:
-                yield from chunks
+                yield bytes(start)
+                start.clear()
+                yield from rest
             except BaseException as error:
                 failures.append(error)
                 raise
 
         try:
             with _explained("written"):
-                self._uploads.put(name, source(), chunk_size=PART, max_concurrency=2)
+                # One request is cheaper than three, and some stores take no parts.
+                content = source() if len(start) > PART else bytes(start)
+                self._uploads.put(name, content, chunk_size=PART, max_concurrency=2)
         except Exception:
             # obstore would report the failure of whatever makes the chunks as one of its own.
             if failures:
@@ -59,6 +66,13 @@ class Bucket(Storage):
     def put(self, name: str, data: bytes) -> None:
         with _explained("written"):
             self._store.put(name, data)
+
+    def takes_large_files(self, probe: str) -> bool:
+        try:
+            _open(self._url, PATIENCE / 3).put(probe, b"probe", use_multipart=True)
+        except (BaseError, FileNotFoundError):
+            return False
+        return True
 
     def create(self, name: str, data: bytes) -> None:
         if self._exists(name):

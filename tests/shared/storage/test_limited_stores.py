@@ -123,3 +123,11 @@ def test_file_that_a_crash_left_empty_is_given_its_content_once():
     with ThreadPoolExecutor(8) as rivals:
         [agreed] = set(rivals.map(storage().read_or_create, ["claim"] * 8, [b"%d" % each for each in range(8)]))
     assert len(agreed) == 1
+
+
+def test_store_with_no_multipart_uploads_takes_small_files_and_the_doctor_names_the_lack(store):
+    assert list(checks._storage()) == []
+    store.append(lambda request, _: "uploads" in request.args and 400)
+    assert_that_files_are_written()
+    [(problem, _)] = checks._storage()
+    assert "multipart" in problem
