@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args
 
@@ -15,9 +15,10 @@ from taskflow.base.annotations import annotations_of, resolved, signature_of
 from taskflow.base.calling import innermost, must_be_awaited
 from taskflow.base.errors import BadInput, Permanent
 from taskflow.base.stored_values import as_json
-from taskflow.jobs.values.codec import Codec, UnknownClass, Unstorable, first_problem
+from taskflow.jobs.values.codec import Codec, UnknownClass, Unstorable, first_problem, only
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.returned import ValueType, returned_by
+from taskflow.jobs.values.validators import RefusedByValidator
 
 _SUPPLIED = "If a decorator supplies one, give its wrapper a `__signature__` without it."
 #: The errors that only other annotations can explain. The rest may come of the time, or of what a validator looks up.
@@ -112,14 +113,28 @@ class Signature:
             raise BadArguments(f"{self.job}: an argument {error}.") from None
 
     def load(self, stored: str) -> dict[str, Any]:
+        return self._load(stored, self._required)
+
+    def load_some(self, stored: str, names: Collection[str]) -> dict[str, Any]:
+        """At least these, even if the others do not fit."""
+        try:
+            return self.load(stored)
+        except BadArguments:
+            if (fewer := only(stored, names)) is None:
+                raise
+            return self._load(fewer, self._required.intersection(names))
+
+    def _load(self, stored: str, required: set[str]) -> dict[str, Any]:
         try:
             arguments = self._codec.load_whole(stored)
+        except RefusedByValidator as error:
+            raise BadArguments(f"{self.job}: {error}.") from None
         except ValidationError as error:
             is_misfit = all(each["type"] in _OF_THE_TYPES for each in error.errors())
             raise self._explain(error, Misfit if is_misfit else BadArguments) from None
         except UnknownClass as error:
             raise Misfit(f"{self.job}: {error}.") from None
-        if missing := self._required - arguments.keys():
+        if missing := required - arguments.keys():
             raise Misfit(f"{self.job}: missing a required argument: {min(missing)!r}.")
         return in_stored_order(arguments, as_json(stored)) if self._may_replay_sets else arguments
 

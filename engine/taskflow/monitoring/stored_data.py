@@ -20,7 +20,7 @@ from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.limit_keys import PREFIX, decrypted, is_encrypted
 from taskflow.jobs.results import replayed_result
 from taskflow.jobs.values.codec import Unstorable
-from taskflow.jobs.values.returned import returned_by, value_type
+from taskflow.jobs.values.returned import pickled_in, returned_by
 from taskflow.jobs.workflow.exceptions import load_exception
 from taskflow.jobs.workflow.origins import Origin
 from taskflow.jobs.workflow.records import REPEAT
@@ -32,7 +32,7 @@ from taskflow.migrations import metadata
 
 STEPS_BATCH, ROWS_BATCH = 500, 2000
 _END = "end the runs with `taskflow queue:cancel` or `queue:forget`."
-_FIX = f"Keep what was recorded readable: give new fields defaults, and keep the old classes and jobs. Or {_END}"
+_FIX = f"Keep what was recorded readable: give new fields defaults, and keep old fields, classes and jobs. Or {_END}"
 #: These hold whatever a caller gave, which may be a token that the app has encrypted with a key of its own.
 _GIVEN_IN_CLEAR = {"name", "tag", "unique_key", "debounce_key", "request_id", "trace", "reason", "finding", "refusal"}
 
@@ -106,9 +106,9 @@ def _read(step: Row[*tuple[Any, ...]]) -> None:
         _read_undo(step.undo["job"], step.undo["arguments"])
     elif step.kind in CALLS and step.finished_at and step.raised:
         load_exception(unseal(step.raised), lambda _what: None)
-    elif step.kind in CALLS and step.value:
-        function = _function_of(step.name, Origin.of(step.origin)) if step.origin else None
-        (returned_by(function) if function else value_type(Any)).load(unseal(step.value))
+    elif step.kind in (*CALLS, Kind.CURSOR) and step.value:
+        function = _function_of(step.name, Origin.of(step.origin)) if step.origin and step.kind in CALLS else None
+        (returned_by(function).load if function else pickled_in)(unseal(step.value))
 
 
 def _read_undo(name: str, arguments: str) -> None:

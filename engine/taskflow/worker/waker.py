@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import Counter
 
+from taskflow.database.schema import among
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.claims import Ending
@@ -10,6 +12,8 @@ from taskflow.ledger.tables import HOLDS, runs
 from taskflow.ledger.waking import BATCH, OTHERS_HAVE_ENDED, TIME_IS_UP, wake, wake_after, wake_undos
 
 GATHERERS_SECONDS = 0.5
+#: Its code or its keys may be what a held run waits for. Any worker may claim one that it wakes, so it tries again.
+HELD_SECONDS, HELD_TRIES = 5, 5
 
 
 class Waker:
@@ -17,12 +21,15 @@ class Waker:
         self._concerned: set[int] = set()
         self._undone: set[int] = set()
         self._gatherers_at = self._rested_at = 0.0
-        self._is_new = True
+        self._held_at = 0.0
+        self._tries: Counter[int] = Counter()
 
     def note(self, ended: Attempt) -> bool:
         """From any thread, once the outcome has committed. Returns whether there is news for `follow_up`."""
         if ended.claim.is_undo and ended.claim.hook_of:
             self._undone.add(ended.claim.hook_of)
+        if ended.outcome and ended.outcome.cause in HOLDS:
+            self._tries[ended.id] = HELD_TRIES
         # A run's parts may have ended before it had suspended.
         suspended = ended.outcome and ended.outcome.ending is Ending.SUSPENDED
         run_id = ended.id if suspended else ended.claim.step_id and ended.claim.parent_id
@@ -50,7 +57,14 @@ class Waker:
         if any_suspended and (began := time.monotonic()) >= self._gatherers_at:
             woken += wake(OTHERS_HAVE_ENDED)
             self._gatherers_at = began + max(GATHERERS_SECONDS, 20 * (time.monotonic() - began))
-        if any_suspended and self._is_new:  # so its code or its keys may be what a held run waits for
-            woken += wake(runs.c.cause.in_(HOLDS))
-        self._is_new = False
+        if any_suspended and time.monotonic() >= self._held_at:
+            woken += self._wake_held()
+        return woken
+
+    def _wake_held(self) -> Queued:
+        """Those that this worker has not held itself."""
+        began, tried = time.monotonic(), [run_id for run_id, times in dict(self._tries).items() if times >= HELD_TRIES]
+        woken = wake(runs.c.cause.in_(HOLDS) & ~among(runs.c.id, "tried", tried))
+        self._tries.update(run.id for run in woken)
+        self._held_at = began + max(HELD_SECONDS, 100 * (time.monotonic() - began))
         return woken

@@ -3,7 +3,8 @@
 import json
 import sys
 import typing
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -21,16 +22,17 @@ from typing_extensions import TypedDict
 from taskflow.base.annotations import Unresolved, field_types
 from taskflow.base.nesting import nesting_problem
 from taskflow.base.stored_values import NOTES, split_notes
-from taskflow.jobs.values.lossless import Notes, put_back, set_apart
+from taskflow.jobs.values.lossless import Notes, field_names, put_back, set_apart
 from taskflow.jobs.values.lossless import Unstorable as Unstorable
 from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, patched
-from taskflow.jobs.values.shapes import Shape
+from taskflow.jobs.values.shapes import UNKNOWN, Shape
+from taskflow.jobs.values.validators import RefusedByValidator, Validators
 
 MAX_BYTES = 1_000_000
 _CONFIG = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 #: The name under which stored values have their patches.
 _PATCHES = "mends"
-_SPARE = "spare"
+SPARE = "spare"
 _PLAIN_JSON = "What is imported only under TYPE_CHECKING stands for plain JSON, so import it at run time"
 
 
@@ -54,14 +56,25 @@ class Codec:
         except PydanticUserError as error:
             raise Unstorable(f"has a type that JSON cannot carry: {str(error).partition('. ')[0]}") from None
 
+    def check(self, values: Mapping[str, Any], *, strict: bool | None = None) -> dict[str, Any]:
+        """In a union, pydantic makes a model of a dict that resembles it. This keeps the dict, if that fits too."""
+        checked = self.adapter.validate_python(dict(values), strict=strict)
+        if self.shape.has_records_in_unions and not nesting_problem(values.values()):
+            for name, value in values.items():
+                if any(type(it.given) is dict and field_names(it.arrived) for it in differences(value, checked[name])):
+                    with suppress(Unstorable):
+                        self.write({name: value})
+                        checked[name] = value
+        return checked
+
     def dump(self, values: Mapping[str, Any]) -> str:
-        checked = self.adapter.validate_python(dict(values), strict=True)
+        checked = self.check(values, strict=True)
         stored, found = self.patch(checked, self.write(checked))
         if changed := next((each for each in found if not each.harmless), None):
             advice = f". {_PLAIN_JSON}" if Unresolved in self._classes.values() else ""
             raise Unstorable(f"would not survive as JSON: {changed}{advice}")
         spare = self.shape.spare_fields(checked)
-        return with_notes(stored, **{_SPARE: spare}) if spare else stored
+        return with_notes(stored, **{SPARE: spare}) if spare else stored
 
     def patch(self, checked: dict[str, Any], stored: str) -> tuple[str, list[Difference]]:
         """What `write` gave, with notes on what the annotations can put right, and the differences that remain."""
@@ -94,7 +107,7 @@ class Codec:
         try:
             loaded = self._read_whole(values)
         except ValidationError:
-            if (leaner := self.shape.without_unknown(values, notes.get(_SPARE, ()))) is None:
+            if (leaner := self.shape.without_unknown(values, notes.get(SPARE, ()), by_alias=self._by_alias)) is None:
                 raise
             loaded = self._read_whole(leaner)
         for path, how, _ in notes.get(_PATCHES, ()):
@@ -106,7 +119,14 @@ class Codec:
         return self.adapter.validate_json(values, by_alias=self._by_alias, by_name=True)
 
     def _read_whole(self, values: str) -> dict[str, Any]:
-        self.shape.refuse_dropped(values, loaded := self._read(values), by_alias=self._by_alias)
+        try:
+            loaded = self._read(values)
+        except ValidationError as error:
+            has_unknown = any(each["type"] in UNKNOWN for each in error.errors())
+            if not has_unknown and self._validators.have_refused(values, by_alias=self._by_alias):
+                raise RefusedByValidator(first_problem(error)) from None
+            raise
+        self.shape.refuse_dropped(values, loaded, by_alias=self._by_alias)
         return loaded
 
     def _with_notes_applied(self, loaded: dict[str, Any], notes: Notes) -> dict[str, Any]:
@@ -118,12 +138,13 @@ class Codec:
 
     def _differences(self, given: dict[str, Any], stored: str) -> list[Difference]:
         try:
-            arrived = self.load(stored)
-        except ValidationError as error:
-            raise Unstorable(f"could not be read back from its JSON ({_unreadable(error)})") from None
-        except Exception as error:
-            raise Unstorable(f"has a validator that raises {type(error).__name__} when it is given its JSON") from None
-        return [each for name, value in given.items() for each in differences(value, arrived[name], (name,))]
+            return _compared(given, stored, self.load_whole)
+        except Unstorable:
+            # What would arrive instead tells more than which field would be dropped.
+            found = _compared(given, stored, self.load)
+            if all(each.harmless or each.kind == "fields set" for each in found):
+                raise
+            return found
 
     def _how_to_patch(self, difference: Difference) -> tuple[str, Any] | None:
         """JSON does not say which fields were set, nor which member of a union a value is."""
@@ -152,6 +173,10 @@ class Codec:
         return Shape(self.adapter)
 
     @cached_property
+    def _validators(self) -> Validators:
+        return Validators(self.adapter.core_schema)
+
+    @cached_property
     def holds_sets(self) -> bool:
         return any(issubclass(each, Set) for each in self._classes.values())
 
@@ -178,6 +203,26 @@ def with_notes(stored: str, **more: Any) -> str:
     if not more:
         return stored
     return f"{NOTES}{json.dumps(notes_in(stored) | more, separators=(',', ':'))}}}\n{split_notes(stored)[1]}"
+
+
+def only(stored: str, names: Collection[str]) -> str | None:
+    """These of the stored values. None if a note, which goes by its place among all, might land on another."""
+    notes, values = notes_in(stored), json.loads(split_notes(stored)[1])
+    in_order = [notes.get("secrets", []), *notes.get("zones", {}).values()]
+    if names and any(each != of_a_kind[0] for of_a_kind in in_order for each in of_a_kind):
+        return None
+    notes[_PATCHES] = [each for each in notes.get(_PATCHES, ()) if each[0][0] in names]
+    return with_notes(json.dumps({name: each for name, each in values.items() if name in names}), **notes)
+
+
+def _compared(given: dict[str, Any], stored: str, load: Callable[[str], dict[str, Any]]) -> list[Difference]:
+    try:
+        arrived = load(stored)
+    except ValidationError as error:
+        raise Unstorable(f"could not be read back from its JSON ({_unreadable(error)})") from None
+    except Exception as error:
+        raise Unstorable(f"has a validator that raises {type(error).__name__} when it is given its JSON") from None
+    return [each for name, value in given.items() for each in differences(value, arrived[name], (name,))]
 
 
 def _within_limit(stored: str) -> str:

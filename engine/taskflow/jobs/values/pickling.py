@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from taskflow.base import errors
 from taskflow.hosting.keys import Undecryptable, subkey, subkeys
 from taskflow.jobs.values.lossless import Unstorable
+from taskflow.jobs.values.shapes import is_left
 
 MAX_BYTES = 4_000_000
 _PURPOSE = "pickles"
@@ -48,7 +49,10 @@ def pickled(value: Any, reducer: Reducer = lambda _: NotImplemented) -> bytes:
     """Only if it loads again."""
     file = _Bounded()
     try:
-        _Pickler(file, reducer).dump(value)
+        pickler = _Pickler(file, reducer)
+        pickler.dump(value)
+        if pickler.given:  # as a second pickle, which earlier releases do not read
+            pickler.dump(list(pickler.given))
         _Unpickler(io.BytesIO(file.getvalue())).load()
     except Unstorable:
         raise
@@ -59,7 +63,12 @@ def pickled(value: Any, reducer: Reducer = lambda _: NotImplemented) -> bytes:
 
 def unpickled(data: bytes) -> Any:
     try:
-        return _Unpickler(io.BytesIO(data)).load()
+        unpickler = _Unpickler(file := io.BytesIO(data))
+        value = unpickler.load()
+        for kind, name in unpickler.load() if file.tell() < len(data) else ():
+            if name not in _declared(kind):
+                raise Unstorable(f"has the field {name}, which {kind.__name__} lacks")
+        return value
     except Unstorable:
         raise
     except Exception as error:
@@ -84,6 +93,8 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
         super().__init__(file, protocol=5)
         self._reducer = reducer
+        #: Each class with each field of it that code which reads this must have.
+        self.given: dict[tuple[type, str], None] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if (reduced := self._reducer(value)) is not NotImplemented:
@@ -92,12 +103,25 @@ class _Pickler(pickle.Pickler):
         # A copy would be another sentinel, close the original's file, or be a row with no session.
         if kind is object or hasattr(kind, "__del__") or hasattr(kind, "_sa_class_manager"):
             raise Unstorable(f"holds a {kind.__name__}, which cannot be copied. Return its id or its data")
+        for name in _declared(kind):
+            if (
+                (kind, name) not in self.given
+                and hasattr(value, name)
+                and not is_left(value, name, getattr(value, name))
+            ):
+                self.given[kind, name] = None
         if issubclass(kind, BaseModel):
             return _model, (kind, value.__getstate__())
         if dataclasses.is_dataclass(kind):
             fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
             return _dataclass, (kind, getattr(value, "__dict__", {}) | fields)
         return NotImplemented
+
+
+def _declared(kind: type) -> list[str]:
+    if issubclass(kind, BaseModel):
+        return list(kind.model_fields)
+    return [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
 
 
 @named_in_pickles

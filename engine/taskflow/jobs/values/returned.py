@@ -15,9 +15,10 @@ from taskflow.base.annotations import annotations_of, resolved
 from taskflow.base.calling import innermost
 from taskflow.base.stored_values import as_json
 from taskflow.hosting.keys import Undecryptable
-from taskflow.jobs.values.codec import Codec, Unstorable, first_problem, notes_in, with_notes
+from taskflow.jobs.values.codec import SPARE, Codec, UnknownClass, Unstorable, first_problem, notes_in, with_notes
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.pickling import pickled, signed, unpickled, verified
+from taskflow.jobs.values.validators import RefusedByValidator
 
 _SHORT = 10_000
 
@@ -40,7 +41,7 @@ class ValueType:
             return f'{{"value":{json.dumps(value)}}}'
         try:
             given = {"value": list(value) if isinstance(value, Iterator) else value}
-            checked = self._codec.adapter.validate_python(given)
+            checked = self._codec.check(given)
             stored = self._codec.write(checked)
             _refuse_endless_numbers(stored)
             return self._as_json_alone(checked, stored) or _with_a_pickle(checked, stored, exactly=exactly)
@@ -51,9 +52,12 @@ class ValueType:
 
     def load(self, stored: str | None) -> Any:
         try:
-            if stored and (exact := notes_in(stored).get("exact")):
-                return unpickled(verified(exact))["value"]
-            return None if stored is None else self._codec.load(stored)["value"]
+            if stored is None:
+                return None
+            if "exact" in (notes := notes_in(stored)):
+                return pickled_in(stored)
+            # Earlier releases noted no spare fields, and did not check that their own code could read a value whole.
+            return (self._codec.load_whole if SPARE in notes else self._codec.load)(stored)["value"]
         except (Unstorable, Undecryptable):
             raise
         except Exception as error:
@@ -76,8 +80,16 @@ class ValueType:
     def _as_json_alone(self, checked: dict[str, Any], stored: str) -> str | None:
         with suppress(Exception):
             patched, differences = self._codec.patch(checked, stored)
-            return None if differences else patched
+            if not differences:
+                shape = self._codec.shape
+                return with_notes(patched, **{SPARE: shape.spare_fields(checked)}) if shape.has_fields else patched
         return None
+
+
+def pickled_in(stored: str) -> Any:
+    """The value if it was pickled, and so can be read without its annotation."""
+    exact = notes_in(stored).get("exact")
+    return exact and unpickled(verified(exact))["value"]
 
 
 def _refuse_endless_numbers(stored: str) -> None:
@@ -132,5 +144,6 @@ def untyped(stored: str | None) -> Any:
 
 
 def _misfit(error: Exception) -> Unstorable:
-    problem = first_problem(error) if isinstance(error, ValidationError) else type(error).__name__
+    named = str(error) if isinstance(error, UnknownClass | RefusedByValidator) else type(error).__name__
+    problem = first_problem(error) if isinstance(error, ValidationError) else named
     return Unstorable(f"does not fit its annotation ({problem})")
