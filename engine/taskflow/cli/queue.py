@@ -98,7 +98,8 @@ def queue_cancel(ids: tuple[int, ...]) -> int:
     def cancel(db: Session, run_id: int) -> None:
         if broken and get_run(db, run_id).job not in known_jobs():
             raise Refused(f"The job of run {run_id} did not load, and may have an on_cancel hook. Mend it first.")
-        control.cancel(db, run_id)
+        if problem := control.cancel(db, run_id):
+            click.echo(problem)
 
     return _report("Cancelled", bulk.apply_to_each(cancel, ids))
 

@@ -12,6 +12,7 @@ from taskflow.database import OUTAGES
 from taskflow.database.schema import among
 from taskflow.history import get_run, secrets_of
 from taskflow.hosting.keys import unseal
+from taskflow.jobs.arguments import Misfit
 from taskflow.jobs.broker import broker
 from taskflow.jobs.contexts import host_context
 from taskflow.ledger.ancestry import parts_of
@@ -23,10 +24,12 @@ from taskflow.ledger.transitions import end_unstarted
 from taskflow.ledger.undos import queue_undos
 
 
-def cancel_tree(db: Session, run_id: int, reason: str) -> None:
-    _cancel_one(db, run_id, reason)
+def cancel_tree(db: Session, run_id: int, reason: str) -> str | None:
+    """Returns what kept the run's `on_cancel` from doing its work."""
+    problem = _cancel_one(db, run_id, reason)
     parts = _cancel_below(db, run_id, f"Run {run_id}, which it is a part of, was cancelled.")
     queue_undos(db, [*parts, run_id])
+    return problem
 
 
 def cancel_parts(db: Session, run_id: int, reason: str, *of_steps: ColumnElement[bool]) -> None:
@@ -37,11 +40,14 @@ def call_back(db: Session, job: Any, callback: Callable[..., Any], run: Row[*tup
     """Call a job's `on_cancel` or `on_retry`."""
     try:
         with host_context(), db.begin_nested():
-            callback(db, job.signature.load(unseal(run.arguments)))
+            callback(db, unseal(run.arguments))
     except OUTAGES:
         raise
     except Exception as error:
         text = masked(str(error), secrets_of(db, run.id))
+        if isinstance(error, Misfit):
+            problem = f"The hook of {job.name} was not called for run {run.id}, whose arguments do not fit"
+            raise Refused(f"{problem}: {text}") from None
         if isinstance(error, Refused):
             error.args = (text,)  # its class decides the exit code and the HTTP status
             raise
@@ -73,7 +79,7 @@ def _cancel_below(db: Session, run_id: int, reason: str, *of_steps: ColumnElemen
     return cancelled[::-1]
 
 
-def _cancel_one(db: Session, run_id: int, reason: str, cause: Cause | None = None) -> None:
+def _cancel_one(db: Session, run_id: int, reason: str, cause: Cause | None = None) -> str | None:
     run = locked_run(db, run_id, "cancelled", *LIVE_STATES)
     claim = Claim._make(run[: len(CLAIM_COLUMNS)])
     if run.state == RUNNING:
@@ -86,3 +92,5 @@ def _cancel_one(db: Session, run_id: int, reason: str, cause: Cause | None = Non
             call_back(db, job, callback, run)
         except Refused as error:  # whatever is wrong with it, a run can be cancelled
             save_callback_error(db, run_id, str(error))
+            return str(error)
+    return None

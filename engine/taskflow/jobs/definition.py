@@ -141,12 +141,12 @@ class Job(dramatiq.Actor[P, Any]):
 
     def on_retry(self, function: Callback) -> Callback:
         """Call `function(db, **arguments)` in the transaction in which an operator retries a run."""
-        self.retry_callback = self._callback(function, "db")
+        self.retry_callback = self._callback_on_stored(function)
         return function
 
     def on_cancel(self, function: Callback) -> Callback:
         """Call `function(db, **arguments)` in the transaction that cancels a run."""
-        self.cancel_callback = self._callback(function, "db")
+        self.cancel_callback = self._callback_on_stored(function)
         return function
 
     def _take(self, given: JobOptions) -> None:
@@ -217,6 +217,13 @@ class Job(dramatiq.Actor[P, Any]):
                 f"Job {self.name}: {function.__name__} must take `{first}`, then the job's arguments: {error}."
             ) from None
         return lambda given, arguments: call(function, given, **self._wanted(function, arguments))
+
+    def _callback_on_stored(self, function: Callable[..., Any]) -> Callable[[Any, str], Any]:
+        """It is called in an operator's process, whose code may fit only the arguments that it asks for."""
+        callback = self._callback(function, "db")
+        wants_all = any(each.kind is each.VAR_KEYWORD for each in signature_of(function).parameters.values())
+        load = self.signature.load if wants_all else partial(self.signature.load_some, names=self._wanted(function, {}))
+        return lambda db, stored: callback(db, load(stored))
 
 
 def job(name: str, **given: Unpack[JobOptions]) -> Callable[[Callable[P, Any]], Job[P]]:

@@ -20,7 +20,7 @@ from taskflow.operations.step_control import IS_ACTED_ON
 
 BATCH = 500
 STATEMENT_SECONDS = 300
-Action = Callable[[Session, int], None]
+Action = Callable[[Session, int], object]
 #: For each run, why it was refused, or None.
 Results = Iterator[Refused | None]
 _IS_A_PART = runs.c.step_id.is_not(None) & runs.c.parent_id.is_not(None)

@@ -89,10 +89,14 @@ def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] 
         retry(db, run_id)
 
 
-def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> None:
-    """End a live run and its live parts. If one is running, its worker interrupts the job within a second."""
-    cancel_tree(db, run_id, reason)
+def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> str | None:
+    """End a live run and its live parts. If one is running, its worker interrupts the job within a second.
+
+    Returns what kept its `on_cancel` from doing its work.
+    """
+    problem = cancel_tree(db, run_id, reason)
     after_commit(db, outwait_cancels)
+    return problem
 
 
 def forget(db: Session, run_id: int) -> None:
