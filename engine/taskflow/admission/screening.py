@@ -1,5 +1,9 @@
-"""Once a worker has met a run that does not fit its code, it reads those behind it, so as not to claim each in turn."""
+"""Once a worker has met a run that does not fit its code, it reads those behind it, so as not to claim each in turn.
 
+It also reads those that others with its shape have left, since a shape does not show all that a validator depends on.
+"""
+
+import time
 from collections import defaultdict
 from contextlib import suppress
 
@@ -10,20 +14,23 @@ from taskflow.database.schema import among
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.arguments import Misfit, Signature
-from taskflow.jobs.definition import known_jobs
-from taskflow.ledger.misfits import may_fit_shape, note_queued_misfits
-from taskflow.ledger.tables import QUEUED, runs, state_guard
+from taskflow.jobs.definition import known_jobs, known_shapes
+from taskflow.ledger.misfits import forget_misfits, may_fit, may_fit_shape, note_queued_misfits
+from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
 
 BATCH = 250
+RECHECK_SECONDS = 300
 
 
 class Screener:
     def __init__(self) -> None:
         #: For each job, the id after which to read on.
         self._after: dict[str, int] = {}
+        self._doubted: list[int] = []
+        self._recheck_at = 0.0
 
     def __bool__(self) -> bool:
-        return bool(self._after)
+        return bool(self._after or self._doubted)
 
     def note(self, job: str, run_id: int) -> None:
         """From any thread: this run does not fit."""
@@ -36,6 +43,33 @@ class Screener:
                 self._after[job] = last
             else:
                 del self._after[job]
+        if not self._doubted and time.monotonic() >= self._recheck_at:
+            self._recheck_at = time.monotonic() + RECHECK_SECONDS
+            self._doubted = _passed_by()
+        if batch := self._doubted[:BATCH]:
+            del self._doubted[:BATCH]
+            _recheck(batch)
+
+
+def _passed_by() -> list[int]:
+    noted = select(runs.c.id).where(state_is(QUEUED), runs.c.misfits.is_not(None), ~may_fit(known_shapes()))
+    with reading() as db:
+        return sorted(db.scalars(noted))
+
+
+def _recheck(ids: list[int]) -> None:
+    with reading() as db:
+        rows = db.execute(select(runs.c.id, runs.c.job, runs.c.arguments).where(among(runs.c.id, "ids", ids))).all()
+    fitting: dict[str, dict[int, str]] = defaultdict(dict)
+    jobs = known_jobs()
+    with current_host().context():
+        for run_id, job, sealed in rows:
+            with suppress(Exception):
+                jobs[job].signature.load(unseal(sealed))
+                fitting[jobs[job].signature.shape][run_id] = sealed
+    for shape, read in fitting.items():
+        with transaction() as db:
+            forget_misfits(db, read, shape)
 
 
 def _screen(signature: Signature, after: int) -> int | None:

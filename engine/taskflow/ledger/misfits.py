@@ -6,18 +6,20 @@ A run lists the shapes of its job's signature that it is known not to fit, and a
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, case, delete, func, literal_column, select, true, update
+from sqlalchemy import ColumnElement, Text, case, delete, exists, func, literal_column, select, true, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among
 from taskflow.hosting.keys import seal
-from taskflow.ledger.claims import Claim
-from taskflow.ledger.leases import Process
+from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
+from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.outcomes import MAX_REASON
-from taskflow.ledger.tables import QUEUED, Cause, runs, starts, state_guard
-from taskflow.ledger.transitions import fence, fence_name
+from taskflow.ledger.tables import QUEUED, SKIPPED, Cause, runs, starts, state_guard
+from taskflow.ledger.transitions import end_unstarted, fence, fence_name
+from taskflow.ledger.workflow_tables import steps
 
 REASON = "Its arguments do not fit the code of a worker"
+_OVERTAKEN = "Its arguments still fitted the code of no worker when the next slot was due."
 #: Such a run waits at this gate if it has no other. In its queue, each claim of each worker would have to step over it.
 MISFIT_GATE = "misfit"
 
@@ -51,10 +53,35 @@ def note_claimed_misfit(db: Session, claim: Claim, shape: str, problem: str) -> 
 
 def note_queued_misfits(db: Session, read: Mapping[int, str], shape: str, problem: str) -> None:
     """`read` has the arguments of each as they were read. Debouncing may have replaced them since."""
+    db.execute(update(runs).where(_unchanged(db, read)).values(_noted(shape, problem)))
+
+
+def forget_misfits(db: Session, read: Mapping[int, str], shape: str) -> None:
+    """They fit some code of this shape after all."""
+    others = func.nullif(func.trim(func.replace(func.replace(runs.c.misfits, shape, ""), "  ", " ")), "")
+    db.execute(update(runs).where(_unchanged(db, read)).values(misfits=others))
+
+
+def skip_stranded_slots(db: Session, ids: Sequence[int]) -> bool:
+    """Of these runs, which block a later slot, those that no live worker may take. Returns whether there were any."""
+    waiting = (among(runs.c.id, "ids", ids), state_guard(QUEUED), runs.c.misfits.is_not(None))
+    # One that was caught up, backfilled or triggered is owed, and a workflow under way has effects to stand by.
+    usual = (runs.c.slot.is_not(None), ~runs.c.in_turn, ~exists().where(steps.c.run_id == runs.c.id))
+    these = select(*CLAIM_COLUMNS, runs.c.misfits).where(*waiting, *usual)
+    found = db.execute(these.with_for_update(skip_locked=True)).all()
+    workers = live_processes(db, WORKER) if found else []
+    stranded = [
+        run for run in found if not any(it.serves(run.queue) and may_take(it, run.job, run.misfits) for it in workers)
+    ]
+    for run in stranded:
+        end_unstarted(db, Claim._make(run[: len(CLAIM_COLUMNS)]), SKIPPED, _OVERTAKEN, Cause.EXPIRED)
+    return bool(stranded)
+
+
+def _unchanged(db: Session, read: Mapping[int, str]) -> ColumnElement[bool]:
     still = select(runs.c.id, runs.c.arguments).where(among(runs.c.id, "ids", list(read)), state_guard(QUEUED))
     locked: Sequence[Any] = db.execute(still.with_for_update(skip_locked=True)).all()
-    same = [run.id for run in locked if run.arguments == read[run.id]]
-    db.execute(update(runs).where(among(runs.c.id, "ids", same)).values(_noted(shape, problem)))
+    return among(runs.c.id, "ids", [run.id for run in locked if run.arguments == read[run.id]])
 
 
 def _noted(shape: str, problem: str) -> dict[str, Any]:

@@ -15,13 +15,14 @@ from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.schema import among, unindexed
 from taskflow.ledger.entry_order import leaders, unblock_older
+from taskflow.ledger.misfits import skip_stranded_slots
 from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.requests import Request, record
 from taskflow.ledger.series import Series
 from taskflow.ledger.tables import TAKES_SLOT, runs, stopping
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.schedule.catalogue import added_entry
-from taskflow.schedule.decisions import HICCUP, LiveRun, Pass, Start, decide
+from taskflow.schedule.decisions import HICCUP, LiveRun, Pass, Start, decide, obstacle
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.skips import Skips, record_skips
 from taskflow.schedule.tables import entries
@@ -102,6 +103,11 @@ def plan_rows(db: Session, rows: Sequence[EntryRow], definition: Define, now: da
     unblock_older(db, {name: now - timedelta(seconds=seconds) for name, seconds in limited.items()})
     _skip_expired(db, [name for name, each in defined.items() if each.expires_seconds])
     pauses, live, taken = all_pauses(db), blockers(db, list(defined)), _backfilled(db, list(defined))
+    # Such an entry loses one of two slots anyway, and the later one has the arguments of today's code.
+    skipping = [name for name, each in defined.items() if each.overlap == "skip" and not obstacle(each, pauses)]
+    due = {row.name for row in rows if row.next_slot and row.next_slot <= now}.intersection(skipping, live)
+    if due and skip_stranded_slots(db, [live[name].id for name in due]):
+        live = blockers(db, list(defined))
     cursors: dict[str, dict[str, Any]] = {}
     for row in rows:
         if (entry := defined.get(row.name)) is None:

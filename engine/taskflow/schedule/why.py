@@ -15,7 +15,7 @@ from taskflow.history import Run, read_runs
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.pauses import all_pauses
 from taskflow.ledger.retention import last_pruned_slot
-from taskflow.ledger.tables import DONE, SKIPPED, TAKES_NO_SLOT, TAKES_SLOT, Cause, forgotten, runs, state_is
+from taskflow.ledger.tables import DONE, LIVE, SKIPPED, TAKES_NO_SLOT, TAKES_SLOT, Cause, forgotten, runs, state_is
 from taskflow.schedule import cron
 from taskflow.schedule.backfilling import TAG
 from taskflow.schedule.catalogue import find_entry
@@ -123,6 +123,8 @@ class _Inquiry:
             if run.slot and run.last_slot and (run.slots or 1) > 1:
                 reach = f"from {self._local(run.slot)} to {self._local(run.last_slot)}"
                 text += f" That holds for {run.slots:,} slots, {reach}."
+            for blocker in read_runs(self.db, runs.c.id == run.blocked_by, LIVE, limit=1) if run.blocked_by else ():
+                text += f" Run {blocker.id} is still {blocker.state}. {blocker.reason or ''}".rstrip()
         elif not run.finished_at:
             text = f"{self._both(at)} is run {run.id}, which is {run.state}. {run.reason or ''}".strip()
         elif run.attempt == 0:

@@ -1,16 +1,14 @@
 """A rolling deploy: a run waits for a worker whose code takes its arguments."""
 
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 
-from taskflow import broker, job, send_signal
+from taskflow import job, send_signal
 from taskflow.admission.concurrency import MAX_MISFITS
 from taskflow.admission.reconcile import hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.jobs.arguments import BadArguments, Misfit
-from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import runs
 from taskflow.monitoring import stalls
 from taskflow.monitoring.worker_findings import worker_findings
@@ -21,63 +19,13 @@ from taskflow.testing import _next_due
 from taskflow.worker.scope import Scope
 from taskflow.worker.until_empty import _anything_left
 from tests.support.ledger import all_runs, attempts, count_runs, run, work_off
+from tests.support.releases import COLOR, DATACLASS, MODEL, NOTE, OTHER, OUTER, RENAMING, TYPED_DICT, Release
 from tests.support.site import configure
-
-PRELUDE = """
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Literal
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr, computed_field, model_validator
-from typing_extensions import NotRequired, TypedDict
-from taskflow import current_run, job
-called = []
-"""
-
-
-class Release:
-    """One version of the job `ship`. This process has the code of the one that was last used."""
-
-    def __init__(self, parameters, types="", options="", body="called.append(locals())"):
-        broker.actors.pop("ship", None)
-        self.code = sys.modules["a_release"] = ModuleType("a_release")
-        source = f"{PRELUDE}{types}\n@job('ship', tries=1, {options})\ndef ship({parameters}):\n    {body}"
-        exec(source, vars(self.code))
-        self.code.ship.signature.check()
-        self.worker = None
-
-    @property
-    def ship(self):
-        broker.actors["ship"] = self.code.ship
-        return self.code.ship
-
-    def start(self, parts):
-        assert self.ship
-        self.worker = parts(threads=1)
-        return self
-
-    def work(self):
-        """Until nothing is due. Returns the ids that it has claimed."""
-        claimed, idle = [], 0
-        while self.ship and idle < 2:
-            flush_publisher()
-            self.worker.execute(*(taken := self.worker.take()).values())
-            claimed, idle = claimed + list(taken), 0 if taken else idle + 1
-            assert len(claimed) < 50, "it spins"
-        return claimed
 
 
 def findings():
     with reading() as db:
         return {each.key: each for each in worker_findings(db)}
-
-
-MODEL = "class Item(BaseModel):\n    id: int\n"
-DATACLASS = "@dataclass\nclass Item:\n    id: int\n"
-TYPED_DICT = "class Item(TypedDict):\n    id: int\n"
-NOTE, OUTER = "    note: str = ''\n", "class Box(BaseModel):\n    items: dict[str, list[Item]]\n"
-OTHER = "class Other(BaseModel):\n    id: int\n"
-COLOR = "class Color(Enum):\n    RED = 1\n"
-RENAMING = "    @model_validator(mode='before')\n    def old(given): given.pop('note', None); return given\n"
 
 
 def carried(value, new, old):
@@ -261,3 +209,22 @@ def test_workflow_under_way_goes_to_a_worker_that_may_fit_and_is_held_without_on
     assert run(run_id).reason.startswith("Its arguments cannot be read")
     new.start(parts).work()
     assert run(run_id).state == "done"
+
+
+def test_run_is_taken_by_code_that_fits_it_although_its_shape_is_the_same(parts):
+    retiring = MODEL + RENAMING.replace("'note'", "RETIRED")
+    run_id = (new := Release("it: Item", MODEL + NOTE)).ship.dispatch(new.code.Item(id=1, note="x"))
+    old, mended = (Release("it: Item", f"RETIRED = {name!r}\n{retiring}") for name in ("fax", "note"))
+    assert old.ship.signature.shape == mended.ship.signature.shape
+    assert (old.start(parts).work(), old.start(parts).work()) == ([run_id], [])
+    assert (mended.start(parts).work(), run(run_id).state) == ([run_id], "done")
+
+
+@pytest.mark.parametrize(("asks_for", "gets"), [("order", [{"order": 1}]), ("it", []), ("**all", [])])
+def test_cancel_hook_is_called_if_what_it_asks_for_fits(asks_for, gets, taskflow):
+    new = Release("order: int, it: Item, gift: bool", MODEL + NOTE)
+    run_id, called = new.ship.dispatch(1, new.code.Item(id=1, note="x"), True), []
+    hook = eval(f"lambda db, {asks_for}: called.append(dict(order=order))", {"called": called})
+    Release("order: int, it: Item", MODEL).ship.on_cancel(hook)
+    said = taskflow("queue:cancel", run_id)
+    assert (called, "was not called" in said, run(run_id).state) == (gets, not gets, "cancelled")

@@ -4,10 +4,13 @@ import pytest
 
 from taskflow import clock, job
 from taskflow.base.errors import BadInput
+from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
+from taskflow.operations import control
 from taskflow.schedule import operations, schedule
 from taskflow.schedule.why import why
 from tests.support.ledger import all_runs, claim, end, run, work_off
+from tests.support.releases import Release
 
 
 @pytest.fixture
@@ -81,3 +84,20 @@ def test_bad_value_is_refused_at_load(work, bad):
     schedule.job(work).every_minute().expires(bad)
     with pytest.raises(BadInput, match=r"Entry 'work': .*(seconds|duration)"):
         schedule.entries()
+
+
+def test_slot_that_fits_no_worker_gives_way_to_the_next_but_a_trigger_does_not(parts, no_entries, clockwork):
+    schedule.job(Release("order: int, gift: bool = False").ship, order=1, gift=True).every_minute()
+    clockwork.tick("00:00:30", "00:01")
+    old = Release("order: int").start(parts)
+    old.work()
+    clockwork.tick("00:02")
+    first, second = sorted(all_runs(job="ship"), key=lambda each: each.slot)
+    assert (first.state, second.state) == ("skipped", "queued")
+
+    with transaction() as db:
+        control.cancel(db, second.id)
+    operations.trigger("ship")
+    old.start(parts).work()
+    clockwork.tick("00:03")
+    assert "ship takes no argument named gift" in why("ship").explanation
