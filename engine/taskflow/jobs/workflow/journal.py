@@ -16,7 +16,7 @@ from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
 from taskflow.hosting.keys import seal
 from taskflow.jobs.workflow.step import Step
-from taskflow.ledger.claims import Claim
+from taskflow.ledger.claims import Claim, Outcome
 from taskflow.ledger.steps import (
     Recorded,
     change_steps,
@@ -42,6 +42,7 @@ class Owner(Protocol):
 
     claim: Claim
     owned_at: float
+    outcome: Outcome | None
     stored: str | None
     ran_out_of_memory: bool
 

@@ -51,6 +51,8 @@ class Sequencer:
                 await self._wait(flight, State.PARKED)  # the other steps get to record their effects first
                 raise
         except asyncio.CancelledError:
+            if self._replay.journal.owner.outcome:  # it is not the workflow that has cancelled it
+                self._replay.stopped = self._replay.stopped or INTERRUPTED
             if not (self._replay.stopped or self._closing):
                 step.timers = self._code.timers_fired - flight.fired
                 action.cancel()

@@ -11,7 +11,7 @@ from taskflow import Postpone, current_run, job, result_of, send_signal
 from taskflow.jobs.workflow import sequencer
 from taskflow.worker.inline import run_in_caller
 from tests.support.jobs import create_effects, effects, write_effect
-from tests.support.ledger import all_runs, one_attempt, run
+from tests.support.ledger import all_runs, one_attempt, run, work_off
 
 
 @pytest.fixture
@@ -293,3 +293,19 @@ def test_step_that_a_deploy_adds_before_others_holds_no_later_pass(time_passes):
     run_id = flow.dispatch()
     time_passes(seconds=30)
     assert run(run_id).state == "done"
+
+
+def test_step_that_the_attempts_own_end_cuts_short_is_not_recorded_as_cancelled():
+    async def slow_at_first():
+        await asyncio.sleep(600 if current_run().attempt == 1 else 0)
+        return "done"
+
+    async def flow():
+        try:
+            return await current_run().step("slow", slow_at_first)
+        finally:
+            await current_run().step("tidy", asyncio.sleep, 0)
+
+    run_id = job("timed", timeout=1, backoff=0)(flow).dispatch()
+    work_off()
+    assert (run(run_id).state, run(run_id).attempt) == ("done", 2)
