@@ -20,7 +20,7 @@ from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
-from taskflow.worker.prefetch import Prefetch
+from taskflow.worker.prefetch import MAX_RUNS, Prefetch
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.room import Room
 from taskflow.worker.scope import Scope
@@ -150,13 +150,12 @@ class Claimer:
         """Those that have room, and the next ones ahead. None passes a run that must wait."""
         at_once: list[Claim] = []
         ahead: list[Claim] = []
-        may_hold = self._prefetch.room()
         for claim in locked:
             if self._scope.async_jobs:
                 self._fronts[claim.queue] = self._scope.is_async(claim)
             if room.take(claim):
                 at_once.append(claim)
-            elif len(ahead) < may_hold and self._may_hold(claim):
+            elif len(ahead) < MAX_RUNS and self._may_hold(claim):
                 ahead.append(claim)
             else:
                 self._prefetch.slow_down()
