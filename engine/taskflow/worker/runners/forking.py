@@ -22,6 +22,7 @@ log = BackgroundLog(__name__)
 #: The engine's threads that loading an app can start. A child makes them anew.
 _OWN_THREADS = {"deadlines", "log", "publisher", "taskflow event loop"}
 TRIAL_SECONDS = 5
+LISTED = 3
 
 
 class Forker:
@@ -40,13 +41,13 @@ class Forker:
         """Once the app is loaded, and before the worker has started anything."""
         close_idle_connections()
         hazards = [f"starts the thread {name!r}" for name in _threads_lost_in_a_fork()]
-        hazards += sorted({f"opens {_name_of(number)}" for number, _ in _descriptors() - self._open_before})
+        hazards += [f"opens {name}" for name in _names_of({number for number, _ in _descriptors() - self._open_before})]
         self._mode, self.is_loading = LOAD_EACH if hazards else PRELOAD, not hazards
         if at_once and hazards:
             log.warning(
                 "Each isolated attempt loads the app anew, which is slow. Loading it %s, which a fork cannot share. "
                 "To avoid that, leave it until its first use.",
-                " and ".join(hazards),
+                " and ".join(hazards[:LISTED]),
             )
         if at_once:
             with suppress(OSError):
@@ -130,6 +131,6 @@ def _sends_datagrams(number: int) -> bool:
         return duplicate.type == socket.SOCK_DGRAM
 
 
-def _name_of(number: int) -> str:
-    files = (each.path for each in psutil.Process().open_files() if each.fd == number)
-    return next(files, "a connection or a pipe")
+def _names_of(numbers: set[int]) -> list[str]:
+    files = {each.fd: each.path for each in psutil.Process().open_files()} if numbers else {}
+    return sorted({files.get(each, "a connection or a pipe") for each in numbers})
