@@ -87,11 +87,21 @@ def test_isolated_attempts_end_with_their_worker_or_its_fork_server_and_outlast_
     assert (worker.wait(60), run(run_id).state, run(run_id).attempt, run(run_id).failures) == (0, "done", 3, 0)
 
 
+ENTRIES = """
+from taskflow.schedule import schedule
+from tests.support.runner_jobs import apart
+
+for way in ("sleep", "segfault"):
+    schedule.job(apart, way=way).name(way).yearly().timeout(1).send_output_to(f"{way}.log")
+"""
+
+
 def test_isolated_attempt_keeps_its_own_time_and_leaves_nothing_waiting_for_it(deployed):
-    deployed.worker(TASKFLOW_MODULES=MODULES)
+    Path("entries.py").write_text(ENTRIES)
+    deployed.worker(TASKFLOW_MODULES="entries")
     locking = apart.using(timeout=1).dispatch("lock")
     for name in ("sleep", "segfault"):
-        deployed.run("taskflow", "schedule:trigger", name, TASKFLOW_MODULES=MODULES)
+        deployed.run("taskflow", "schedule:trigger", name, TASKFLOW_MODULES="entries")
     wait_for(lambda: len(all_runs(job="schedule:after", state="done")) == 2, seconds=45)
     assert [storage().read(f"{name}.log").split()[2] for name in ("sleep", "segfault")] == [b"sleep", b"segfault"]
     assert reaches(locking).cause == "timeout"

@@ -14,7 +14,6 @@ from sqlalchemy import text
 
 from taskflow import current_run, job
 from taskflow.database import transaction
-from taskflow.schedule import schedule
 from tests.support.crashes import eat, segfault
 from tests.support.gil import hold_the_gil
 from tests.support.jobs import hold, note, quick, write_effect
@@ -73,10 +72,6 @@ def apart(way: str) -> tuple[int, str]:
     folder = str(Path.cwd())
     WAYS[way]()
     return os.getpid(), folder
-
-
-for way in ("sleep", "segfault"):
-    schedule.job(apart, way=way).name(way).yearly().timeout(1).send_output_to(f"{way}.log")
 
 
 @job("test:apart-completing", isolated=True)
