@@ -1,8 +1,8 @@
 """A worker's Run stage: where attempts execute. `choosing.py` gives each to one of three runners.
 
 threads.py   Dramatiq's threads, for plain functions
-loop.py      the event loop, for `async def`
-children.py  a process for each attempt, which `fork_server.py` forks and `child.py` runs in
+loop.py      the event loop, for `async def`, with the threads of `helpers.py`
+children.py  a process for each attempt: `fork_server.py` forks it, `child.py` runs in it, and `relay.py` listens to it
 """
 
 from collections.abc import Callable

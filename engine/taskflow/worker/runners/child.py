@@ -32,7 +32,7 @@ from taskflow.ledger.claims import Claim, Ending, Outcome, not_started
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import Cause
 from taskflow.worker.keeper.descendants import adopt_orphans
-from taskflow.worker.runners.fork_server import Order, ignore_stop_signals
+from taskflow.worker.runners.fork_server import LOAD_SECONDS, Order, ignore_stop_signals
 from taskflow.worker.runners.messages import Ended, IfOverdue, Mask, MayStart, News, Ready
 
 TICK_SECONDS = 0.1
@@ -69,6 +69,7 @@ class _OwnAttempt(Attempt):
         super().__init__(claim, self._tell_of_its_end, may_start=self._is_in_time)
         self.output = MirroredOutput(order.output, lambda passwords: channel.ask(Mask(passwords)))
         self.owned_at = self._start_by = -math.inf
+        self.start_its_clock(after=LOAD_SECONDS)
         self._channel, self._deadline, self._telling = channel, order.deadline, threading.RLock()
         self._told = self._news()
 
@@ -96,7 +97,7 @@ class _OwnAttempt(Attempt):
     def _is_in_time(self, may_wait: bool) -> bool:
         if may_wait and time.monotonic() > self._start_by:
             self._start_by = self._channel.ask(MayStart()) or -math.inf
-            self.start_its_clock()  # the worker's GIL may have kept the answer
+            self.start_its_clock()  # only now, since a job in the worker's process may have kept the answer
             self.note_deadline()
         return time.monotonic() <= self._start_by
 

@@ -10,8 +10,9 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claims import Ending, Outcome, not_started
 from taskflow.ledger.tables import Cause
 from taskflow.worker.runners import OnFree
+from taskflow.worker.runners.fork_server import LOAD_SECONDS
 from taskflow.worker.runners.forking import Forker
-from taskflow.worker.runners.relay import LOAD_SECONDS, RETRY_SECONDS, Relay
+from taskflow.worker.runners.relay import RETRY_SECONDS, Relay
 
 
 class ChildRunner:

@@ -29,6 +29,8 @@ PRELOAD, LOAD_EACH = b"P", b"E"
 ORDER = struct.Struct("q")
 #: How long a child gets to unwind, once it is told to stop or has passed a timeout.
 GRACE_SECONDS = 2
+#: How long a child may take to get as far as its job, which is no part of the timeout.
+LOAD_SECONDS = 600
 TICK_SECONDS = 0.25
 MEMORY_SECONDS = 0.02
 LIST_SECONDS = 0.25

@@ -27,15 +27,13 @@ from taskflow.ledger.transitions import backoff_after
 from taskflow.schedule.output_files import give_up_output
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.keeper.verdict import how_it_ended
-from taskflow.worker.runners.fork_server import Exit
+from taskflow.worker.runners.fork_server import LOAD_SECONDS, Exit
 from taskflow.worker.runners.forking import Forker
 from taskflow.worker.runners.messages import Ended, IfOverdue, Mask, MayStart, News, Ready
 from taskflow.worker.start_check import StartCheck
 
 log = BackgroundLog("taskflow.runs")
 TICK_SECONDS = 0.25
-#: How long the app may take to load for a child. The child and its server keep the attempt's own time.
-LOAD_SECONDS = 600
 #: How long a child may go on once its job has returned.
 EXIT_SECONDS = 10
 #: How long a run waits that no child could start.
@@ -118,7 +116,7 @@ class Relay:
         self._failures.succeeded()
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(ready.pid)
-        attempt.start_its_clock(after=LOAD_SECONDS)
+        attempt.start_its_clock(after=LOAD_SECONDS)  # the child and its server keep the attempt's own time
         is_late = time.monotonic() > self._start_check.until
         if is_late and self._waits_for_the_server and self._job.name in limited_jobs(counting_starts=True):
             attempt.end(not_started("its place under its rate passed while the app was loaded for it"))
