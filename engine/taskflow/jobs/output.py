@@ -134,8 +134,10 @@ class Output(AbstractContextManager["Output"]):
 
     def _drain(self) -> None:
         """Take what children have written, so that it comes before what the job prints next."""
+        if not self._pipe:
+            return
         with suppress(BlockingIOError):
-            if self._pipe and (data := os.read(self._pipe[0], PIPE_BYTES)):
+            if data := os.read(self._pipe[0], PIPE_BYTES):
                 self._keep_bytes(data)
                 if self.echo:
                     os.write(1, data)

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 
 from sqlalchemy import bindparam, select
 
@@ -24,6 +25,7 @@ TICK_SECONDS = 0.1
 CHECK_SECONDS = 0.5
 MIN_DEADLINE_SECONDS = 2
 REPORTS_AT_ONCE = 200
+_OVERDUE_AT = attrgetter("overdue_at")
 _NOTHING = (0, (None, None))
 _OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
     state_is(RUNNING), runs.c.worker == bindparam("worker")
@@ -61,7 +63,7 @@ class Monitor:
         """Before their jobs are called, which may be the last time for long that this process has its GIL."""
         with self._telling:
             self._attempts.update(attempts)
-            if min(each.overdue_at for each in attempts) > (self._told or math.inf) - 1:
+            if min(map(_OVERDUE_AT, attempts)) > (self._told or math.inf) - 1:
                 return  # as in a drain of one job
         self._tell_keeper(only_news=True)
 

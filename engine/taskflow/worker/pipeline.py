@@ -178,10 +178,11 @@ class Pipeline:
     # Run: a runner executes each attempt, while the monitor watches for its timeout or a cancel.
 
     def _begin(self, claims: list[Claim], asked_at: float, window: float) -> list[Attempt]:
-        checks = (StartCheck(each, asked_at, window, self._window, self._clock) for each in claims)
-        attempts = [Attempt(it, self._on_end, may_start=check) for it, check in zip(claims, checks, strict=True)]
-        for attempt in attempts:
-            self._running[self._scope.is_async(attempt.claim)].add(attempt)
+        attempts = []
+        for claim in claims:
+            check = StartCheck(claim, asked_at, window, self._window, self._clock)
+            attempts.append(attempt := Attempt(claim, self._on_end, may_start=check))
+            self._running[self._scope.is_async(claim)].add(attempt)
         if attempts:
             self.monitor.add(*attempts)
         return attempts

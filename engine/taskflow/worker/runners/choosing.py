@@ -1,6 +1,7 @@
 """Which runner an attempt goes to."""
 
 from collections.abc import Callable
+from functools import partial
 
 from taskflow.jobs.attempt import Attempt
 from taskflow.worker.runners import OnFree, Runner
@@ -25,20 +26,20 @@ class Runners:
         self._scope = scope
 
     def start(self, attempt: Attempt, on_free: OnFree) -> None:
-        def free_here(ended: Attempt) -> None:
-            self.memory.note(ended)
-            self.folder.is_away()
-            on_free(ended)
-
         claim, scope = attempt.claim, self._scope
         if claim.suspect or claim.job in scope.isolated_jobs or self.folder.is_away():
             self.children.start(attempt, on_free)
         else:
             runner: Runner = self.loop if claim.job in scope.async_jobs else self.threads
-            runner.start(attempt, free_here)
+            runner.start(attempt, partial(self._free_here, on_free))
 
     def async_room(self) -> int:
         """How many more async runs it could start at once, whatever number are in flight."""
         if self.folder.is_away():
             return max(self._scope.threads - len(self.children.attempts), 0)
         return self.loop.room()
+
+    def _free_here(self, on_free: OnFree, ended: Attempt) -> None:
+        self.memory.note(ended)
+        self.folder.come_back()
+        on_free(ended)

@@ -38,7 +38,7 @@ class Folder:
         self._look_at = 0
 
     def is_away(self) -> bool:
-        """Whether a job that is still running has left the worker's folder. After one that has ended, it goes back."""
+        """Whether a job that is still running has left the worker's folder."""
         if not self._has_moved and (now := time.monotonic()) >= self._look_at:
             self._look_at = now + LOOK_SECONDS
             with self._lock:
@@ -46,13 +46,17 @@ class Folder:
                     self._has_moved, self._movers = True, set(self._attempts())
         if not self._has_moved:
             return False
-        with self._lock:
-            self._movers = {each for each in self._movers if each.running}
-            if self._movers:
-                return not self._is_home()
-            self._go(self._home)
-            self._has_moved = False
-            return False
+        self.come_back()
+        return self._has_moved and not self._is_home()
+
+    def come_back(self) -> None:
+        """Once the jobs that have changed the folder are over."""
+        if self._has_moved:
+            with self._lock:
+                self._movers = {each for each in self._movers if each.running}
+                if not self._movers:
+                    self._go(self._home)
+                    self._has_moved = False
 
     def _is_home(self) -> bool:
         with suppress(PermissionError):
