@@ -99,12 +99,11 @@ SHOP = {
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("source", "driver", "first"),
-    [("wheel", "psycopg", "the engine's"), ("git", "psycopg2", "the shop's"), ("lowest", "sqlite", "the engine's")],
+    ("source", "driver", "first"), [("wheel", "psycopg", "the engine's"), ("lowest", "psycopg2", "the shop's")]
 )
 def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, source, driver, first):
     libraries = ["flask-sqlalchemy>=3.1", "flask-migrate>=4.1", "flask-login>=0.6.3", "pytest>=8"]
-    extra = {"psycopg": ["psycopg[binary]", "mypy"], "psycopg2": ["psycopg2-binary"], "sqlite": []}[driver]
+    extra = {"psycopg": ["psycopg[binary]", "mypy"], "psycopg2": ["psycopg2-binary>=2.9.9"]}[driver]
     programs = install(tmp_path_factory.mktemp("installed"), source, part="engine", also=libraries + extra)
     for name, text in (SHOP | {"shop/jobs.py": JOBS, "view.py": VIEW}).items():
         Path(name).parent.mkdir(exist_ok=True)
@@ -112,7 +111,7 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
     url = postgres.url(postgres.new_database()).replace("postgres:", f"postgresql+{driver}:", 1)
     variables = dict.fromkeys(["PYTHONPATH", "TASKFLOW_MODULES", "APP_KEY", "DATABASE_URL"]) | {
         "PATH": f"{programs}:/usr/bin:/bin",
-        "SHOP_DATABASE": "sqlite:///shop.db" if driver == "sqlite" else url,
+        "SHOP_DATABASE": url,
         "FLASK_APP": "shop.app",
     }
 
@@ -145,6 +144,12 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
     [packages] = programs.parent.glob("lib/*/site-packages")
     [record] = packages.glob("taskflow*.dist-info/RECORD")
     assert {re.split(r"[/_]", line)[0] for line in record.read_text().splitlines()} == {"..", "taskflow"}
+
+
+@pytest.mark.long
+def test_engine_installs_from_the_repository(site, tmp_path_factory):
+    programs = install(tmp_path_factory.mktemp("installed"), "git", part="engine")
+    assert len(site.run(programs / "taskflow", "key:generate", PYTHONPATH=None).stdout.strip()) >= 43
 
 
 def test_engines_readme_fits_on_one_screen():

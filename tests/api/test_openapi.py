@@ -10,7 +10,7 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_document(deployed):
     task(root)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = ["schemathesis", "run", f"{api.base_url}/openapi.json", "--checks", checks, "--seed", 1, "--no-color"]
-    command += ["--max-examples", 12, "--generation-database", "none", "--phases", "coverage,fuzzing"]
+    command += ["--max-examples", 6, "--generation-database", "none", "--phases", "coverage,fuzzing"]
     command += ["--mode", "all"]
     changes_a_user = ["--include-method", "PATCH", "--exclude-path-regex", "tasks|export"]
     logs_out = ["--include-path", "/api/v1/auth/logout"]

@@ -53,7 +53,11 @@ def download(name, export_id):
         return client(user_by_email(db, f"{name}@example.com")).get(f"/api/v1/exports/{export_id}/download")
 
 
-@pytest.mark.parametrize("since", [None, SECOND, BEFORE_0010])
+@pytest.mark.parametrize(
+    ("database", "since"),
+    [("sqlite", None), ("postgres", None), ("postgres", SECOND), ("sqlite", BEFORE_0010)],
+    indirect=["database"],
+)
 def test_runs_hooks_and_exports_open_whole(empty_database, site, since):
     on_first_release(EXPORTS + RUNS)
     if since:
