@@ -3,18 +3,21 @@
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput
+from taskflow.base.tasks import in_a_thread
 from taskflow.hosting.extension import Extension
 from taskflow.hosting.mail import EngineMail
+from taskflow.hosting.transactions import Transactions
 from taskflow.hosting.variables import Settings
 
+T = TypeVar("T")
 _TEST_KEY = secrets.token_urlsafe(32)
 
 
@@ -25,6 +28,8 @@ class Host(Extension):
     modules: Sequence[str] = ()
     #: The app's own SQLAlchemy engine, whose database the ledger shares. Without one, the settings name it.
     engine: Engine | None = None
+    #: For an app whose transactions are not SQLAlchemy's.
+    transactions: Transactions | None = None
     #: A worker with several threads keeps one from these queues, whose runs are long.
     slow_queues: Sequence[str] = ()
     dashboard_path = "/ops"
@@ -92,6 +97,14 @@ class Host(Extension):
     def context(self) -> AbstractContextManager[object]:
         """Entered around each call of the host's code, in whichever thread makes it."""
         return nullcontext()
+
+    def lifespan(self) -> AbstractAsyncContextManager[object] | None:
+        """Entered on the event loop of each process that runs jobs, before its first, and left after its last."""
+        return None
+
+    async def in_a_thread(self, function: Callable[[], T], *, of: str) -> T:
+        """For async code, call what blocks and may use the app's connections. Each kind `of` work has its threads."""
+        return await in_a_thread(function, of=of)
 
     def session(self) -> Session | None:
         """The session that the host's code in this thread is using, if any."""

@@ -8,9 +8,9 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import call
-from taskflow.base.tasks import in_a_thread
 from taskflow.database import OUTAGES, engine, on_postgresql, transaction
 from taskflow.database.commit_actions import refusing_commits
+from taskflow.hosting import current_host
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.calls import Call, storing
 from taskflow.jobs.workflow.step import Pending
@@ -29,7 +29,7 @@ class Commit(Call):
 
     async def advance_async(self) -> Pending | None:
         self._watch_what_it_gets()
-        return await in_a_thread(self.advance, of="commits")
+        return await current_host().in_a_thread(self.advance, of="commits")
 
     def go_on(self) -> None:
         step = self.step
