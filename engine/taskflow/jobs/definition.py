@@ -3,9 +3,9 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
 import dramatiq
 
@@ -25,11 +25,12 @@ from taskflow.jobs.broker import LedgerMessage, broker
 from taskflow.jobs.dispatch import Dispatcher, Labels, Using, read_options
 from taskflow.jobs.executor import execute
 from taskflow.jobs.limit_keys import limit_key
-from taskflow.jobs.workflow.parts import Part
+from taskflow.jobs.workflow.parts import Part, R_co
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
 
 P = ParamSpec("P")
+R = TypeVar("R")
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 #: A parameter's name, or a function of the arguments.
 Key = str | Callable[..., object]
@@ -56,7 +57,7 @@ class JobOptions(TypedDict, total=False):
     max_memory: int | str | None
 
 
-class Job(dramatiq.Actor[P, Any]):
+class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
     def __init__(self, function: Callable[P, Any], name: str, **given: Unpack[JobOptions]) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w:.-]{0,119}", name, re.ASCII):
             raise BadInput(f'A job needs a name of letters, digits and :._-, as in @job("reports:build"): {name!r}')
@@ -98,11 +99,13 @@ class Job(dramatiq.Actor[P, Any]):
         """Queue a run and return its id. Inside `transaction()`, the run commits with it."""
         return self.using().dispatch(*args, **kwargs)
 
-    def part(self, *args: P.args, **kwargs: P.kwargs) -> Part:
+    def part(self, *args: P.args, **kwargs: P.kwargs) -> Part[R_co]:
         """A run for `gather` or `call` to queue, and wait for."""
         return self.using().part(*args, **kwargs)
 
-    def using(self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]) -> Dispatcher[P]:
+    def using(
+        self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]
+    ) -> Dispatcher[P, R_co]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields, labels = read_options(chosen) if chosen else ({}, None)
         request = partial(self.request, labels=labels) if labels else self.request
@@ -226,11 +229,18 @@ class Job(dramatiq.Actor[P, Any]):
         return lambda db, stored: callback(db, load(stored))
 
 
-def job(name: str, **given: Unpack[JobOptions]) -> Callable[[Callable[P, Any]], Job[P]]:
+class JobDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Awaitable[R]], /) -> Job[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Job[P, R]: ...
+
+
+def job(name: str, **given: Unpack[JobOptions]) -> JobDecorator:
     """Make a function a job. By default it has three tries of an hour each, 2 and 8 seconds apart."""
     if callable(name):
         raise BadInput('A job needs a name: write @job("area:verb").')
-    return lambda function: Job(function, name, **given)
+    return cast(JobDecorator, lambda function: Job(function, name, **given))
 
 
 def known_jobs() -> dict[str, Job[...]]:

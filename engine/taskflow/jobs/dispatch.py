@@ -20,7 +20,7 @@ from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import running_attempt
 from taskflow.jobs.tracing import trace_dispatch
 from taskflow.jobs.values.key_text import key_text
-from taskflow.jobs.workflow.parts import Part
+from taskflow.jobs.workflow.parts import Part, R_co
 from taskflow.ledger.requests import Request, record, record_alone
 
 P = ParamSpec("P")
@@ -112,7 +112,7 @@ def read_options(chosen: Using) -> tuple[dict[str, Any], Labels | None]:
 
 
 @dataclass(frozen=True)
-class Dispatcher(Generic[P]):
+class Dispatcher(Generic[P, R_co]):
     """What `Job.using` returns."""
 
     signature: Signature
@@ -137,7 +137,7 @@ class Dispatcher(Generic[P]):
         with callers_transaction(f"A dispatch of {requests[0].job}", self.db, at_once=self.at_once) as db:
             return record(db, requests) if db else record_alone(requests)
 
-    def part(self, *args: P.args, **kwargs: P.kwargs) -> Part:
+    def part(self, *args: P.args, **kwargs: P.kwargs) -> Part[R_co]:
         """A run for `gather` or `call` to queue, and wait for."""
         [request] = self.requests([arguments := self.signature.bind(args, kwargs)])
         if request.unique_key or request.debounce_key:

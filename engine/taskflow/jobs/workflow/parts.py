@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Generic
 
 from sqlalchemy import Row, func, select
 from sqlalchemy.orm import Session
+from typing_extensions import TypeVar
 
 from taskflow import clock
 from taskflow.base.errors import BadInput, PartsFailed, Permanent, RunFailed
@@ -36,6 +37,8 @@ from taskflow.ledger.undos import stored_undo, unfinished_undos
 from taskflow.ledger.waking import last_live_part
 from taskflow.ledger.workflow_tables import steps
 
+#: What a job's run gives, once it has been awaited if need be.
+R_co = TypeVar("R_co", covariant=True, default=Any)
 MAX_PARTS = 1_000_000
 MAX_DEPTH = 50
 MAX_RESULT_BYTES = 200_000_000
@@ -50,7 +53,7 @@ _SLOWEST_PARTS_A_SECOND = 200
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(Generic[R_co]):
     request: Request
     arguments: Mapping[str, Any] = field(repr=False, compare=False)
 
