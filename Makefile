@@ -3,7 +3,7 @@ UV := $(shell command -v uv || echo .tools/bin/uv)
 # .python-version is for hosts that read the Procfile. Here, any Python that is new enough will do.
 SYNC := $(UV) sync --quiet --frozen --inexact --python '>=3.11'
 
-.PHONY: dev check test lint bench soak
+.PHONY: dev check test test-installs lint bench soak
 
 dev: $(UV)
 	@$(SYNC) --no-default-groups
@@ -12,7 +12,7 @@ dev: $(UV)
 # The quick tier. tests/support/tiers.py knows which tests start a process.
 check: export PYTHONDONTWRITEBYTECODE =
 check: lint
-	.venv/bin/pytest -m 'not processes' --numprocesses auto --maxprocesses 6 --dist worksteal $(ARGS)
+	.venv/bin/pytest -m 'not processes and not installs' --numprocesses auto --maxprocesses 6 --dist worksteal $(ARGS)
 
 # Most tests start and wait on other processes, so more run at once than there are cores.
 # The code is compiled once beforehand, and collecting does that for the tests and their libraries.
@@ -22,7 +22,13 @@ test: $(UV)
 	@$(SYNC)
 	@.venv/bin/python -m compileall -q engine/taskflow api beat cli shared workers tests/support
 	@.venv/bin/pytest --collect-only >/dev/null || true
-	.venv/bin/pytest --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest -m 'not installs' --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Those that build a wheel or an environment.
+test-installs: export PYTHONDONTWRITEBYTECODE =
+test-installs: $(UV)
+	@$(SYNC)
+	.venv/bin/pytest -m installs --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(UV)
 	@$(SYNC)

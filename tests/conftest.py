@@ -42,7 +42,8 @@ from workers.loading import load
 pytest_plugins = ["tests.support.tiers"]
 KEY = generate_key()
 #: A pytest that a test starts would spend longer loading these than testing.
-UNUSED_PLUGINS = ("anyio", "hypothesispytest", "schemathesis", "time_machine", "timeout", "xdist", "xdist.looponfail")
+#: One that it does need is asked for by name: `-p django`.
+UNUSED_PLUGINS = "anyio django hypothesispytest schemathesis time_machine timeout xdist xdist.looponfail"
 gc.set_threshold(50_000)  # as in the processes that tests start
 spare_repeated_work()
 spare_keepers()
@@ -67,7 +68,7 @@ def plain_environment():
     foreign = [
         name for name in os.environ if name.upper() in Settings.variables() or name.startswith(("AWS_", "TASKFLOW_"))
     ]
-    quick = {"PYTHONPATH": STARTUP, "PYTEST_ADDOPTS": " ".join(f"-p no:{name}" for name in UNUSED_PLUGINS)}
+    quick = {"PYTHONPATH": STARTUP, "PYTEST_ADDOPTS": " ".join(f"-p no:{name}" for name in UNUSED_PLUGINS.split())}
     return dict.fromkeys(foreign) | quick | {"APP_ENV": "testing", "APP_KEY": KEY, "MAIL_URL": "memory://"}
 
 
