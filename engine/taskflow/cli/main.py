@@ -19,6 +19,12 @@ from taskflow.schedule.loading import enter_process, load
 class Commands(click.Group):
     """The engine's commands, the host's, and one for each job."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:  # Click 8.1 would exit 0, and later ones raise an error of their own
+            click.echo(ctx.get_help(), err=True)
+            ctx.exit(2)
+        return super().parse_args(ctx, args)
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # The engine's come first, so that `queue:work` forks before anything of the host's is loaded.
         if found := self.commands.get(cmd_name.lower()) or built_in_commands().get(cmd_name.lower()):
@@ -57,9 +63,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     enter_process()
     try:
         sys.exit(taskflow.main(arguments, "taskflow", standalone_mode=False) or 0)
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        sys.exit(2)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except click.Abort:

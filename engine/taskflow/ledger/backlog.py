@@ -52,7 +52,7 @@ class Lane(NamedTuple):
     awaits_limit: bool
 
 
-def _heads() -> Select[str, int, bool]:
+def _heads() -> Select[*tuple[Any, ...]]:
     """Steps through the index from the oldest run of one lane to that of the next, reading no backlog."""
     other = runs.alias("other")
     order = [other.c[name] for name in (*Lane._fields, "run_at", "id")]

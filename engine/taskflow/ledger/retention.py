@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, select
 from sqlalchemy.orm import Session
@@ -19,7 +20,7 @@ BATCH = 2000
 ROLL_UP_SECONDS = 60
 
 
-def delete_runs(db: Session, which: ColumnElement[bool]) -> Sequence[Row[int, str, datetime, datetime]]:
+def delete_runs(db: Session, which: ColumnElement[bool]) -> Sequence[Row[*tuple[Any, ...]]]:
     """Their ends still count in the tallies."""
     gone = delete(runs).where(keep_endings(db, which))
     return db.execute(gone.returning(runs.c.id, runs.c.schedule, runs.c.slot, runs.c.last_slot)).all()

@@ -37,7 +37,7 @@ def undos_of(ids: Sequence[int]) -> ColumnElement[bool]:
     return IS_AN_UNDO & among(runs.c.hook_of, "undone", ids)
 
 
-def unfinished_undos(ids: Sequence[int]) -> Select[int, int, str]:
+def unfinished_undos(ids: Sequence[int]) -> Select[*tuple[Any, ...]]:
     """In their order."""
     theirs = select(runs.c.id, runs.c.step_id, runs.c.state).where(undos_of(ids))
     return theirs.where(runs.c.state.not_in([DONE, SKIPPED])).order_by(runs.c.id)
