@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from flask import Blueprint, current_app, jsonify, make_response, request
 from sqlalchemy.exc import DBAPIError
@@ -13,6 +14,7 @@ from taskflow.base.calling import call
 from taskflow.base.errors import BadInput, Forbidden, NotFound, Refused
 from taskflow.dashboard.forms import BadField, back, check_form, keep_form, own_page, query_problems
 from taskflow.dashboard.pages import render
+from taskflow.dashboard.permission import check_permission
 from taskflow.database import OUTAGES, cause_of
 from taskflow.database.belonging import APART
 from taskflow.database.errors import affects_every_row
@@ -39,6 +41,8 @@ _SENTENCES = {
 
 
 def guard(root: Blueprint, may_operate: Callable[[], object] | None) -> None:
+    below = f"{root.url_prefix}".rstrip("/") + "/"
+
     @root.url_value_preprocessor
     def leave_forms_to_the_dashboard(_endpoint: str | None, _values: object) -> None:
         # Flask-WTF would refuse every form here, for lack of its own token.
@@ -68,7 +72,7 @@ def guard(root: Blueprint, may_operate: Callable[[], object] | None) -> None:
     def answer_unknown_address() -> Response | None:
         """A request that matches no route belongs to no blueprint, so none of this one's handlers would see it."""
         unmatched = request.routing_exception
-        if not (unmatched and unmatched.code in (404, 405) and request.path.startswith(f"{root.url_prefix}/")):
+        if not (unmatched and unmatched.code in (404, 405) and request.path.startswith(below)):
             return None
         try:
             return _finish(_refusal(may_operate) or _http_error(unmatched))
@@ -91,22 +95,8 @@ def _keep_apart(apart: bool) -> None:
 
 
 def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
-    """It may answer with a response of its own, such as a redirect to the host's login."""
-    if may_operate is None:
-        raise Forbidden("The dashboard opens for no one, because the app has given TaskFlow no `may_operate`.")
-    try:
-        answer = call(lambda: _unwrapped(may_operate()))
-    except AttributeError as error:
-        log.info("may_operate found no such attribute, as for a visitor who is not logged in: %s", error)
-        answer = False
-    if isinstance(answer, Response):
-        return answer
-    # Much is true by accident: an anonymous user, a method that was not called, a view's pair of a text and a status.
-    if answer is not None and type(answer) not in (bool, int):
-        raise Forbidden(f"`may_operate` must return True or False, not a {answer.__class__.__name__}.")
-    if answer != 1:
-        raise Forbidden("This is for operators only.")
-    return None
+    ask = None if may_operate is None else partial(call, lambda: _unwrapped(may_operate()))
+    return check_permission(ask, Response)
 
 
 def _unwrapped(answer: object) -> object:

@@ -8,7 +8,7 @@ from flask import abort, current_app, make_response, request
 from itsdangerous import BadData, URLSafeSerializer
 
 from taskflow.base.errors import BadInput
-from taskflow.dashboard.forms import own_page
+from taskflow.dashboard.forms import csrf_field, own_page
 from taskflow.dashboard.pages import render
 
 
@@ -34,7 +34,7 @@ def confirmed(ask: Callable[[], Question]) -> Any:
     signer = URLSafeSerializer(current_app.secret_key or "", salt=f"taskflow.confirmed {request.path}")
     if "confirmed" not in request.form:
         question = ask()
-        fields = {name: value for name, value in request.values.items() if name != "csrf"}
+        fields = {name: value for name, value in request.values.items() if name != csrf_field()}
         fields |= {"back": own_page(question.back or fields.get("back")), "confirmed": signer.dumps(question.counted)}
         abort(make_response(render("taskflow/confirm.html", question=question, fields=fields)))
     try:

@@ -18,6 +18,7 @@ from werkzeug import Response
 
 from taskflow import clock
 from taskflow.base.errors import BadInput, Forbidden, Refused
+from taskflow.dashboard.visits import VISIT, Proof, Visit
 from taskflow.database.schema import MAX_ID
 
 # Apart from the host's own, so that neither shows or spends the other's.
@@ -28,14 +29,25 @@ _REFUSED = "taskflow.refused"
 _MAX_KEPT = 2000
 
 
+def csrf_field() -> str:
+    return proof.field if (proof := _hosts_proof()) else "csrf"
+
+
 def csrf_token() -> str:
-    return str(session.setdefault(CSRF, secrets.token_urlsafe(24)))
+    return proof.token() if (proof := _hosts_proof()) else str(session.setdefault(CSRF, secrets.token_urlsafe(24)))
 
 
 def check_form() -> None:
+    if _hosts_proof():
+        return
     expected = session.get(CSRF)
     if not expected or not hmac.compare_digest(request.form.get("csrf", "").encode(), expected.encode()):
         raise Forbidden("The form has expired, or did not come from here. Reload the page and try again.")
+
+
+def _hosts_proof() -> Proof | None:
+    visit: Visit | None = request.environ.get(VISIT)
+    return visit.proof if visit else None
 
 
 def back(message: str, kind: str = "good", *, to: str | None = None) -> Response:
@@ -48,9 +60,15 @@ def home() -> str:
     return url_for("taskflow.overview.index")
 
 
+def address_of(page: str = "") -> str:
+    """The overview's ends in a slash, except in a Flask app."""
+    return home().rstrip("/") + page if page else home()
+
+
 def own_page(path: str | None) -> str:
-    """Never a page elsewhere, whatever a link asks for."""
-    return path if path and path.startswith(home()) and path.isprintable() else home()
+    """Never a page elsewhere, whatever a link asks for. To a browser, two slashes of either kind begin a host."""
+    is_own = path and path.startswith(home()) and path.isprintable() and not path.startswith(("//", "/\\"))
+    return path if path and is_own else home()
 
 
 def page_cursor(name: str = "before") -> int | None:
@@ -110,7 +128,7 @@ def query_problems() -> dict[str, str]:
 
 def keep_form(error: Refused) -> bool:
     """Save the posted form for the next page. False means that it is too long for that."""
-    values = {name: value for name, value in request.form.items() if name not in ("csrf", "back", "confirmed")}
+    values = {name: value for name, value in request.form.items() if name not in (csrf_field(), "back", "confirmed")}
     form = asdict(Typed(values, {error.name: str(error)} if isinstance(error, BadField) else {}))
     if fits := len(json.dumps(form)) <= _MAX_KEPT:
         session[_REFUSED] = {request.script_root + request.path: form}

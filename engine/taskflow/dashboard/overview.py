@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 from flask import Blueprint, request
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug import Response
 
 from taskflow import clock
@@ -12,7 +11,7 @@ from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, queue_pause, set_pause
 from taskflow.monitoring.findings import current_findings
-from taskflow.monitoring.metrics import exposition
+from taskflow.monitoring.metrics import CONTENT_TYPE, exposition
 from taskflow.monitoring.summaries import queue_statuses, recent_activity
 from taskflow.schedule import operations
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
@@ -60,4 +59,4 @@ def up() -> Response:
 
 @blueprint.get("/metrics")
 def metrics() -> Response:
-    return Response(exposition(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(exposition(), content_type=CONTENT_TYPE)

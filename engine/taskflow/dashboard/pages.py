@@ -9,7 +9,7 @@ from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader
 from taskflow.base.plurals import plural
 from taskflow.clock import iso
 from taskflow.dashboard import wording
-from taskflow.dashboard.forms import NOTICES, csrf_token, home, take_kept_form, typed_into
+from taskflow.dashboard.forms import NOTICES, address_of, csrf_field, csrf_token, take_kept_form, typed_into
 from taskflow.dashboard.timeline import shares
 from taskflow.ledger.endings import counted_as
 from taskflow.operations.run_values import as_text
@@ -26,11 +26,12 @@ def environment(pages: Sequence[str], templates: BaseLoader | None, logout: str 
         "logout": logout,
         "request": request,
         "url_for": url_for,
+        "csrf_field": csrf_field,
         "csrf_token": csrf_token,
         "counted_as": counted_as,
         "shares": shares,
         "typed_into": typed_into,
-        "ops": lambda path="": home() + path,
+        "ops": address_of,
     }
     return jinja
 

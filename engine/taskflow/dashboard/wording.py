@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from markupsafe import Markup, escape
 
 from taskflow import clock
-from taskflow.dashboard.forms import home
+from taskflow.dashboard.forms import address_of
 from taskflow.schedule.spelling import local
 
 # Not the number of a run that is said to be gone.
@@ -74,7 +74,8 @@ def number(count: int | None) -> str:
 
 def linked(sentence: str) -> Markup:
     """Make each `run 12` a link."""
-    return Markup(_RUN.sub(lambda run: f'<a href="{escape(home())}/runs/{run[1]}">{run[0]}</a>', escape(sentence)))
+    runs = escape(address_of("/runs"))
+    return Markup(_RUN.sub(lambda run: f'<a href="{runs}/{run[1]}">{run[0]}</a>', escape(sentence)))
 
 
 def code(sentence: str) -> Markup:
