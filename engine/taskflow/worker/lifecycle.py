@@ -13,11 +13,12 @@ import dramatiq
 from dramatiq.worker import WorkerThread
 
 from taskflow import broker
-from taskflow.base.errors import BadInput
-from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.base.errors import BadInput, Refused
+from taskflow.hosting.logs.background import BackgroundLog, flush_log
 from taskflow.jobs.attempt import UNWIND_SECONDS
 from taskflow.jobs.broker import LEDGER
 from taskflow.jobs.contexts import isolate_messages
+from taskflow.worker.lifespan import Lifespan
 from taskflow.worker.process import WorkerProcess
 from taskflow.worker.runners.choosing import Runners
 from taskflow.worker.runners.folder import Folder
@@ -40,6 +41,7 @@ class Lifecycle(dramatiq.Middleware):
     ) -> None:
         self._role, self._forker, self._folder = role, forker, folder
         self._stop_dramatiq = stop_dramatiq
+        self._lifespan = Lifespan()
         self._signalled = self._retiring = False
         self._empty_since: float | None = None
         self._leaving = threading.Lock()
@@ -54,6 +56,7 @@ class Lifecycle(dramatiq.Middleware):
             raise SystemExit(2) from None
         worker.consumer_whitelist = None
         self._forker.prepare(at_once=bool(scope.isolated_jobs))
+        self._enter_lifespan()  # only now, since what it opens is no hazard to a fork that has been made already
         broker.consumer = threads = ThreadRunner(lambda message: worker.consumers[LEDGER].handle_message(message))
         self._process = WorkerProcess(self._role, scope, Runners(scope, threads, self._forker, self._folder))
         handle_signals(self._on_signal)
@@ -78,6 +81,14 @@ class Lifecycle(dramatiq.Middleware):
             time.sleep(0.05)
         self._leave()
 
+    def _enter_lifespan(self) -> None:
+        try:
+            self._lifespan.enter()
+        except Refused as error:
+            print(f"Error: {error}", file=sys.stderr)
+            flush_log()
+            os._exit(2)  # it may have left threads, for which Python would wait
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """A signal to the process group arrives twice, and Dramatiq would kill the jobs on the second."""
         self._process.drain()
@@ -96,7 +107,7 @@ class Lifecycle(dramatiq.Middleware):
         elif not self._retiring and (size := process.outgrown()):
             log.warning("%s %s", size, _REPLACED)
             self._retire()
-        elif not self._retiring and (cause := process.cause_to_retire()):
+        elif not self._retiring and (cause := self._lifespan.trouble() or process.cause_to_retire()):
             log.error("%s %s", cause, _REPLACED)
             self._retire()
         if self._retiring:
@@ -129,7 +140,7 @@ class Lifecycle(dramatiq.Middleware):
             try:
                 if not self._process.monitor.attempts:
                     self._process.runners.loop.helpers.close()
-                self._process.leave()
+                self._process.leave(self._lifespan.leave)
             finally:
                 self._left.set()
         self._left.wait()

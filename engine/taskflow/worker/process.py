@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Callable
 
 import psutil
 from sqlalchemy import exists, select
@@ -118,7 +119,7 @@ class WorkerProcess:
             self._storing.pool = self._pipeline.claiming.pool  # since jobs may have left no other connection
             self._storing.start(self._pipeline.claim)
 
-    def leave(self) -> None:
+    def leave(self, after_the_last_run: Callable[[], None]) -> None:
         """Hand back what is still running, and store every outcome, waiting out an outage of up to a lease."""
         self.drain()
         for attempt in self.monitor.attempts:
@@ -143,6 +144,7 @@ class WorkerProcess:
             if self._completer:
                 self._storing.perform(self._pipeline.claim)
         self.runners.children.forker.close()
+        after_the_last_run()  # while the keeper still gets signs of life
         self.monitor.stop()
         with self.monitor.loop.pool.in_use():
             self.lease.release()

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import dramatiq
 
 from taskflow.base.descriptors import readable
+from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
 from taskflow.database.naming import connection_name
 from taskflow.hosting.logs.background import flush_log
@@ -32,6 +33,7 @@ from taskflow.ledger.claims import Claim, Ending, Outcome, not_started
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import Cause
 from taskflow.worker.keeper.descendants import adopt_orphans
+from taskflow.worker.lifespan import Lifespan
 from taskflow.worker.runners.fork_server import LOAD_SECONDS, Order, ignore_stop_signals
 from taskflow.worker.runners.messages import Ended, IfOverdue, Mask, MayStart, News, Ready
 
@@ -118,12 +120,18 @@ def execute_order(order: Order, worker: dramatiq.Worker, *, shares_the_app: bool
             _part_from_the_other_children()
         channel = _Channel(order.channel)
         os.register_at_fork(after_in_child=channel.close)
-        if claim := channel.ask(Ready(os.getpid(), connection_name())):
-            with ForkEndsHere():
+        # Its own, since clients and pools cannot cross a fork. To the worker, that is a part of loading the app.
+        with Lifespan(), ForkEndsHere():
+            if claim := channel.ask(Ready(os.getpid(), connection_name())):
                 broker.emit_after("worker_boot", worker)
                 broker.emit_after("worker_thread_boot", threading.current_thread())
                 _execute(_OwnAttempt(claim, channel, order), order.line)
+        if claim:
+            with ForkEndsHere():
                 _wind_up(worker)
+    except Refused as error:
+        print(f"Error: {error}", file=sys.stderr)
+        os._exit(2)
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)
