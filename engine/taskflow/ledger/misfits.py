@@ -6,7 +6,7 @@ A run lists the shapes of its job's signature that it is known not to fit, and a
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, case, delete, exists, func, literal_column, select, true, update
+from sqlalchemy import ColumnElement, Text, case, exists, func, literal_column, select, true, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import among
@@ -14,8 +14,8 @@ from taskflow.hosting.keys import seal
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.outcomes import MAX_REASON
-from taskflow.ledger.tables import QUEUED, SKIPPED, Cause, runs, starts, state_guard
-from taskflow.ledger.transitions import end_unstarted, fence, fence_name
+from taskflow.ledger.tables import QUEUED, SKIPPED, Cause, runs, state_guard
+from taskflow.ledger.transitions import end_unstarted, fence
 from taskflow.ledger.workflow_tables import steps
 
 REASON = "Its arguments do not fit the code of a worker"
@@ -45,10 +45,8 @@ def may_take(worker: Process, job: str, misfits: str | None) -> bool:
 
 
 def note_claimed_misfit(db: Session, claim: Claim, shape: str, problem: str) -> None:
-    """Just before it is handed back. It gives up its place under its job's limits, and the start that it has used."""
-    noted = db.scalar(update(runs).where(fence(claim)).values(_noted(shape, problem)).returning(runs.c.id))
-    if noted and claim.gate:
-        db.execute(delete(starts).where(starts.c.job == claim.job, starts.c.claim == fence_name(claim)))
+    """Just before it is handed back. It gives up its place under its job's limits."""
+    db.execute(update(runs).where(fence(claim)).values(_noted(shape, problem)))
 
 
 def note_queued_misfits(db: Session, read: Mapping[int, str], shape: str, problem: str) -> None:
