@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -24,6 +25,7 @@ from taskflow.ledger.transitions import mark_stopped
 
 log = BackgroundLog("taskflow.runs")
 _SILENT = Report()
+_T = TypeVar("_T")
 #: The most outcomes in one transaction, which all claiming waits for.
 BATCH = 1000
 RETRY_SECONDS = 1
@@ -39,7 +41,7 @@ class Completer:
         self._together: dict[Attempt, None] = {}
         #: Those that a shared transaction failed for, each with the time of its next try alone.
         self._apart: dict[Attempt, float] = {}
-        #: Groups of those, to try first. Halving finds the one bad row of a batch in a few transactions.
+        #: Groups of those, to try first.
         self._halves: deque[Sequence[Attempt]] = deque()
         self._failures: dict[Attempt, FailureLog] = {}
         #: Stored while their job ran on. The ledger must also be told when it has stopped.
@@ -79,8 +81,7 @@ class Completer:
         for attempt in attempts:
             self._apart.setdefault(attempt, 0)
             self._together.pop(attempt, None)
-        middle = len(attempts) // 2
-        self._halves += [half for half in (attempts[:middle], attempts[middle:]) if len(half) > 1]
+        self._halves += [half for half in halves(attempts) if len(half) > 1]
 
     def store_those_apart(self) -> None:
         began = self._clock()
@@ -119,6 +120,11 @@ class Completer:
 
     def _stopped(self) -> list[Attempt]:
         return [each for each in self._interrupted.copy() if not each.running]
+
+
+def halves(batch: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+    """Halving finds the one bad row of a batch in a few transactions."""
+    return batch[: len(batch) // 2], batch[len(batch) // 2 :]
 
 
 def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:

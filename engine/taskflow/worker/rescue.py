@@ -1,7 +1,6 @@
 """Rescuing the runs of processes that are gone, or whose lease has run out."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from itertools import compress
 from typing import Any
@@ -18,7 +17,7 @@ from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_sh
 from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
 from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
-from taskflow.worker.completer import store_or_fail
+from taskflow.worker.completer import halves, store_or_fail
 from taskflow.worker.keeper.verdict import GONE
 
 log = BackgroundLog(__name__)
@@ -68,19 +67,20 @@ def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:
     return [each.claim for each in rescued]
 
 
-def _store(endings: list[Ended]) -> tuple[list[Ended], Exception | None]:
-    """Together if that works, and else each alone, so that one bad row stops no other. It returns the last error."""
-    with suppress(Exception), transaction() as db:
-        return list(compress(endings, end_attempts(db, endings))), None
-    rescued, failure = [], None
-    for each in endings:
-        try:
-            rescued += [each] if store_or_fail(each.claim, each.outcome) else []
-        except Exception as error:
-            if affects_every_row(error):
-                raise
-            failure = error
-    return rescued, failure
+def _store(endings: Sequence[Ended]) -> tuple[list[Ended], Exception | None]:
+    """Together if that works, and else by halves, so that one bad row stops no other. It returns the last error."""
+    try:
+        if len(endings) == 1:
+            return [each for each in endings if store_or_fail(each.claim, each.outcome)], None
+        with transaction() as db:
+            return list(compress(endings, end_attempts(db, endings))), None
+    except Exception as error:
+        if affects_every_row(error):
+            raise
+        if len(endings) <= 1:
+            return [], error
+    (first, earlier_failure), (second, failure) = map(_store, halves(endings))
+    return first + second, failure or earlier_failure
 
 
 def _timed_out(row: Row[*tuple[Any, ...]]) -> bool:
