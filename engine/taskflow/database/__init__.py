@@ -9,6 +9,7 @@ from taskflow.database.local_settings import long_transactions as long_transacti
 from taskflow.database.local_settings import set_local as set_local
 from taskflow.database.pools import engine as engine
 from taskflow.database.pools import on_postgresql as on_postgresql
+from taskflow.database.transactions import in_a_transaction as in_a_transaction
 from taskflow.database.transactions import lock as lock
 from taskflow.database.transactions import open_transaction as open_transaction
 from taskflow.database.transactions import reading as reading

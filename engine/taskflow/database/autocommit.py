@@ -16,9 +16,9 @@ from sqlalchemy.types import TypeDecorator, TypeEngine
 from taskflow.base.deadlines import Deadline
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.joining import prepare_to_write
-from taskflow.database.pools import engine
+from taskflow.database.pools import engine, has_only_the_tests_connection
 from taskflow.database.postgresql import OWN_LIMITS, connection_in_a_hurry, silence
-from taskflow.database.transactions import reading, transaction
+from taskflow.database.transactions import reading, set_aside, transaction
 
 DEADLINE_SECONDS = 10
 _CURSOR = "taskflow.cursor"
@@ -29,8 +29,8 @@ def execute_alone(statement: Statement, parameters: Mapping[str, Any]) -> Sequen
     """Execute and commit a statement that is built once, and that returns rows."""
     ours = engine()
     # A test's clock and a host's instruments listen for statements.
-    if ours.dialect.name != "postgresql" or ours.dispatch.before_cursor_execute:
-        with reading() if statement.is_select else transaction() as db:
+    if ours.dialect.name != "postgresql" or ours.dispatch.before_cursor_execute or has_only_the_tests_connection():
+        with set_aside(), reading() if statement.is_select else transaction() as db:
             return db.connection().execute(statement, parameters).all()
     if not statement.is_select:
         prepare_to_write()

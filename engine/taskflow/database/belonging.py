@@ -9,15 +9,24 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput, Refused
-from taskflow.database.commit_actions import OwnSession, log_if_dropped
+from taskflow.database.borrowed import DOOMED
+from taskflow.database.commit_actions import BorrowedSession, OwnSession, log_if_dropped
 from taskflow.database.errors import LOCK_TIMEOUT, sqlstate
 from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
 from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
 from taskflow.database.local_settings import set_local
-from taskflow.database.pools import on_postgresql
-from taskflow.database.transactions import open_transaction, opened, set_aside, transaction
+from taskflow.database.pools import borrowed, has_only_the_tests_connection, on_postgresql
+from taskflow.database.transactions import (
+    hosts_transactions,
+    in_a_transaction,
+    open_transaction,
+    opened,
+    set_aside,
+    transaction,
+)
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, is_a_write, took_write_lock
 from taskflow.hosting import current_host
+from taskflow.hosting.transactions import Transactions
 
 #: While this key is true in the host's scope, nothing joins the host's sessions unasked.
 APART = "taskflow.apart"
@@ -53,6 +62,10 @@ def callers_transaction(what: str, db: AnySession | None = None, *, at_once: boo
         with _apart(what) as own:
             yield own
         return
+    if given is None and (theirs := hosts_transactions()):
+        with _in_the_hosts(what, theirs) as its:
+            yield its
+        return
     found = given or _found_by_itself(what)
     if found is None or isinstance(found, OwnSession):
         yield found
@@ -84,6 +97,24 @@ def refuse_to_wait_for_the_engine(theirs: Connection, _cursor: Any, statement: s
             "The app's session cannot write inside transaction() or run.commit(), which holds SQLite's one write "
             "lock. Write through the `db` that it gives."
         )
+
+
+@contextmanager
+def _in_the_hosts(what: str, theirs: Transactions) -> Iterator[Session | None]:
+    if other := theirs.writes_elsewhere():
+        raise Refused(
+            f"{what} cannot commit together with the uncommitted writes in the database {other!r}, which does not hold "
+            f"TaskFlow's tables. Commit those first. {_OR_APART}"
+        )
+    if theirs.must_roll_back():
+        raise Refused(f"{what} is too late. {DOOMED} {_OR_APART}")
+    if outer := open_transaction():
+        yield outer
+    elif theirs.is_open():
+        with BorrowedSession(borrowed().joining, theirs) as db, db.begin():
+            yield db
+    else:
+        yield None
 
 
 def _found_by_itself(what: str) -> Session | None:
@@ -118,14 +149,15 @@ def _is_writing(db: Session) -> bool:
 
 @contextmanager
 def _apart(what: str) -> Iterator[Session | None]:
-    outer = open_transaction()
-    if outer and connections_of(outer) and not on_postgresql():
+    outer, is_inside = open_transaction(), in_a_transaction()
+    holds_a_connection = connections_of(outer) if outer else is_inside
+    if holds_a_connection and not on_postgresql() and not has_only_the_tests_connection():
         raise Refused(
             f"{what} cannot commit at once, because the open transaction holds SQLite's one write lock. "
             "Move it before or after that block, or leave at_once out."
         )
     with set_aside():
-        if not (on_postgresql() and (outer or any(map(is_joined, open_sessions())))):
+        if not (on_postgresql() and (is_inside or any(map(is_joined, open_sessions())))):
             yield None
             return
         # PostgreSQL cannot tell that the lock's holder is waiting for this, and would let both wait for ever.

@@ -10,22 +10,29 @@ from sqlalchemy.orm import Session
 from taskflow.base.deadlines import Deadline
 from taskflow.database.autocommit import DEADLINE_SECONDS
 from taskflow.database.local_settings import set_local
-from taskflow.database.pools import on_postgresql
-from taskflow.database.transactions import open_transaction, reading, transaction
+from taskflow.database.pools import has_only_the_tests_connection, on_postgresql
+from taskflow.database.transactions import in_a_transaction, reading, set_aside, transaction
 
 
 @contextmanager
 def bounded_transaction(seconds: float = 0) -> Iterator[Session]:
     """It has this much longer than a single statement. Inside the caller's transaction, it is the caller's to bound."""
-    is_own = not open_transaction() and on_postgresql()
-    with _bounded(transaction(), seconds) if is_own else transaction() as db:
-        if is_own:  # the server may never hear that this end has given up, and would keep its locks
+    if in_a_transaction():
+        with transaction() as db:
+            yield db
+        return
+    with set_aside(), _bounded(transaction(), seconds) if _may_go_silent() else transaction() as db:
+        if _may_go_silent():  # the server may never hear that this end has given up, and would keep its locks
             set_local(db.connection(), idle_in_transaction_session_timeout=int((DEADLINE_SECONDS + seconds) * 1000))
         yield db
 
 
 def bounded_reading(seconds: float = 0) -> AbstractContextManager[Session]:
-    return _bounded(reading(), seconds) if on_postgresql() else reading()
+    return _bounded(reading(), seconds) if _may_go_silent() else reading()
+
+
+def _may_go_silent() -> bool:
+    return on_postgresql() and not has_only_the_tests_connection()
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from sqlalchemy import event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from taskflow.base.errors import Permanent
 from taskflow.database.listening import listen_once
+from taskflow.hosting.transactions import Transactions
 
 log = logging.getLogger(__name__)
 _WAITING = "taskflow.awaiting_commit"
@@ -28,6 +29,14 @@ class OwnSession(Session):
     """Has the listeners from the start. Anyone else's session gets them when it is first given an action."""
 
 
+class BorrowedSession(OwnSession):
+    """On a connection that the host has lent. The host knows of savepoints and commits that the session does not."""
+
+    def __init__(self, bind: Engine | Connection, transactions: Transactions) -> None:
+        super().__init__(bind, expire_on_commit=False)
+        self.transactions = transactions
+
+
 @dataclass
 class _Waiting:
     """For the end of one transaction or savepoint."""
@@ -38,7 +47,10 @@ class _Waiting:
 
 def after_commit(db: Session, action: Callable[[], None]) -> None:
     """Call `action` once this transaction has committed, and never if it or the present savepoint rolls back."""
-    _waiting(db).actions.append(action)
+    if isinstance(db, BorrowedSession):
+        db.transactions.on_commit(action)
+    else:
+        _waiting(db).actions.append(action)
 
 
 def log_if_dropped(db: Session, what: str) -> None:

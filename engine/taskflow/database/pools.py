@@ -10,6 +10,7 @@ from sqlalchemy import Engine, event, make_url
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import awake_seconds
+from taskflow.database.borrowed import Borrowed
 from taskflow.database.connecting import Arguments, allow_asking, connect_arguments
 from taskflow.database.host_engine import can_follow, url_of
 from taskflow.database.postgresql import postgresql_engine, with_our_options
@@ -46,8 +47,8 @@ class Pool:
             guard_files(self.writer)
         host.prepare_engine(self.writer)
         allow_asking(self.writer)
-        self.reader = self.writer.execution_options(postgresql_readonly=True)
-        self.autocommitter = self.writer.execution_options(isolation_level="AUTOCOMMIT")
+        self.reader: Engine = self.writer.execution_options(postgresql_readonly=True)
+        self.autocommitter: Engine = self.writer.execution_options(isolation_level="AUTOCOMMIT")
         #: When a pool with a deadline was last asked for a connection, in `awake_seconds`.
         self.used_at = 0.0
         if deadline:
@@ -70,13 +71,42 @@ class Pool:
         self.writer.dispose()
 
 
+class _TestsPool(Pool):
+    """Only the test's own connection sees what the test has written, and is rolled back with it."""
+
+    def __init__(self) -> None:
+        self.writer = self.reader = borrowed().unseen
+        self.autocommitter, self.deadline, self.twins = borrowed().bare, None, WeakSet()
+
+
 @per_host
 def shared_pool() -> Pool:
     return Pool()
 
 
+@per_host
+def borrowed() -> Borrowed:
+    host = current_host()
+    assert host.transactions is not None
+    assert host.engine is not None
+    return Borrowed(host.transactions, host.engine.url)
+
+
+_tests_pool = per_host(_TestsPool)
+
+
+def has_only_the_tests_connection() -> bool:
+    """A framework with transactions of its own also makes the tests' database, and takes back what each test did."""
+    return (host := current_host()).transactions is not None and host.under_test
+
+
 def current_pool() -> Pool:
-    return _chosen.get() or shared_pool()
+    return _tests_pool() if has_only_the_tests_connection() else _chosen.get() or shared_pool()
+
+
+def in_upkeep() -> bool:
+    """Whether the caller has chosen a pool of its own, as a service loop does."""
+    return _chosen.get() is not None
 
 
 def engine() -> Engine:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,16 +15,19 @@ from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.tasks import holds_up
-from taskflow.database.commit_actions import OwnSession
+from taskflow.database.commit_actions import BorrowedSession, OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.local_settings import allow_if_long
-from taskflow.database.pools import current_pool, on_postgresql
+from taskflow.database.pools import borrowed, current_pool, in_upkeep, on_postgresql
 from taskflow.database.schema import LEDGER_SCHEMA
 from taskflow.database.writes import connections_of
 from taskflow.hosting import current_host
+from taskflow.hosting.current import is_kept
+from taskflow.hosting.transactions import Transactions
 
 _open: ContextVar[Session | None] = ContextVar("transaction", default=None)
 os.register_at_fork(after_in_child=lambda: _open.set(None))
+_aside = ContextVar("aside", default=False)
 #: The session of each `transaction` block that is open, with its thread.
 _threads: dict[Session, int] = {}
 os.register_at_fork(after_in_child=_threads.clear)
@@ -36,11 +39,13 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
     """Commit the block's writes together, or none of them. Inside another transaction, it is a savepoint.
 
     Given the app's own session, the block goes on in that session's transaction, and commits it.
+    If the host has transactions of its own, as Django has, this is one of those.
     On SQLite this holds the one write lock, so keep it short, and use `reading` when nothing is written.
     """
     given = None if on is None or isinstance(on, Connection) else joined(on)
     if (outer := _open.get()) and given in (None, outer):
-        with outer.begin_nested(), ForkEndsHere(NOT_THE_CHILDS):
+        savepoint = outer.transactions.atomic() if isinstance(outer, BorrowedSession) else outer.begin_nested()
+        with savepoint, ForkEndsHere(NOT_THE_CHILDS):
             yield outer
     elif given:
         _refuse_to_wait_for_a_task()
@@ -55,13 +60,29 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
     else:
         prepare_to_write()
         _refuse_to_wait_for_a_task()
-        bind = on if isinstance(on, Connection) else current_pool().writer
+        bind = on if isinstance(on, Connection) else writer()
         with _own_session(bind) as db, db.begin(), opened(db):
+            if isinstance(db, BorrowedSession):
+                db.connection()  # which begins the host's transaction, for what does not go through the session
             yield db
 
 
+def writer() -> Engine:
+    """What a new transaction is made on: the host's connection wherever the app's code may be a part of it."""
+    return borrowed().atomic if hosts_transactions() else current_pool().writer
+
+
+def hosts_transactions() -> Transactions | None:
+    host = current_host()
+    if host.transactions is None or _aside.get() or in_upkeep():
+        return None
+    return None if is_kept() and host.scope() is None else host.transactions  # a daemon's own work is not the app's
+
+
 def _own_session(bind: Engine | Connection) -> Session:
-    db = OwnSession(bind, expire_on_commit=False)
+    theirs = hosts_transactions()
+    is_borrowed = theirs and bind.engine is borrowed().atomic
+    db = BorrowedSession(bind, theirs) if theirs and is_borrowed else OwnSession(bind, expire_on_commit=False)
     allow_if_long(db)
     return db
 
@@ -79,9 +100,11 @@ def opened(db: Session) -> Iterator[None]:
         _open.reset(token)
 
 
-def set_aside() -> AbstractContextManager[None]:
-    """The block is outside whatever transaction is open."""
-    return Bound(_open, None)
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """The block is outside whatever transaction is open, and keeps off the host's connection."""
+    with Bound(_open, None), Bound(_aside, True):
+        yield
 
 
 def _take_sqlite_lock(connection: Connection) -> None:
@@ -105,13 +128,20 @@ def open_transaction() -> Session | None:
     return _open.get()
 
 
+def in_a_transaction() -> bool:
+    """Whether the caller is inside a `transaction` block, or one of the host's own such as Django's `atomic`."""
+    return _open.get() is not None or bool((theirs := hosts_transactions()) and theirs.is_open())
+
+
 @contextmanager
 def reading() -> Iterator[Session]:
     """Read what is committed, on a connection of its own, without blocking any writer."""
     current_host().check_caller()
     # It ends with a commit, because a rollback makes psycopg drop the connection's prepared statements.
-    with _own_session(current_pool().reader) as db, db.begin(), ForkEndsHere(NOT_THE_CHILDS):
-        yield db
+    with OwnSession(current_pool().reader, expire_on_commit=False) as db:
+        allow_if_long(db)
+        with db.begin(), ForkEndsHere(NOT_THE_CHILDS):
+            yield db
 
 
 def autocommit() -> Connection:

@@ -20,6 +20,7 @@ from taskflow.database import OUTAGES
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.host_work import uncommitted
+from taskflow.database.transactions import hosts_transactions
 from taskflow.hosting import settings
 from taskflow.hosting.keys import seal, unseal
 from taskflow.jobs.tracing import trace_step
@@ -198,7 +199,7 @@ class Call(Action):
         return None
 
     def refuse_to_lose_the_apps_changes(self) -> None:
-        if uncommitted():
+        if uncommitted() or ((theirs := hosts_transactions()) and theirs.writes_elsewhere()):
             raise Permanent(
                 f"The step {self.step.name!r} ended while the app's session had changes that were not committed, which "
                 "a wait or a retry would lose. Commit them in a step, or make them through the `db` of run.commit()."

@@ -4,12 +4,15 @@ import time
 from functools import partial
 from typing import Any
 
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import Session
 
 from taskflow.base.calling import call
-from taskflow.database import OUTAGES, engine, on_postgresql, transaction
+from taskflow.database import OUTAGES, on_postgresql, transaction
+from taskflow.database.borrowed import is_lost
 from taskflow.database.commit_actions import refusing_commits
+from taskflow.database.transactions import writer
 from taskflow.hosting import current_host
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.calls import Call, storing
@@ -22,6 +25,12 @@ MAX_LOSSES, LOSING_SECONDS = 20, 60
 
 class _Cancelled(Exception):
     pass
+
+
+def _is_of_the_data(error: Exception, connection: Connection) -> bool:
+    if isinstance(error, DBAPIError):
+        return not isinstance(error, OUTAGES)
+    return isinstance(error.__cause__, connection.dialect.loaded_dbapi.IntegrityError)  # in the host's own wrapping
 
 
 class Commit(Call):
@@ -49,7 +58,7 @@ class Commit(Call):
     def _commit(self) -> Exception | None:
         """Returns the function's own exception, which a constraint may raise as late as the commit."""
         is_the_functions = False
-        with engine().connect() as connection:
+        with writer().connect() as connection:
             try:
                 with transaction(connection) as db:
                     if not on_postgresql():
@@ -69,9 +78,9 @@ class Commit(Call):
             except _Cancelled:
                 return None
             except Exception as error:
-                if connection.invalidated:
+                if is_lost(connection):
                     raise self._after_a_loss(error) from error
-                if is_the_functions or (isinstance(error, DBAPIError) and not isinstance(error, OUTAGES)):
+                if is_the_functions or _is_of_the_data(error, connection):
                     return error
                 raise
         return None

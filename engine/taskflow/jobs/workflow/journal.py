@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Permanent
-from taskflow.database import OUTAGES, after_commit, open_transaction
+from taskflow.database import OUTAGES, after_commit, in_a_transaction, open_transaction
 from taskflow.database.bounded import bounded_reading, bounded_transaction
 from taskflow.database.errors import outlast_outage
 from taskflow.database.schema import db_now
@@ -74,7 +74,7 @@ class Journal:
                 has_failed = self.met_an_outage = True
                 raise
 
-        return once() if open_transaction() else outlast_outage(once)
+        return once() if in_a_transaction() else outlast_outage(once)
 
     def read_all(self) -> list[Recorded]:
         def read() -> list[Recorded]:

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 from taskflow.base.errors import BadInput, Interrupted, Permanent, Suspended
-from taskflow.database import OUTAGES, cause_of, open_transaction
+from taskflow.database import OUTAGES, cause_of, in_a_transaction
 from taskflow.hosting.keys import Undecryptable
 from taskflow.jobs.workflow.journal import Journal, Owner
 from taskflow.jobs.workflow.origins import Origin
@@ -205,7 +205,7 @@ class Replay:
     def _misuse(self, name: str, kind: Kind, outer: Step | None) -> str | None:
         if self.journal.owner.stored:
             return f"The {kind} {name!r} comes after completing(), which has ended the run."
-        if open_transaction():
+        if in_a_transaction():
             return f"The {kind} {name!r} is inside a transaction, which it must not be. For writes, use run.commit()."
         if outer and kind in WAITS:
             return inside_a_step(name, kind, outer)
