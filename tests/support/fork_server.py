@@ -25,9 +25,9 @@ LIBRARIES = """
 def import_engine():
     """Importing it reads no setting, and it is made to be forked. It is half of what a command's start still costs."""
     importlib.import_module("taskflow.cli.main")
-    current = sys.modules["taskflow.hosting.current"]
-    current._installed = cache(current._installed)
-    current._installed()
+    locating = sys.modules["taskflow.hosting.locating"]
+    locating._installed = cache(locating._installed)
+    locating._installed()
 
 
 def serve(requests):

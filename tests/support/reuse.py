@@ -10,7 +10,7 @@ from sqlalchemy.util import LRUCache
 from werkzeug.routing import Rule
 
 from taskflow.database import pools
-from taskflow.hosting import current
+from taskflow.hosting import locating
 
 
 def spare_repeated_work():
@@ -18,7 +18,7 @@ def spare_repeated_work():
     _share_compiled_statements()
     _share_compiled_templates()
     event.listen(Pool, "connect", _do_not_wait_for_the_disk)
-    current._installed = cache(current._installed)  # it reads the metadata of every package
+    locating._installed = cache(locating._installed)  # it reads the metadata of every package
 
 
 def forget_pools():

@@ -12,7 +12,8 @@ from taskflow.base.errors import BadInput, Refused
 from taskflow.base.real_threads import keep_real_threads, require_real_threads
 from taskflow.base.resources import allow_open_files, provide_temporary_folder
 from taskflow.hosting import current_host, settings
-from taskflow.hosting.current import adopt_named, keep_host, load_env_files, per_host
+from taskflow.hosting.current import adopt_named, adopted_host, keep_host, per_host
+from taskflow.hosting.locating import load_env_files
 from taskflow.hosting.logs import configure_logging, enable_loggers
 from taskflow.jobs.broker import broker
 from taskflow.jobs.definition import known_jobs
@@ -46,8 +47,9 @@ def enter_process(app: str | None = None) -> None:
     """For the processes that are TaskFlow's own: a command, a worker or a beat."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    load_env_files(app)
     keep_real_threads()
+    if not adopted_host():
+        load_env_files(app)
     allow_open_files()
     provide_temporary_folder()
     dramatiq.set_broker(broker)
