@@ -19,7 +19,7 @@ SEALED = re.compile(rf'(?<![^"]){SEALED_START}[\w-]{{90,}}={{0,2}}(?![^"])', re.
 
 class Undecryptable(Refused):
     def __init__(self) -> None:
-        key, previous = map(settings().variable, ("app_key", "app_previous_keys"))
+        key, previous = settings().key_variables()
         super().__init__(
             f"Neither {key} nor {previous} holds the key that encrypted this run. "
             f"Add that key to {previous}, then retry the run."

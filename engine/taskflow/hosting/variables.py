@@ -91,6 +91,10 @@ class Settings(BaseModel):
         """The name under which a person sets this field."""
         return f"TASKFLOW_{field.removeprefix('app_').upper()}"
 
+    def key_variables(self) -> tuple[str, str]:
+        """Where a person keeps the key, and those before it."""
+        return self.variable("app_key"), self.variable("app_previous_keys")
+
     @classmethod
     def variables(cls) -> dict[str, str]:
         """Each field, by its variable."""

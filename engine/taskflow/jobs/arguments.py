@@ -16,6 +16,7 @@ from taskflow.base.calling import innermost, must_be_awaited
 from taskflow.base.errors import BadInput, Permanent
 from taskflow.base.stored_values import as_json
 from taskflow.jobs.values.codec import Codec, UnknownClass, Unstorable, first_problem, only
+from taskflow.jobs.values.models import model_in
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.returned import ValueType, returned_by
 from taskflow.jobs.values.validators import RefusedByValidator
@@ -108,9 +109,9 @@ class Signature:
         try:
             return self._codec.dump(arguments)
         except ValidationError as error:
-            raise self._explain(error) from None
+            raise self._about_a_row(arguments) or self._explain(error) from None
         except Unstorable as error:
-            raise BadArguments(f"{self.job}: an argument {error}.") from None
+            raise self._about_a_row(arguments) or BadArguments(f"{self.job}: an argument {error}.") from None
 
     def load(self, stored: str) -> dict[str, Any]:
         return self._load(stored, self._required)
@@ -160,7 +161,16 @@ class Signature:
         try:
             return Codec(self.types)
         except Unstorable as error:
-            raise BadArguments(f"{self.job}: a parameter {error}.") from None
+            raise self._about_a_row(self.types) or BadArguments(f"{self.job}: a parameter {error}.") from None
+
+    def _about_a_row(self, by_parameter: Mapping[str, Any]) -> BadArguments | None:
+        for name, given in by_parameter.items():
+            if model := model_in(given):
+                return BadArguments(
+                    f"{self.job}: {name} takes no {model}, since the row may have changed by the time the job runs. "
+                    "Pass its primary key, and load it in the job."
+                )
+        return None
 
     def _explain(self, error: ValidationError, kind: type[BadArguments] = BadArguments) -> BadArguments:
         problem = error.errors()[0]

@@ -1,0 +1,127 @@
+"""What a job runs inside, so that it uses the ORM as a view does."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.core.cache import close_caches
+from django.db import Error, connections
+
+from taskflow.base.context_vars import Bound
+from taskflow.base.errors import Permanent, Skip
+from taskflow.django.connections import ledger_alias
+from taskflow.django.transactions import committing_in_a_test, in_the_drivers_transaction, is_open, of_the_test
+from taskflow.hosting.current import is_kept
+
+#: For the ORM's last call of an async job, which a cancel does not stop.
+CLOSING_SECONDS = 3
+scope: ContextVar[dict[str, Any] | None] = ContextVar("django_scope", default=None)
+
+
+@contextmanager
+def as_a_request(*, under_test: bool) -> Iterator[None]:
+    if scope.get() is not None:
+        yield
+        return
+    with Bound(scope, {}), ExitStack() as stack:
+        shared = stack.enter_context(_sharing_the_tests_connections()) if under_test else []
+        with _own_thread_for_the_orm(shared), _fresh_connections():
+            yield
+
+
+@contextmanager
+def _fresh_connections() -> Iterator[None]:
+    """Outside a daemon, those that are open already are the caller's, which may be reading rows from them."""
+    callers = {each.alias for each in _opened() if each.in_atomic_block or not is_kept()}
+    for each in _opened():
+        if each.alias not in callers:
+            each.queries_log.clear()
+            each.close_if_unusable_or_obsolete()
+            each.health_check_enabled = True  # it may have been idle since before the server restarted
+    left: list[str] = []
+    try:
+        try:
+            yield
+        finally:
+            left = _close([each for each in _opened() if each.alias not in callers], for_good=False)
+            if is_kept():
+                close_caches()
+    except Skip:
+        _refuse_to_lose(left)
+        raise
+    _refuse_to_lose(left)
+
+
+@contextmanager
+def _own_thread_for_the_orm(shared: list[Any]) -> Iterator[None]:
+    """As an async view has. Otherwise all async jobs would take turns at one connection, which nobody closes."""
+    key, executors = ThreadSensitiveContext(), SyncToAsync.context_to_thread_executor
+    if shared:
+        executors[key] = ThreadPoolExecutor(1, initializer=_use, initargs=(shared,))
+    left: list[str] = []
+    try:
+        with Bound(SyncToAsync.thread_sensitive_context, key):
+            yield
+    finally:
+        if executor := executors.pop(key, None):  # asgiref makes it at the first call
+            closing = executor.submit(lambda: _close([each for each in _opened() if each not in shared], for_good=True))
+            executor.shutdown(wait=False)
+            with suppress(TimeoutError):
+                left = closing.result(CLOSING_SECONDS)
+    _refuse_to_lose(left)
+
+
+@contextmanager
+def _sharing_the_tests_connections() -> Iterator[list[Any]]:
+    with ExitStack() as stack:
+        for each in (shared := _opened()):
+            each.inc_thread_sharing()
+            stack.callback(each.dec_thread_sharing)
+            stack.enter_context(committing_in_a_test(each))
+            if each.alias == ledger_alias():
+                stack.enter_context(Bound(of_the_test, each))
+        yield shared
+
+
+def _use(shared: list[Any]) -> None:
+    for each in shared:
+        connections[each.alias] = each
+
+
+def _opened() -> list[Any]:
+    return [each for each in connections.all(initialized_only=True) if each.connection is not None]
+
+
+def _close(opened: list[Any], *, for_good: bool) -> list[str]:
+    """Returns the aliases of those that had uncommitted writes."""
+    left = [each.alias for each in opened if is_open(each) and _has_written(each)]
+    for each in opened:
+        with suppress(Error):
+            if is_open(each):
+                del connections[each.alias]  # a block that was never left would hold the next job too
+                each.close()
+            elif for_good:
+                each.close()
+            else:
+                each.close_if_unusable_or_obsolete()
+    return left
+
+
+def _has_written(connection: Any) -> bool:
+    if connection.vendor != "postgresql":
+        return in_the_drivers_transaction(connection.connection)
+    with suppress(Error), connection.cursor() as cursor:
+        cursor.execute("SELECT txid_current_if_assigned()")
+        return cursor.fetchone()[0] is not None
+    return True
+
+
+def _refuse_to_lose(left: list[str]) -> None:
+    if left:
+        raise Permanent(
+            f"It left a transaction open on the database {left[0]!r}, so its changes were dropped. "
+            "Commit them, or roll them back if they are not wanted."
+        )

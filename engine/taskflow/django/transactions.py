@@ -1,0 +1,114 @@
+"""Django's transactions, as the ledger uses them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from django.db import connections, transaction
+
+from taskflow.base.errors import Refused
+from taskflow.database.writes import is_a_write
+from taskflow.django.connections import is_in_memory, ledger_alias, ledger_connection
+
+#: While a test's job runs: the test's connection, which the job's other threads do not have.
+of_the_test: ContextVar[Any] = ContextVar("connection_of_the_test", default=None)
+
+
+class DjangoTransactions:
+    def __init__(self, is_under_test: Callable[[], bool]) -> None:
+        self._is_under_test = is_under_test
+        self._real_name = ledger_connection().settings_dict["NAME"]
+
+    @contextmanager
+    def connection(self) -> Iterator[Any]:
+        if (lent := of_the_test.get()) and lent is not ledger_connection():
+            yield lent.connection
+            return
+        theirs = ledger_connection()
+        if self._is_under_test():
+            self._refuse_the_real_database(theirs)
+        was_open = theirs.connection is not None
+        theirs.cursor().close()  # it connects, checks its health, and is what a test without a database forbids
+        try:
+            yield theirs.connection
+        finally:
+            if not was_open and not theirs.in_atomic_block:  # this thread may have no request whose end would do it
+                theirs.close_if_unusable_or_obsolete()
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        with committing_in_a_test(theirs := ledger_connection()), transaction.atomic(theirs.alias):
+            yield
+
+    def on_commit(self, action: Callable[[], None]) -> None:
+        # Django tells nobody of a commit by hand. A worker's sweep finds those runs.
+        if (theirs := ledger_connection()).in_atomic_block:
+            theirs.on_commit(action)
+
+    def is_open(self) -> bool:
+        return is_open(ledger_connection())
+
+    def must_roll_back(self) -> bool:
+        theirs = ledger_connection()
+        return bool(theirs.in_atomic_block and theirs.needs_rollback)
+
+    def set_rollback(self) -> None:
+        if (theirs := ledger_connection()).in_atomic_block:
+            theirs.set_rollback(True)
+
+    def writes_elsewhere(self) -> str | None:
+        return next((each.alias for each in connections.all(initialized_only=True) if _is_marked(each)), None)
+
+    def _refuse_the_real_database(self, theirs: Any) -> None:
+        name = theirs.settings_dict["NAME"]
+        if name == self._real_name and name != theirs.settings_dict["TEST"]["NAME"] and not is_in_memory(theirs):
+            raise Refused(
+                f"Django has made no database for this test, and {name} may be a real one, so nothing was written to "
+                "it. Use a django.test.TestCase, or pytest-django's mark `django_db`."
+            )
+
+
+def is_open(connection: Any) -> bool:
+    """The blocks that a TestCase is wrapped in do not count: its code is to behave as it would outside them."""
+    if connection.in_atomic_block:
+        return not all(each._from_testcase for each in connection.atomic_blocks)
+    if connection.connection is None or connection.autocommit:
+        return False
+    return bool(connection.settings_dict["AUTOCOMMIT"] or in_the_drivers_transaction(connection.connection))
+
+
+def in_the_drivers_transaction(driver: Any) -> bool:
+    return bool(driver.info.transaction_status if hasattr(driver, "info") else getattr(driver, "in_transaction", True))
+
+
+@contextmanager
+def committing_in_a_test(connection: Any) -> Iterator[None]:
+    """In a TestCase nothing commits, so call what would have followed the block's commits."""
+    is_outermost, start = connection.in_atomic_block and not is_open(connection), len(connection.run_on_commit)
+    try:
+        yield
+    finally:
+        while is_outermost and len(connection.run_on_commit) > start:
+            connection.run_on_commit.pop(start)[1]()
+
+
+def watch_writes(connection: Any, **_: Any) -> None:
+    """For each connection that Django opens to another database than the ledger's."""
+    if connection.alias != ledger_alias() and _note_write not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _note_write)  # the app may be about to pop its own from the end
+
+
+def _note_write(execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: dict[str, Any]) -> Any:
+    result, connection = execute(sql, parameters, many, context), context["connection"]
+    if connection.in_atomic_block and is_a_write(str(sql)) and is_open(connection) and not _is_marked(connection):
+        connection.on_commit(_mark)  # Django drops it when the write commits, or rolls back with its savepoint
+    return result
+
+
+def _mark() -> None:
+    pass
+
+
+def _is_marked(connection: Any) -> bool:
+    return any(each[1] is _mark for each in connection.run_on_commit) and is_open(connection)

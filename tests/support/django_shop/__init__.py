@@ -1,0 +1,1 @@
+"""A Django app, for the project that `django_project.py` sets up in the tests' own process."""
