@@ -20,7 +20,7 @@ from sqlalchemy.orm import Session, scoped_session
 from taskflow import dashboard
 from taskflow.base.errors import Refused
 from taskflow.database.belonging import refuse_to_wait_for_the_engine
-from taskflow.database.host_engine import address_of, prepare_host_engine
+from taskflow.database.host_engine import address_of, follow_by_thread, prepare_host_engine
 from taskflow.database.host_work import follow_transactions
 from taskflow.hosting import EngineMail, Host, Settings, adopt
 from taskflow.hosting.current import adopted_host, is_kept
@@ -149,6 +149,7 @@ class TaskFlow(Host):
         settings = reader._read_settings(app.config)
         if reader.engine:
             prepare_host_engine(reader.engine, partial(_enter, ref(app)))
+            follow_by_thread(reader.engine)
             if reader.engine.dialect.name == "sqlite":
                 event.listen(reader.engine, "before_cursor_execute", refuse_to_wait_for_the_engine)
         for each in binds:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,8 @@ from taskflow.base.greenlets import keep_loops_to_their_greenlets
 T = TypeVar("T")
 THREAD = "taskflow event loop"
 THREADS_OF_A_KIND = 8
+#: The kind of work that gets a thread at once, since the work that has the others may be waiting for it.
+UNQUEUED = "unqueued"
 _NO_AWAITING = "A forked child cannot go on with its parent's event loop. End it with sys.exit() before any await."
 #: The threads that are waiting for a task, each with the thread of that task's loop.
 _waiting: dict[int, int | None] = {}
@@ -125,7 +128,7 @@ async def in_a_thread(function: Callable[..., T], /, *args: Any, of: str = "reco
 
 @cache
 def _threads(name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS_OF_A_KIND, thread_name_prefix=name)
+    return ThreadPoolExecutor(sys.maxsize if name == UNQUEUED else THREADS_OF_A_KIND, thread_name_prefix=name)
 
 
 def holds_up(thread: int) -> bool:

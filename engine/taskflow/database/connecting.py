@@ -15,7 +15,7 @@ from taskflow.database.listening import listen_once
 from taskflow.database.naming import name_for_the_host
 
 LISTENER_SECONDS = 10
-_UNFOLLOWABLE = "The app's engine {}. Set TASKFLOW_DATABASE_URL to the same database."
+UNFOLLOWABLE = "The app's engine {}. Set TASKFLOW_DATABASE_URL to the same database."
 Options = dict[str, Any]
 Arguments = tuple[list[Any], Options]
 
@@ -48,6 +48,10 @@ class _Connect:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if (request := _request.get()) and request.dialect is self._dialect:
             options = request.adjust(list(arguments), options)
+        elif self._dialect.driver == "asyncpg":
+            at_startup = options.get("server_settings") or {}
+            if name := name_for_the_host(at_startup.get("application_name")):
+                options["server_settings"] = {**at_startup, "application_name": name}
         elif self._dialect.name == "postgresql" and (name := name_for_the_host(options.get("application_name"))):
             options["application_name"] = name
         return self._connect(*arguments, **options)
@@ -80,8 +84,8 @@ def connect_arguments(engine: Engine) -> Arguments:
     except _Told as told:
         return told.arguments
     with closing(connection):
-        if engine.dialect.name == "sqlite":
-            raise BadInput(_UNFOLLOWABLE.format("makes its own connections"))
+        if engine.dialect.name == "sqlite" or engine.dialect.is_async:
+            raise BadInput(UNFOLLOWABLE.format("makes its own connections"))
         info = connection.info
         options = dict(info.dsn_parameters if engine.driver == "psycopg2" else info.get_parameters())
         if options.get("host"):
@@ -105,10 +109,10 @@ def _connect(engine: Engine, adjust: Callable[[list[Any], Options], Options]) ->
     connection = Context().run(connect)  # so that it does not depend on who happens to need it first
     if getattr(connection, "_pool", None):  # psycopg_pool's mark. Its next borrower would get the upkeep's limits
         connection._pool.putconn(connection)
-        raise BadInput(_UNFOLLOWABLE.format("borrows its connections from another pool"))
+        raise BadInput(UNFOLLOWABLE.format("borrows its connections from another pool"))
     return connection
 
 
 def _bound_listeners(dbapi_connection: Any, _record: Any) -> None:
-    if (request := _request.get()) and request.dialect.name == "postgresql":
+    if (request := _request.get()) and request.dialect.name == "postgresql" and not request.dialect.is_async:
         request.deadlines.enter_context(Deadline(dbapi_connection.fileno, LISTENER_SECONDS))

@@ -22,8 +22,9 @@ _CONTENTION = (LOCK_TIMEOUT, "40P01", "40001")
 
 
 def sqlstate(error: BaseException) -> str:
-    diagnosis = getattr(_driver_error(error), "diag", None)  # which psycopg and psycopg2 both have
-    return (diagnosis and diagnosis.sqlstate) or ""
+    cause = _driver_error(error)
+    diagnosis = getattr(cause, "diag", cause)  # which psycopg and psycopg2 both have, and asyncpg has not
+    return getattr(diagnosis, "sqlstate", None) or ""
 
 
 def is_contention(error: BaseException) -> bool:

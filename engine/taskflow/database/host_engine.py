@@ -6,17 +6,17 @@ Sharing the host's pool would let a job take the last connection from the upkeep
 import atexit
 import os
 import shutil
-import sqlite3
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import URL, Connection, Engine, event
 
 from taskflow.base.errors import BadInput
+from taskflow.database.async_drivers import on_a_new_loop
 from taskflow.database.connecting import allow_asking, connect_arguments, connect_like
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
@@ -24,7 +24,7 @@ from taskflow.database.postgresql import ask, prepare_host_connections
 from taskflow.database.sqlite import give_a_clock
 from taskflow.hosting.urls import check_sqlite_version
 
-_DRIVERS = ("psycopg", "psycopg2", "pysqlite")
+_DRIVERS = ("psycopg", "psycopg2", "pysqlite", "asyncpg", "aiosqlite")
 _SESSION = "SELECT current_user || ' ' || current_setting('search_path')"
 
 
@@ -34,21 +34,34 @@ class _Begun(threading.local):
 
 
 _begun = _Begun()
+#: Each async engine of the app's, by the sync one that stands in for it.
+stood_in_for: WeakKeyDictionary[Engine, Engine] = WeakKeyDictionary()
 
 
 def prepare_host_engine(engine: Engine, enter: Callable[[], None] | None = None) -> None:
     """`enter` sets the context variables that its listeners may need as it connects."""
     if engine.dialect.driver not in _DRIVERS:
-        raise BadInput(f"TaskFlow needs SQLite, or PostgreSQL by psycopg or psycopg2, not {engine.url.drivername}.")
+        needs = "SQLite, or PostgreSQL by psycopg, psycopg2 or asyncpg"
+        raise BadInput(f"TaskFlow needs {needs}, not {engine.url.drivername}.")
     if engine.dialect.name == "sqlite":
         check_sqlite_version("The app's database")
         give_a_clock(engine)
-        listen_once(engine, "begin", _note_begin)
         if _is_in_memory(engine.url):
             _move_to_a_file(engine)
     follow_transactions(engine)
     prepare_host_connections(engine)
     allow_asking(engine, enter)
+
+
+def apps_engine(engine: Engine) -> Engine:
+    """The one whose connections the app's sessions use, given the host's."""
+    return stood_in_for.get(engine, engine)
+
+
+def follow_by_thread(engine: Engine) -> None:
+    """For a host whose transactions cannot go on while the thread that began them is blocked."""
+    if engine.dialect.name == "sqlite":
+        listen_once(engine, "begin", _note_begin)
 
 
 def open_in_this_thread() -> list[Connection]:
@@ -82,10 +95,10 @@ def address_of(engine: Engine) -> object:
     arguments, options = connect_arguments(engine)
     # A password may be a token that is new each time, and the context is psycopg's for one engine.
     lasting = {name: each for name, each in options.items() if name not in ("password", "context")}
-    return arguments, lasting, _session_of(engine) if _has_own_listeners(engine) else None
+    return arguments, lasting, _session_of(engine) if has_own_listeners(apps_engine(engine)) else None
 
 
-def _has_own_listeners(engine: Engine) -> bool:
+def has_own_listeners(engine: Engine) -> bool:
     packages = (getattr(each, "__module__", "").partition(".")[0] for each in engine.pool.dispatch.connect.listeners)
     return any(each not in ("sqlalchemy", "taskflow") for each in packages)
 
@@ -107,17 +120,24 @@ def _is_in_memory(url: URL) -> bool:
 
 def _move_to_a_file(engine: Engine) -> None:
     """Tests often keep their database in memory, where no second connection can reach it."""
-    folder = tempfile.mkdtemp(prefix="taskflow-")
-    atexit.register(_remove, folder, os.getpid())
-    path = f"{folder}/memory.db"
-    with closing(engine.raw_connection()) as memory, closing(sqlite3.connect(path)) as file:
-        memory.backup(file)
+    path = f"{private_folder()}/memory.db"
+
+    def copy() -> None:
+        with closing(engine.raw_connection()) as memory, closing(memory.cursor()) as cursor:
+            cursor.execute("VACUUM INTO ?", [path])
+        engine.dispose()
+
+    on_a_new_loop(copy) if engine.dialect.is_async else copy()
 
     @event.listens_for(engine, "do_connect")
     def redirect(_dialect: Any, _record: Any, arguments: list[Any], _parameters: dict[str, Any]) -> None:
         arguments[0] = path
 
-    engine.dispose()
+
+def private_folder() -> str:
+    """It lasts as long as this process."""
+    atexit.register(_remove, folder := tempfile.mkdtemp(prefix="taskflow-"), os.getpid())
+    return folder
 
 
 def _remove(folder: str, creator: int) -> None:

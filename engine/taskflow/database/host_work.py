@@ -1,16 +1,21 @@
 """The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
 
 import sys
+from collections.abc import Awaitable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
-from sqlalchemy import Connection, Engine, event, inspect
+from sqlalchemy import Connection, Dialect, Engine, event, inspect
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Skip
+from taskflow.database.async_drivers import async_session_of, is_async
+from taskflow.database.changing import on_each_change
+from taskflow.database.listening import listen_once
 from taskflow.database.writes import (
     connections_of,
     has_changed_rows,
@@ -25,7 +30,8 @@ _BEGUN = "taskflow.begun"
 #: The tasks and threads of one request share its scope. Each may join only what it, or its maker, has begun.
 _begun_here: ContextVar[tuple[ref[Any], ...]] = ContextVar("host_transactions", default=())
 #: Those that a session has used. Their writes are that session's, as in tests that roll back an outer transaction.
-_of_sessions: WeakSet[Connection] = WeakSet()
+_of_sessions: WeakKeyDictionary[Connection, ref[Session]] = WeakKeyDictionary()
+_crossing: WeakSet[Dialect] = WeakSet()
 
 
 class _Closed(NamedTuple):
@@ -55,6 +61,12 @@ def follow_transactions(engine: Engine) -> None:
         event.listen(Session, "before_flush", _forget_the_merged)
 
 
+def follow_across_tasks(engine: Engine) -> None:
+    """For a host whose request moves between tasks or threads. Whichever uses a session may join it, too."""
+    listen_once(engine, "before_cursor_execute", _note_statement)
+    _crossing.add(engine.dialect)
+
+
 def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """The one that the host names, and any others that are in a transaction."""
     named = current_host().session()
@@ -64,7 +76,7 @@ def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
 
 def expire_unchanged(db: Session) -> None:
     """Have its objects read the database again. Unlike `expire_all`, this keeps changes that are not flushed."""
-    for each in db.identity_map.values():
+    for each in () if is_async(db) else db.identity_map.values():  # whose objects could not load them again
         state = inspect(each)
         if names := state.unmodified_intersection(state.mapper.attrs.keys()):
             db.expire(each, names)
@@ -123,11 +135,29 @@ def _watch_close(begun: Session | Connection) -> None:
                 type(it).close(it)  # type: ignore[arg-type]
 
     vars(begun).setdefault("close", close)
+    if isinstance(begun, Session) and (outer := async_session_of(begun)):
+        vars(outer).setdefault("close", partial(_close_async, ref(outer)))
+
+
+def _close_async(noted: ref[Any]) -> Awaitable[None]:
+    """The sync session is closed in a greenlet, and by `async with` in another task. Neither sees the exception."""
+    outer: Any = noted()
+    is_passing = _is_failing()
+
+    async def close() -> None:
+        with Bound(_closed, None if is_passing else _closed.get()):
+            await type(outer).close(outer)
+
+    return close()
+
+
+def _is_failing() -> bool:
+    return not isinstance(sys.exc_info()[1], Skip | None)
 
 
 def _note_close(it: Session | Connection) -> None:
     # To close as an exception passes is the usual way to roll back.
-    if (closed := _closed.get()) is None or not isinstance(sys.exc_info()[1], Skip | None):
+    if (closed := _closed.get()) is None or _is_failing():
         return
     if isinstance(it, Connection):
         if has_written(it):
@@ -178,6 +208,15 @@ def _note(begun: Session | Connection) -> None:
         _begun_here.set((*(each for each in _begun_here.get() if each in all_noted and each() is not begun), noted))
 
 
+def _note_use(used: Session | Connection | None) -> None:
+    if used is not None and used.in_transaction() and used not in _begun(of_other_tasks=False):
+        _note(used)
+
+
+def _note_statement(connection: Connection, *_: Any) -> None:
+    _note_use(_of_sessions[connection]() if connection in _of_sessions else connection)
+
+
 def _is_open(noted: ref[Session | Connection]) -> bool:
     """A connection is noted just before its transaction begins."""
     begun = noted()
@@ -188,13 +227,20 @@ def _note_session(db: Session, transaction: SessionTransaction) -> None:
     """It takes no connection until it is flushed."""
     if transaction.parent is not None:
         return
-    if any(is_watched(each) for each in (db.bind, *db.binds.values()) if each):
-        _note(db)
+    binds = getattr(db, "binds", None) or getattr(db, "_Session__binds", {})  # which is public from SQLAlchemy 2.1 on
+    if watched := [each for each in (db.bind, *binds.values()) if each and is_watched(each)]:
+        _note_bound(db, watched[0])
     elif _closed.get() is not None and db is current_host().session():  # it may choose its bind for each statement
         _watch_close(db)
 
 
 def _note_connection(db: Session, _transaction: SessionTransaction, connection: Connection) -> None:
     if is_watched(connection):
-        _of_sessions.add(connection)
-        _note(db)
+        _of_sessions[connection] = ref(db)
+        _note_bound(db, connection)
+
+
+def _note_bound(db: Session, bind: Engine | Connection) -> None:
+    _note(db)
+    if bind.dialect in _crossing:
+        on_each_change(db, _note_use)

@@ -2,21 +2,28 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.orm import Session, scoped_session
 
 from taskflow.base.errors import BadInput, Refused
+from taskflow.base.tasks import UNQUEUED
+from taskflow.database.async_drivers import must_be_awaited, off_the_loop, refuse_unless_awaited, sync_session_of
 from taskflow.database.commit_actions import OwnSession
-from taskflow.database.host_engine import open_in_this_thread
-from taskflow.database.host_work import is_active, open_sessions
+from taskflow.database.host_engine import apps_engine, open_in_this_thread
+from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
 from taskflow.database.pools import current_pool
 from taskflow.database.sqlite import give_a_clock
 from taskflow.database.writes import connections_of, file_of, has_failed, has_written, holds_write_lock, is_watched
 from taskflow.hosting import current_host, under_test
 
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+
 AnySession = Session | scoped_session[Any]
+AnyAsyncSession: TypeAlias = "AsyncSession | async_scoped_session[Any]"
 
 # The same table of the same running server, by whatever address, role and search path it is reached.
 _WHICH_LEDGER = text(
@@ -26,18 +33,25 @@ _WHICH_LEDGER = text(
 _JOINED = "taskflow.joined"
 
 
-def joined(given: AnySession) -> Session:
-    """The session itself. Refuses one that cannot commit with a run."""
-    db = given() if isinstance(given, scoped_session) else given
+def session_of(given: "AnySession | AnyAsyncSession") -> Session:
+    db = given() if isinstance(given, scoped_session) else sync_session_of(given)
     if not isinstance(db, Session):
         raise TypeError("db must be a SQLAlchemy Session, such as `db.session` or what `transaction()` gives.")
-    if isinstance(db, OwnSession):
+    return db
+
+
+def joined(given: AnySession) -> Session:
+    """The session itself. Refuses one that cannot commit with a run."""
+    if isinstance(db := session_of(given), OwnSession):
         return db
+    refuse_unless_awaited(db)
     current_host().check_caller()
     _refuse_autocommit(db.connection())
     refuse_another_database(db.connection())
-    if under_test.plugin:
+    if under_test.plugin and db.connection().dialect.name == "sqlite":  # where it writes through the session
         under_test.plugin.before_writing(db)
+    elif under_test.plugin:
+        off_the_loop(partial(under_test.plugin.before_writing, db), of=UNQUEUED)
     _refuse_another_bind(db)
     db.info[_JOINED] = db.get_transaction()
     return db
@@ -49,6 +63,8 @@ def is_joined(db: Session) -> bool:
 
 
 def can_join(db: Session) -> bool:
+    if must_be_awaited(db):
+        return has_changes(db)  # so that it is refused, and not passed over
     if not is_active(db) or any(map(has_failed, connections_of(db))):
         return False
     try:
@@ -76,17 +92,21 @@ def _refuse_to_wait_for_the_host() -> None:
     """On SQLite, a transaction of TaskFlow's own would wait for a lock that its own thread holds."""
     if (engine := current_host().engine) is None or engine.dialect.name != "sqlite":
         return
-    theirs = set(open_in_this_thread()).union(*map(connections_of, open_sessions()))
-    if any(holds_write_lock(each) for each in theirs if each.dialect is engine.dialect):
+    theirs = {*open_in_this_thread(), *bare_connections()}.union(*map(connections_of, open_sessions()))
+    dialect = apps_engine(engine).dialect
+    if any(holds_write_lock(each) for each in theirs if each.dialect is dialect):
+        joining = (
+            "await job.using(db=session).adispatch()" if dialect.is_async else "job.using(db=db.session).dispatch()"
+        )
         raise Refused(
             "The app's open transaction holds SQLite's one write lock, so nothing else can commit before it does. "
-            "Commit it first, or join it, as in `job.using(db=db.session).dispatch()`."
+            f"Commit it first, or join it, as in `{joining}`."
         )
 
 
 def _refuse_autocommit(connection: Connection) -> None:
-    driver: Any = connection.connection.dbapi_connection
-    commits_at_once = getattr(driver, "autocommit", None) is True
+    commits_at_once = getattr(connection.connection.dbapi_connection, "autocommit", None) is True
+    driver: Any = connection.connection.driver_connection
     if connection.dialect.name == "sqlite":  # where an app may turn the driver's BEGIN off, and send its own
         commits_at_once = (commits_at_once or driver.isolation_level is None) and not driver.in_transaction
     if commits_at_once:
@@ -121,7 +141,8 @@ def refuse_another_database(theirs: Connection) -> None:
     if theirs.engine in (pool := current_pool()).twins:
         return
     ours = pool.reader
-    if theirs.dialect.name != ours.dialect.name or identity(theirs) != _identity_of_ours(ours):
+    of_ours = partial(_identity_of_ours, ours)
+    if theirs.dialect.name != ours.dialect.name or identity(theirs) != off_the_loop(of_ours, of=UNQUEUED):
         raise BadInput(
             f"That session is on {theirs.engine.url.database}, which is not the database that holds TaskFlow's "
             f"tables ({ours.url.database}). No worker would see its runs."

@@ -4,7 +4,7 @@ They may lead to a pooler, such as PgBouncer, where each transaction may get ano
 """
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -111,7 +111,7 @@ def _suit_a_pooler(dbapi_connection: Any, record: Any, backend_pid: int) -> None
 
 def prepare_host_connections(engine: Engine) -> None:
     """Dispatches and jobs use the host's own connections. Some may be open already, so each is seen as it is taken."""
-    if engine.dialect.name == "postgresql":
+    if engine.dialect.name == "postgresql" and not engine.dialect.is_async:  # whose are all made on the worker's loop
         listen_once(engine.pool, "checkout", _rename)
     if engine.dialect.driver == "psycopg":
         listen_once(engine.pool, "checkout", _ask_once)
@@ -130,10 +130,15 @@ def _rename(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
 
 
 def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
-    if _POOLED not in record.info and dbapi_connection.prepare_threshold is not None:
+    driver = record.driver_connection
+    if _POOLED not in record.info and driver.prepare_threshold is not None:
         # If it is broken, the host's own statement is the one to say so.
-        with suppress(dbapi_connection.Error), dbapi_connection.transaction():
-            _suit_a_pooler(dbapi_connection, record, dbapi_connection.execute(_BACKEND_PID).fetchone()[0])
+        with suppress(driver.Error), closing(dbapi_connection.cursor()) as cursor:
+            was_idle = not driver.info.transaction_status
+            cursor.execute(_BACKEND_PID)
+            _suit_a_pooler(driver, record, cursor.fetchone()[0])
+            if was_idle:
+                dbapi_connection.commit()
 
 
 def connection_in_a_hurry(engine: Engine) -> PoolProxiedConnection:

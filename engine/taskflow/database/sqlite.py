@@ -32,13 +32,11 @@ def give_a_clock(engine: Engine) -> None:
     listen_once(engine, "before_cursor_execute", _stop_the_clock, retval=True)
 
 
-def _stop_the_clock(
-    connection: Connection, cursor: sqlite3.Cursor, statement: str, parameters: Any, *_: Any
-) -> tuple[str, Any]:
+def _stop_the_clock(connection: Connection, _cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:
     info = connection.info
     if _TIME not in info:
         # Only a deterministic function is used to search an index.
-        cursor.connection.create_function(
+        connection.connection.create_function(
             "taskflow_now",
             1,
             lambda plus: None if plus is None else clock.sortable(info[_TIME], plus),

@@ -3,13 +3,19 @@
 import os
 import re
 import sqlite3
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Dialect, Engine, RootTransaction, TextClause, event, text
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
+
+from taskflow.base.context_vars import Bound
+from taskflow.database.async_drivers import Home
 
 _WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)
 _TEMPORARY = re.compile(
@@ -19,9 +25,13 @@ _TEMPORARY = re.compile(
 )
 _TARGET = re.compile(r'\s*\w+\s+(?:or\s+\w+\s+)?(?:into\s+|from\s+)?(?:(?:pg_)?temp\.)?"?(\w+)', re.IGNORECASE)
 _TEMPORARY_NAMES = "taskflow.temporary_tables"
+_FILE = "taskflow.file"
 _IS_TEMPORARY = "SELECT 1 FROM sqlite_temp_master WHERE type = 'table' AND lower(name) = ?"
 _LOCK = re.compile(r"\s*lock\b[^;]*;?\s*$", re.IGNORECASE)
 _DEFINITION = re.compile(r"\s*(create|alter|drop|truncate|refresh|do|call)\b", re.IGNORECASE)
+_WRITE_IN_A_WITH = re.compile(
+    r"\s*with\b.*\b(insert\s+into|update\s.+\sset|delete\s+from|merge\s+into)\b", re.IGNORECASE | re.DOTALL
+)
 # `SELECT … FOR UPDATE` gets a transaction id too, but only a weak lock on its table. A savepoint that rolls back
 # gives up its locks, except those on sequences.
 _IF_LOCKED = (
@@ -46,11 +56,17 @@ class _Tally:
         self.locked = self.defined = False
         #: On SQLite, of the statement that is running.
         self.writes_temporary = False
+        #: Whether the last statement has failed, on asyncpg, which does not tell that of a transaction.
+        self.failed = False
+        #: On an async driver.
+        self.home: Home | None = None
+        #: What the statements' text shows, for when the server cannot be asked.
+        self.seems_written = False
         self.at_savepoints: list[int] = []
         self._rows = self._seen = 0
         self._sqlite: sqlite3.Connection | None = None
 
-    def follow(self, driver: sqlite3.Connection) -> None:
+    def follow(self, driver: Any) -> None:
         """SQLite counts by itself, also where a cursor does not: after WITH, and with RETURNING."""
         if self._sqlite is None:
             self._sqlite, self._seen = driver, driver.total_changes
@@ -71,6 +87,7 @@ class _Tally:
 
 _tallies: WeakKeyDictionary[Connection, _Tally] = WeakKeyDictionary()
 _watched: WeakSet[Dialect] = WeakSet()
+_asking_async_drivers = ContextVar("asking_async_drivers", default=True)
 
 
 def watch_writes(engine: Engine) -> None:
@@ -86,6 +103,8 @@ def watch_writes(engine: Engine) -> None:
         event.listen(engine, "after_cursor_execute", _after_sqlite_statement)
     else:
         event.listen(engine, "after_cursor_execute", _count_rows)
+    if engine.dialect.driver == "asyncpg":
+        event.listen(engine, "handle_error", _note_error)
 
 
 def is_watched(bind: Engine | Connection) -> bool:
@@ -119,9 +138,26 @@ def has_written(connection: Connection) -> bool:
     if connection.dialect.name == "sqlite":
         return connection not in _tallies and holds_write_lock(connection)
     if connection.dialect.name == "postgresql":  # where a function or a WITH may have written
+        tally = _tallies.get(connection, _Tally())
+        if tally.home and not _asking_async_drivers.get():
+            return False
+        if tally.home and not tally.home.is_in_reach():
+            return tally.seems_written or bool(tally.rows)
         with suppress(DBAPIError):  # the server may have ended a transaction that only read, and then sat idle
-            return bool(connection.scalar(_tallies.get(connection, _Tally()).question()))
+            return bool(through_its_driver(connection, lambda: connection.scalar(tally.question())))
     return False
+
+
+def not_asking_async_drivers() -> AbstractContextManager[None]:
+    return Bound(_asking_async_drivers, False)
+
+
+def through_its_driver(it: Session | Connection, function: Callable[[], object]) -> object:
+    """Call what uses its connections. On an async driver that takes their event loop, and is left out without it."""
+    tallies = map(_tallies.get, connections_of(it) if isinstance(it, Session) else [it])
+    if (home := next((each.home for each in tallies if each and each.home), None)) is None:
+        return function()
+    return home.call(function) if home.is_in_reach() else None
 
 
 def has_changed_rows(connection: Connection) -> bool:
@@ -142,13 +178,15 @@ def can_commit(connection: Connection) -> bool:
     """Whether the database has a transaction open for it, which has not failed."""
     if connection.closed or connection.invalidated or not connection.in_transaction():
         return False
-    driver: Any = connection.connection.dbapi_connection
-    if isinstance(driver, sqlite3.Connection):
-        return driver.in_transaction
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "sqlite":
+        return bool(driver.in_transaction)
+    if connection.dialect.driver == "asyncpg":
+        return bool(driver.is_in_transaction()) and not has_failed(connection)
     if connection.dialect.driver in _PSYCOPG:
         return bool(driver.info.transaction_status == _IN_TRANSACTION)
     with suppress(AttributeError, NotImplementedError):
-        return not connection.dialect.detect_autocommit_setting(driver)
+        return not connection.dialect.detect_autocommit_setting(connection.connection.dbapi_connection)  # type: ignore[arg-type]
     return True
 
 
@@ -156,7 +194,9 @@ def has_failed(connection: Connection) -> bool:
     """Whether it takes no more statements until it is rolled back."""
     if connection.invalidated:
         return True
-    driver: Any = connection.connection.dbapi_connection
+    if (tally := _tallies.get(connection)) and tally.failed:
+        return bool(connection.connection.driver_connection.is_in_transaction())  # type: ignore[union-attr]
+    driver: Any = connection.connection.driver_connection
     return connection.dialect.driver in _PSYCOPG and driver.info.transaction_status == _FAILED
 
 
@@ -175,15 +215,32 @@ def holds_write_lock(connection: Connection) -> bool:
 
 
 def file_of(connection: Connection) -> str:
-    path: str = connection.connection.execute("PRAGMA database_list").fetchall()[0][2]
+    path: str = connection.info.get(_FILE) or _rows(connection, "PRAGMA database_list")[0][2]
     return path and os.path.realpath(path)
+
+
+def _rows(connection: Connection, statement: str, *parameters: str) -> list[Any]:
+    """Below SQLAlchemy, whose listeners call this."""
+    with closing(connection.connection.cursor()) as cursor:
+        cursor.execute(statement, parameters)
+        return list(cursor.fetchall())
 
 
 def _begin(connection: Connection) -> None:
     _tallies[connection] = tally = _Tally()
-    # From the start, since no event tells of what is written through the driver's own cursor.
-    if not connection.invalidated and isinstance(driver := connection.connection.dbapi_connection, sqlite3.Connection):
-        tally.follow(driver)
+    tally.home = Home.here() if connection.dialect.is_async else None
+    if connection.dialect.name == "sqlite" and not connection.invalidated:
+        # From the start, since no event tells of what is written through the driver's own cursor.
+        tally.follow(connection.connection.driver_connection)
+        if tally.home:  # for those who cannot await it
+            connection.info[_FILE] = file_of(connection)
+
+
+def _note_error(context: ExceptionContext) -> None:
+    # Only the server's have a severity. The driver refuses a bad parameter before it sends anything.
+    is_the_servers = getattr(context.original_exception.__cause__, "severity", None)
+    if is_the_servers and context.connection and (tally := _living_tally(context.connection)):
+        tally.failed = True
 
 
 def _forget_what_has_ended(connection: Connection, *_: Any) -> None:
@@ -193,11 +250,11 @@ def _forget_what_has_ended(connection: Connection, *_: Any) -> None:
         _begin(connection)
 
 
-def _before_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, statement: str, *_: Any) -> None:
+def _before_sqlite_statement(connection: Connection, _cursor: Any, statement: str, *_: Any) -> None:
     if tally := _tallies.get(connection):
-        tally.follow(cursor.connection)
+        tally.follow(connection.connection.driver_connection)
         name = _temporary_target(connection, statement)
-        tally.writes_temporary = bool(name and cursor.connection.execute(_IS_TEMPORARY, [name]).fetchall())
+        tally.writes_temporary = bool(name and _rows(connection, _IS_TEMPORARY, name))
         tally.tried_to_write = tally.tried_to_write or (is_a_write(statement) and not tally.writes_temporary)
 
 
@@ -211,6 +268,7 @@ def _after_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, stat
 def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
     if (tally := _tallies.get(connection)) is None:
         return
+    tally.failed = False  # only a rollback succeeds after that
     if is_a_write(statement):
         tally.add(abs(cursor.rowcount))  # -1 stands for some
         tally.used_temporary |= bool(_temporary_target(connection, statement))
@@ -218,6 +276,7 @@ def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) ->
         tally.used_temporary |= _note_temporary(connection, statement)
         tally.locked |= bool(_LOCK.match(statement))
         tally.defined |= bool(_DEFINITION.match(statement))
+        tally.seems_written |= bool(tally.home and (tally.defined or _WRITE_IN_A_WITH.match(statement)))
 
 
 def _note_temporary(connection: Connection, statement: str) -> bool:

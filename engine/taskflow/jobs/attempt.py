@@ -18,16 +18,10 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.calling import before_call, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
-from taskflow.base.forks import ForkEndsHere
 from taskflow.base.greenlets import interrupter
 from taskflow.base.options import MAX_SECONDS
 from taskflow.base.tasks import Task, running_loop
-from taskflow.database import after_commit, open_transaction, transaction
-from taskflow.database.belonging import session_to_complete
-from taskflow.database.commit_actions import refusing_commits
-from taskflow.database.host_work import uncommitted
-from taskflow.database.joining import AnySession, unflushed
-from taskflow.database.transactions import NOT_THE_CHILDS
+from taskflow.database import after_commit
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
@@ -104,23 +98,6 @@ class Attempt:
     @property
     def attempt(self) -> int:
         return self.claim.attempt
-
-    @contextmanager
-    def completing(self, session: AnySession | None = None) -> Iterator[Session]:
-        if self.stored or open_transaction():
-            raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
-        with transaction(session_to_complete() if session is None else session) as db:
-            with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, self.fail_with):
-                yield db
-            if self.workflow:
-                self.workflow.refuse_to_finish_early()
-            if uncommitted(besides=db):
-                raise Permanent(
-                    "completing() ended while another session of the app's had changes that were not committed. "
-                    "Give it that session, as in completing(session), or commit that one first."
-                )
-            with unflushed(db):
-                self.end_in(db, Outcome(Ending.DONE, awaits_result=self.may_return))
 
     @property
     def running(self) -> bool:

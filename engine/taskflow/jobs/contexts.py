@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Permanent, Skip
 from taskflow.database.host_work import counting_the_closed, uncommitted
+from taskflow.database.writes import through_its_driver
 from taskflow.hosting import current_host
 
 
@@ -45,7 +46,7 @@ def host_context() -> Iterator[None]:
         if left:
             for each in left:  # or a session that outlives the context would commit them with the next job's
                 with suppress(SQLAlchemyError):
-                    each.rollback()
+                    through_its_driver(each, each.rollback)
             raise Permanent(
                 "It left the app's session or connection with changes that were not committed, so they were dropped. "
                 "Commit them, or roll them back if they are not wanted."

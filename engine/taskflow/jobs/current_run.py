@@ -1,13 +1,11 @@
 """What `current_run()` gives a job. The methods for steps are in `workflow/api.py`."""
 
-from contextlib import AbstractContextManager
 from datetime import datetime
 
-from sqlalchemy.orm import Session
-
-from taskflow.database.joining import AnySession
+from taskflow.database.joining import AnyAsyncSession, AnySession
 from taskflow.database.schema import MAX_ID
 from taskflow.jobs.attempt import Attempt, current_attempt
+from taskflow.jobs.completing import Completing
 from taskflow.jobs.workflow.api import Workflow
 
 
@@ -31,12 +29,13 @@ class CurrentRun(Workflow):
             raise ValueError("Progress is counted from 0.")
         self._attempt.progress = (int(done), self._attempt.progress[1] if of is None else int(of))
 
-    def completing(self, session: AnySession | None = None) -> AbstractContextManager[Session]:
+    def completing(self, session: "AnySession | AnyAsyncSession | None" = None) -> Completing:
         """Commit the block's writes together with the run's finish, so that they happen exactly once.
 
-        It commits the app's own session, or the one that is given, with all that it holds.
+        It commits the app's own session, or the one that is given, with all that it holds. For an `AsyncSession`,
+        write `async with`.
         """
-        return self._attempt.completing(session)
+        return Completing(self._attempt, session)
 
 
 def current_run() -> CurrentRun:

@@ -14,9 +14,10 @@ from taskflow.base.annotations import signature_of
 from taskflow.base.calling import call, delegating, innermost, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
-from taskflow.base.tasks import Task
+from taskflow.base.tasks import UNQUEUED, Task
+from taskflow.database.async_drivers import must_be_awaited, off_the_loop
 from taskflow.database.belonging import chosen_session
-from taskflow.database.joining import AnySession
+from taskflow.database.joining import AnyAsyncSession, AnySession, session_of
 from taskflow.history import failure_of
 from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
@@ -99,17 +100,23 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         """Queue a run and return its id. Inside `transaction()`, the run commits with it."""
         return self.using().dispatch(*args, **kwargs)
 
+    async def adispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
+        """`dispatch` for async code. It also joins an `AsyncSession`, and never blocks the event loop."""
+        return await self.using().adispatch(*args, **kwargs)
+
     def part(self, *args: P.args, **kwargs: P.kwargs) -> Part[R_co]:
         """A run for `gather` or `call` to queue, and wait for."""
         return self.using().part(*args, **kwargs)
 
     def using(
-        self, *, db: AnySession | None = None, at_once: bool = False, **chosen: Unpack[Using]
+        self, *, db: "AnySession | AnyAsyncSession | None" = None, at_once: bool = False, **chosen: Unpack[Using]
     ) -> Dispatcher[P, R_co]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields, labels = read_options(chosen) if chosen else ({}, None)
         request = partial(self.request, labels=labels) if labels else self.request
-        if session := chosen_session(db, at_once=at_once):
+        session = None if db is None else session_of(db)
+        if session and (at_once or not must_be_awaited(session)):
+            chosen_session(session, at_once=at_once)
             session.flush()  # so that new rows have their ids when the arguments are read
         return Dispatcher(self.signature, request, session, fields, at_once)
 
@@ -192,7 +199,7 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         if isinstance(key, str):
             value = self.signature.with_defaults(arguments)[key]
         else:
-            value = call(key, **self._wanted(key, arguments, after=0))
+            value = off_the_loop(partial(call, key, **self._wanted(key, arguments, after=0)), of=UNQUEUED)
         return limit_key(value)
 
     def _check_key(self, limit: str, value: object, key: Key | None) -> Key | None:

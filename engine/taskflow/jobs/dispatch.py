@@ -13,6 +13,9 @@ from taskflow.base.errors import BadInput
 from taskflow.base.masking import secrets_among
 from taskflow.base.options import Duration
 from taskflow.base.stored_values import secrets_in
+from taskflow.base.tasks import UNQUEUED
+from taskflow.database.async_drivers import in_greenlet, off_the_loop
+from taskflow.database.awaiting import awaited
 from taskflow.database.belonging import callers_transaction
 from taskflow.hosting.concealing import concealed, digest_keys, holds_a_secret, stored_tag
 from taskflow.hosting.logs import current_request_id, printable
@@ -24,6 +27,8 @@ from taskflow.jobs.workflow.parts import Part, R_co
 from taskflow.ledger.requests import Request, record, record_alone
 
 P = ParamSpec("P")
+#: To check and encrypt the arguments of more runs than this would hold up an event loop.
+_FEW = 20
 
 
 class Using(TypedDict, total=False):
@@ -126,7 +131,24 @@ class Dispatcher(Generic[P, R_co]):
 
     def dispatch_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[int]:
         """Queue a run for each mapping of arguments: all of them, or none if one is wrong."""
-        requests = self.requests(arguments)
+        return self._queue(self.requests(arguments))
+
+    async def adispatch(self, *args: P.args, **kwargs: P.kwargs) -> int:
+        return (await self.adispatch_many([self.signature.bind(args, kwargs)]))[0]
+
+    async def adispatch_many(self, arguments: Iterable[Mapping[str, Any]]) -> list[int]:
+        """`dispatch_many` for async code. It also joins an `AsyncSession`."""
+
+        def dispatch() -> list[int]:
+            if self.db and in_greenlet():  # which `using` could not await
+                self.db.flush()
+            listed = list(arguments)
+            requests = partial(self.requests, listed)
+            return self._queue(off_the_loop(requests, of=UNQUEUED) if len(listed) > _FEW else requests())
+
+        return await awaited(dispatch, self.db, at_once=self.at_once)
+
+    def _queue(self, requests: Sequence[Request]) -> list[int]:
         if len(requests) > 1 and (requests[0].unique_key or requests[0].debounce_key):
             raise ValueError("A `unique` or `debounce` key stands for one run, so several cannot share it.")
         return trace_dispatch(requests, self._record)

@@ -7,7 +7,9 @@ from sqlalchemy import Row
 from sqlalchemy.orm import Session
 
 from taskflow.base.seams import Seam
+from taskflow.base.tasks import UNQUEUED
 from taskflow.database import after_commit
+from taskflow.database.async_drivers import off_the_loop
 from taskflow.hosting import settings
 from taskflow.ledger.messages.publisher import publisher
 from taskflow.ledger.messages.redis_queues import Message
@@ -32,4 +34,4 @@ def announce_now(queued: Queued) -> None:
         ready = [Message(run.id, run.queue, run.run_at, run.priority) for run in due if not run.awaits_limit]
         publisher().submit(ready, awaits_limit=len(ready) < len(due))
     elif driver == "sync":
-        sync_driver.call(queued)
+        off_the_loop(lambda: sync_driver.call(queued), of=UNQUEUED)

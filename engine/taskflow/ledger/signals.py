@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import insert, select
@@ -10,8 +11,9 @@ from sqlalchemy.orm import Session
 from taskflow.base import options
 from taskflow.base.errors import BadInput, NotFound
 from taskflow.base.nesting import nesting_problem
+from taskflow.database.awaiting import awaited
 from taskflow.database.belonging import transaction_for
-from taskflow.database.joining import AnySession
+from taskflow.database.joining import AnyAsyncSession, AnySession, session_of
 from taskflow.database.schema import MAX_ID, db_now
 from taskflow.hosting.keys import seal
 from taskflow.ledger.announcing import announce
@@ -49,6 +51,21 @@ def send_signal(
     if remark := receipt.remark(options.signal_name(name)):
         log.warning("%s", remark, extra={"run_id": run_id})
     return receipt.counted
+
+
+async def asend_signal(
+    run_id: int,
+    name: str,
+    value: Any = True,
+    *,
+    db: "AnySession | AnyAsyncSession | None" = None,
+    at_once: bool = False,
+) -> bool:
+    """`send_signal` for async code. It also joins an `AsyncSession`."""
+    session = None if db is None else session_of(db)
+    return await awaited(
+        partial(send_signal, run_id, name, value, db=session, at_once=at_once), session, at_once=at_once
+    )
 
 
 def deliver_signal(
