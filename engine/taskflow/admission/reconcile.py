@@ -12,7 +12,7 @@ from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, of_jobs
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, Process, live_processes
-from taskflow.ledger.misfits import MISFIT_GATE, may_fit, may_take
+from taskflow.ledger.misfits import MISFIT_GATE, any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
@@ -33,13 +33,15 @@ def hold_stranded() -> None:
             .limit(2 * BATCH)
         ).all()
         workers = live_processes(db, WORKER) if rows else []
-    if stranded := [run.id for run in rows if not (run.goes_on and any(_would_take(each, run) for each in workers))]:
+    if stranded := [run.id for run in rows if not (run.goes_on and _has_a_worker(run, workers))]:
         with transaction() as db:
             change_gates(db, dict.fromkeys(stranded, _WAITS), state_guard(QUEUED), GATED)
 
 
-def _would_take(worker: Process, run: Row[*tuple[Any, ...]]) -> bool:
-    return worker.serves(run.queue) and (not run.misfits or may_take(worker, run.job, run.misfits))
+def _has_a_worker(run: Row[*tuple[Any, ...]], workers: list[Process]) -> bool:
+    if run.misfits:
+        return any_may_take(workers, run.queue, run.job, run.misfits)
+    return any(each.serves(run.queue) for each in workers)
 
 
 def awaits_its_gate() -> ColumnElement[bool]:

@@ -8,7 +8,7 @@ from taskflow.jobs.arguments import Misfit
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import WORKER, live_processes
-from taskflow.ledger.misfits import REASON, may_take, note_claimed_misfit
+from taskflow.ledger.misfits import REASON, any_may_take, note_claimed_misfit
 from taskflow.ledger.tables import Cause, runs
 
 
@@ -28,9 +28,7 @@ def wait_if_unreadable(attempt: Attempt, shape: str, error: Exception) -> Outcom
 def _another_may_fit(claim: Claim, shape: str) -> bool:
     with reading() as db:
         misfits = f"{db.scalar(select(runs.c.misfits).where(runs.c.id == claim.run_id)) or ''} {shape}"
-        return any(
-            each.serves(claim.queue) and may_take(each, claim.job, misfits) for each in live_processes(db, WORKER)
-        )
+        return any_may_take(live_processes(db, WORKER), claim.queue, claim.job, misfits)
 
 
 def _note(claim: Claim, shape: str, problem: str) -> None:

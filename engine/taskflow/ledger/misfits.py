@@ -3,7 +3,7 @@
 A run lists the shapes of its job's signature that it is known not to fit, and a worker with one of them passes it by.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Text, case, exists, func, literal_column, select, true, update
@@ -44,6 +44,10 @@ def may_take(worker: Process, job: str, misfits: str | None) -> bool:
     return job in worker.details["jobs"] and worker.details.get("shapes", {}).get(job) not in (misfits or "").split()
 
 
+def any_may_take(workers: Iterable[Process], queue: str, job: str, misfits: str | None) -> bool:
+    return any(each.serves(queue) and may_take(each, job, misfits) for each in workers)
+
+
 def note_claimed_misfit(db: Session, claim: Claim, shape: str, problem: str) -> None:
     """Just before it is handed back. It gives up its place under its job's limits."""
     db.execute(update(runs).where(fence(claim)).values(_noted(shape, problem)))
@@ -68,9 +72,7 @@ def skip_stranded_slots(db: Session, ids: Sequence[int]) -> bool:
     these = select(*CLAIM_COLUMNS, runs.c.misfits).where(*waiting, *usual)
     found = db.execute(these.with_for_update(skip_locked=True)).all()
     workers = live_processes(db, WORKER) if found else []
-    stranded = [
-        run for run in found if not any(it.serves(run.queue) and may_take(it, run.job, run.misfits) for it in workers)
-    ]
+    stranded = [run for run in found if not any_may_take(workers, run.queue, run.job, run.misfits)]
     for run in stranded:
         end_unstarted(db, Claim._make(run[: len(CLAIM_COLUMNS)]), SKIPPED, _OVERTAKEN, Cause.EXPIRED)
     return bool(stranded)

@@ -11,7 +11,7 @@ from taskflow.hosting.extension import Finding
 from taskflow.jobs.definition import known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, any_run, may_start, waiting_queues
 from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
-from taskflow.ledger.misfits import may_fit, may_take
+from taskflow.ledger.misfits import any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import IS_SUSPECT, QUEUED, attempts, runs, state_guard, state_is, stopping
 from taskflow.monitoring.stalls import stall_seconds, stalls
@@ -63,8 +63,8 @@ def _misfits(db: Session, workers: Sequence[Process]) -> Iterator[Finding]:
     noted = select(*alike, func.count(), func.min(runs.c.id)).where(state_is(QUEUED), runs.c.misfits.is_not(None))
     counts, examples = Counter[str](), []
     for queue, job, misfits, count, first in db.execute(noted.where(DUE, NOT_PAUSED).group_by(*alike)):
-        knowing = [each for each in workers if each.serves(queue) and job in each.details["jobs"]]
-        if knowing and not any(may_take(each, job, misfits) for each in knowing):
+        is_known = any_may_take(workers, queue, job, misfits=None)
+        if is_known and not any_may_take(workers, queue, job, misfits):
             counts[job] += count
             examples.append(first)
     if counts:
