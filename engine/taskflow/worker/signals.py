@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from taskflow.worker.supervisor import STOP_SIGNALS
-
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _OF_A_PLAIN_SCRIPT: dict[int, Any] = dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL)
 _OF_A_PLAIN_SCRIPT[signal.SIGINT] = signal.default_int_handler
 _forking = threading.local()

@@ -21,6 +21,7 @@ import psutil
 from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.verdict import LEFT, Verdict, of_exit
+from taskflow.worker.signals import STOP_SIGNALS, blocked_signals
 
 TICK_SECONDS = 0.2
 RESTART_SECONDS = 0.5
@@ -30,7 +31,6 @@ KEEPER_SECONDS = 3
 #: With this many processes finishing their jobs beside their replacement, the next one puts off retiring.
 MAX_RETIRING = 2
 MAX_FAILED_BOOTS = 3
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class News(Enum):
@@ -130,8 +130,7 @@ class Supervisor:
         ours, theirs = os.pipe()
         sys.stderr.flush()
         # Until the child has its own handlers, a signal would be taken by its copy of the supervisor's.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with blocked_signals():
             if pid := os.fork():
                 os.close(theirs)
                 self._children.append(Child(pid, keeper, ours))
@@ -139,8 +138,6 @@ class Supervisor:
                 return None
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)  # until it has booted, it has nothing to finish
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for pipe in (ours, *(each.pipe for each in self._children)):
             os.close(pipe)
         for other in (*self._keepers, *(each.keeper for each in self._children)):

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import Any
 from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.keeper.verdict import Verdict
+from taskflow.worker.signals import blocked_signals
 
 # An empty stand-in for the package lets it import its own few modules without all that `import taskflow` does.
 _START = """
@@ -24,7 +24,6 @@ from taskflow.worker.keeper.process import main
 main(int(sys.argv[2]))
 """
 _COMMAND = [sys.executable, "-P", "-c", "; ".join(_START.strip().splitlines()), str(Path(__file__).parents[2])]
-_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 RESTART_SECONDS = 1
 _CLAIMS_IN_A_LINE = 100
 #: The news that a later keeper must know too, each with room for its line.
@@ -100,14 +99,11 @@ class Keeper:
 
     def _start(self) -> None:
         # It inherits the mask, so that a signal to the whole group leaves it to see the others out.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        try:
+        with blocked_signals():
             self._process = subprocess.Popen(
                 [*_COMMAND, str(self._its_requests)],
                 stdin=self._its_input,
                 stdout=self._its_output,
                 pass_fds=[self._its_requests],
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._started_at = time.monotonic()
