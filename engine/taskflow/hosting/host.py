@@ -15,6 +15,7 @@ from taskflow.base.tasks import in_a_thread
 from taskflow.hosting.extension import Extension
 from taskflow.hosting.mail import EngineMail
 from taskflow.hosting.transactions import Transactions
+from taskflow.hosting.under_test import is_run_by_unittest, keep_tests_apart
 from taskflow.hosting.variables import Settings
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ class Host(Extension):
     slow_queues: Sequence[str] = ()
     dashboard_path = "/ops"
     #: Takes an address and the mail. It raises to be tried again, or raises `Permanent` not to be.
-    send_mail: Callable[[str, EngineMail], None] | None = None
+    send_mail: Callable[[str, EngineMail], object] | None = None
 
     settings_class: type[Settings] = Settings
     _settings: Settings | None = None
 
-    #: Set by the pytest plugin, for as long as pytest runs.
+    #: Set by `taskflow.testing`, for as long as the tests run.
     test_folder: ClassVar[Path | None] = None
     under_test = False
     #: A worker sets it to its own, since a job may change the working folder.
@@ -49,7 +50,7 @@ class Host(Extension):
         self,
         *,
         modules: Sequence[str] = (),
-        send_mail: Callable[[str, EngineMail], None] | None = None,
+        send_mail: Callable[[str, EngineMail], object] | None = None,
         slow_queues: Sequence[str] = (),
         dashboard_path: str | None = None,
     ) -> None:
@@ -68,6 +69,8 @@ class Host(Extension):
         return self._settings
 
     def _read_settings(self, *overrides: Mapping[str, Any]) -> Settings:
+        if not Host.test_folder and is_run_by_unittest():
+            keep_tests_apart.call()
         self.under_test = Host.test_folder is not None
         if Host.test_folder:
             return self._test_settings(Host.test_folder, *overrides)
@@ -79,7 +82,7 @@ class Host(Extension):
     def _test_settings(self, folder: Path, *overrides: Mapping[str, Any]) -> Settings:
         key, url = map(self.settings_class.variable, ("app_key", "database_url"))
         apart = {} if self.engine else {url: f"sqlite:///{folder}/ledger.db"}
-        return _quiet(self.settings_class.read({key: _TEST_KEY}, os.environ, apart, *overrides))
+        return quiet(self.settings_class.read({key: _TEST_KEY}, os.environ, apart, *overrides))
 
     def serve(self, app: Any) -> None:
         """Have the process serve this app, of those that the host has been given."""
@@ -137,7 +140,7 @@ class Host(Extension):
         """Have one test reach no server and no real ledger, and execute nothing by itself."""
         real = self._settings, self.under_test
         apart = {} if self.engine else {"database_url": f"sqlite:///{folder}/ledger.db"}
-        given = _quiet(self._settings or self._test_settings(folder))
+        given = quiet(self._settings or self._test_settings(folder))
         self._settings, self.under_test = given.model_copy(update={"queue_connection": "database"} | apart), True
         try:
             yield
@@ -145,7 +148,8 @@ class Host(Extension):
             self._settings, self.under_test = real
 
 
-def _quiet(given: Settings) -> Settings:
+def quiet(given: Settings) -> Settings:
+    """For tests, which are to reach no server."""
     driver = "sync" if given.queue_connection == "sync" else "database"
     unset = dict.fromkeys(["redis_url", "heartbeat_url", "alert_webhook_url"])
     return given.model_copy(update={"app_env": "testing", "queue_connection": driver} | unset)

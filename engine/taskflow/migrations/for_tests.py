@@ -46,7 +46,8 @@ def make_usable(db: Session | None) -> None:
     # On SQLite, the session may hold the write lock already.
     with nullcontext(db.connection()) if db and not on_postgresql() else engine().begin() as connection:
         if not inspect(connection).has_table(runs.name):
-            if not on_postgresql() and not connection.connection.in_transaction:
+            driver: Any = connection.connection.driver_connection
+            if not on_postgresql() and not driver.in_transaction:
                 connection.exec_driver_sql("BEGIN")  # or a rollback would keep the tables, and not their version
             ENGINE.upgrade(connection)
         if identity(connection) not in _checked:
@@ -70,8 +71,14 @@ def clean_up() -> None:
         _delete_what_tests_made(db.connection())
 
 
+def erase() -> None:
+    """For a database that is known to be the tests' own."""
+    with engine().begin() as connection:
+        erase_everything(connection)
+
+
 def clean_up_all() -> None:
-    """When pytest ends, since the next process could not tell whose the rows other than runs are."""
+    """When the tests end, since the next process could not tell whose the rows other than runs are."""
     for key, each in _claimed.items():
         if each.dialect.name != "sqlite" or Path(str(key)).exists():
             with suppress(DBAPIError), each.begin() as connection:  # the tests may have dropped it

@@ -12,6 +12,8 @@ from sqlalchemy import ColumnElement, select
 from taskflow.admission.limits import note_starts
 from taskflow.database import reading, transaction
 from taskflow.database.errors import outlast_outage
+from taskflow.database.pools import has_only_the_tests_connection
+from taskflow.database.transactions import set_aside
 from taskflow.hosting import settings
 from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
 from taskflow.jobs.definition import Job, known_jobs
@@ -20,7 +22,7 @@ from taskflow.ledger.announcing import Queued
 from taskflow.ledger.claiming import claim
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import INLINE, Lease
-from taskflow.ledger.requests import record
+from taskflow.ledger.requests import Request, record
 from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, Cause, runs, state_guard
 from taskflow.ledger.transitions import expire
 from taskflow.ledger.waking import wake_after, wake_undos
@@ -28,7 +30,9 @@ from taskflow.schedule.loading import load
 from taskflow.worker.completer import store_alone
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.leaked_locks import release_logging_locks
+from taskflow.worker.lifespan import Lifespan
 from taskflow.worker.monitor import Monitor
+from taskflow.worker.timekeeper import Timekeeper
 
 CONNECT_SECONDS = 5
 
@@ -79,7 +83,7 @@ def _queued(which: ColumnElement[bool]) -> list[int]:
         return list(db.scalars(select(runs.c.id).where(which, state_guard(QUEUED)).order_by(runs.c.id)))
 
 
-def attempt_in_caller(run_id: int, monitor: Monitor, *, one_step_a_pass: bool = False) -> Attempt | None:
+def attempt_in_caller(run_id: int, monitor: Timekeeper, *, one_step_a_pass: bool = False) -> Attempt | None:
     """None means that the run could not start."""
     with transaction() as db:
         if (claimed := claim(db, run_id, monitor.lease.id)) is None:
@@ -101,9 +105,15 @@ def run_by_hand(job: Job[...], arguments: Mapping[str, Any], watch: Callable[[At
 
     `watch` is called ten times a second meanwhile. A KeyboardInterrupt cancels the run.
     """
-    request = replace(job.request(arguments), tries=1)
+    with Lifespan():
+        attempt = _attempt_by_hand(replace(job.request(arguments), tries=1), watch)
+        if settings().queue_connection == "sync":
+            run_in_caller(*_what_follows(attempt))
+    return attempt.id
+
+
+def _attempt_by_hand(request: Request, watch: Callable[[Attempt], None]) -> Attempt:
     with monitored(may_kill=True) as monitor:
-        monitor.keeper.is_connected(wait=CONNECT_SECONDS)  # before the job can take the last connection
         with transaction() as db:
             claimed: Claim | None = claim(db, record(db, [request], announced=False)[0], monitor.lease.id)
             assert claimed is not None
@@ -120,26 +130,28 @@ def run_by_hand(job: Job[...], arguments: Mapping[str, Any], watch: Callable[[At
             attempt.end(Outcome(Ending.CANCELLED, "Interrupted in the terminal."))
         _store(attempt)
         thread.join(UNWIND_SECONDS)
-    if settings().queue_connection == "sync":
-        run_in_caller(*_what_follows(attempt))
-    return attempt.id
+    return attempt
 
 
 @contextmanager
-def monitored(*, may_kill: bool) -> Iterator[Monitor]:
-    with ExitStack() as stack:
+def monitored(*, may_kill: bool) -> Iterator[Timekeeper]:
+    with set_aside(), ExitStack() as stack:
         lease = Lease(INLINE)
         lease.renew()
         stack.callback(lease.release)
-        keeper = Keeper()
-        stack.callback(keeper.stop)
-        monitor = Monitor(lease, keeper, may_kill=may_kill)
+        monitor = Timekeeper(lease)
+        if not has_only_the_tests_connection():  # or nobody else could see the lease, or the runs
+            keeper = Keeper()
+            stack.callback(keeper.stop)
+            monitor = Monitor(lease, keeper, may_kill=may_kill)
         monitor.start()
         stack.callback(monitor.stop)
+        if may_kill and isinstance(monitor, Monitor):
+            monitor.keeper.is_connected(wait=CONNECT_SECONDS)  # before the job can take the last connection
         yield monitor
 
 
-def _call(monitor: Monitor, attempt: Attempt) -> None:
+def _call(monitor: Timekeeper, attempt: Attempt) -> None:
     if attempt.claim.job not in known_jobs():
         attempt.end(Outcome(Ending.HANDED_BACK, "The process that queued it does not know the job."))
         return

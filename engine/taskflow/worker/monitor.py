@@ -20,8 +20,8 @@ from taskflow.ledger.tables import DONE, RUNNING, runs, state_guard, state_is
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.logins import Logins
 from taskflow.worker.keeper.orders import keepers_orders
+from taskflow.worker.timekeeper import TICK_SECONDS, Timekeeper
 
-TICK_SECONDS = 0.1
 CHECK_SECONDS = 0.5
 MIN_DEADLINE_SECONDS = 2
 REPORTS_AT_ONCE = 200
@@ -33,31 +33,24 @@ _OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
 _DONE = select(runs.c.id, runs.c.token).where(among(runs.c.id, "ids"), state_guard(DONE))
 
 
-class Monitor:
-    """One thread enforces timeouts and gives the keeper signs of life, and touches neither database nor log.
+class Monitor(Timekeeper):
+    """The timekeeper's thread also gives the keeper signs of life.
 
     Its loop renews the lease, brings cancels to the jobs, and saves their output and progress.
     """
 
     def __init__(self, lease: Lease, keeper: Keeper, *, may_kill: bool) -> None:
-        self.lease = lease
+        super().__init__(lease)
         self.keeper = keeper
         self.loop = ServiceLoop(
             "renew the lease or check on runs", deadline=max(lease.seconds / 5, MIN_DEADLINE_SECONDS)
         )
         self._orders = keepers_orders(lease, may_kill=may_kill)
         self._logins = Logins(keeper, self.loop.pool, lease.seconds)
-        self._attempts: set[Attempt] = set()
         self._saved: Mapping[Attempt, object] = {}
         self._told: float | None = None
         self._told_at = -math.inf
         self._telling = threading.Lock()
-        self._stopped = threading.Event()
-
-    @property
-    def attempts(self) -> set[Attempt]:
-        """Those that occupy a place, even if they are over."""
-        return self._attempts.copy()
 
     def add(self, *attempts: Attempt) -> None:
         """Before their jobs are called, which may be the last time for long that this process has its GIL."""
@@ -67,28 +60,20 @@ class Monitor:
                 return  # as in a drain of one job
         self._tell_keeper(only_news=True)
 
-    def remove(self, attempt: Attempt) -> None:
-        self._attempts.discard(attempt)
-
     def start(self, on_tick: Callable[[], None] = lambda: None) -> None:
         self._logins.start()
         self.keeper.tell(orders=self._orders)
         self.loop.start(self.check)
-        self._ticker = threading.Thread(target=self._tick_on, args=(on_tick,), name="monitor", daemon=True)
-        self._ticker.start()
+        super().start(on_tick)
 
     def stop(self) -> None:
-        self._stopped.set()
+        super().stop()
         self._logins.stop()
-        self._ticker.join(MIN_DEADLINE_SECONDS)
         self.loop.stop()
 
     def tick(self) -> None:
-        now = time.monotonic()
-        for attempt in self.attempts:
-            if now > attempt.overdue_at or attempt.workflow:
-                attempt.end_if_overdue(now)
-        self._tell_keeper(only_news=not self._attempts and now < self._told_at + CHECK_SECONDS)
+        super().tick()
+        self._tell_keeper(only_news=not self._attempts and time.monotonic() < self._told_at + CHECK_SECONDS)
 
     def check(self) -> float:
         if self.lease.due:
@@ -98,11 +83,6 @@ class Monitor:
             self._compare_with_the_ledger(running)
         self._save_reports(running)
         return min(CHECK_SECONDS, self.lease.seconds / 10)
-
-    def _tick_on(self, on_tick: Callable[[], None]) -> None:
-        while not self._stopped.wait(TICK_SECONDS):
-            self.tick()
-            on_tick()
 
     def _tell_keeper(self, *, only_news: bool) -> None:
         with self._telling:

@@ -15,7 +15,7 @@ from taskflow.monitoring.worker_findings import worker_findings
 from taskflow.operations import control
 from taskflow.schedule import schedule
 from taskflow.schedule.operations import trigger
-from taskflow.testing import _next_due
+from taskflow.testing.ledger import _next_due
 from taskflow.worker.scope import Scope
 from taskflow.worker.until_empty import _anything_left
 from tests.support.ledger import all_runs, attempts, count_runs, run, work_off
