@@ -21,6 +21,7 @@ from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.returned import ValueType, returned_by
 from taskflow.jobs.values.validators import RefusedByValidator
 
+_OF_A_WORKFLOW = {"current_run", "current_async_run"}
 _SUPPLIED = "If a decorator supplies one, give its wrapper a `__signature__` without it."
 #: The errors that only other annotations can explain. The rest may come of the time, or of what a validator looks up.
 _OF_THE_TYPES = {each for each in get_args(ErrorType) if not each.endswith(("_past", "_future"))} - {
@@ -154,7 +155,7 @@ class Signature:
     def _may_replay_sets(self) -> bool:
         """Only a workflow needs a set to iterate alike in each attempt. Other jobs get Python's own class."""
         code = getattr(self.innermost, "__code__", None)
-        return self._codec.holds_sets and code is not None and "current_run" in code.co_names
+        return self._codec.holds_sets and code is not None and not _OF_A_WORKFLOW.isdisjoint(code.co_names)
 
     @cached_property
     def _codec(self) -> Codec:

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
 from types import FrameType
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, cast, overload
 
 from sqlalchemy.orm import Session
 
 from taskflow.base import options
-from taskflow.base.errors import BadInput, Permanent
+from taskflow.base.errors import BadInput, Permanent, RunFailed
 from taskflow.base.options import Duration
 from taskflow.database import after_commit
 from taskflow.database.bounded import bounded_transaction
@@ -32,6 +32,7 @@ from taskflow.ledger.steps import lock_as_owner
 from taskflow.ledger.workflow_tables import Kind
 
 P = ParamSpec("P")
+T = TypeVar("T")
 _MONTH = timedelta(days=30)
 _PLAIN = Policy()
 
@@ -80,19 +81,19 @@ class Calls:
     def __init__(self, current_pass: Callable[[], Pass], policy: Policy = _PLAIN) -> None:
         self._pass, self._policy = current_pass, policy
 
-    def step(self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function once in this run, and keep its value."""
         return self._call(Kind.STEP, name, function, args, kwargs)
 
     def commit(
-        self, name: str, function: Callable[Concatenate[Session, P], Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Any:
+        self, name: str, function: Callable[Concatenate[Session, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """A step that calls `function(db, …)`, whose writes commit together with it, and so happen exactly once."""
         return self._call(Kind.COMMIT, name, function, args, kwargs)
 
     def _call(
-        self, kind: Kind, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self, kind: Kind, name: str, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> T:
         current, caller = self._pass(), sys._getframe(2)
         with (replay := current.replay):
             name = step_name(name)
@@ -103,7 +104,7 @@ class Calls:
             origin = _origin(caller, digest, given.callee, fingerprints(given.data()), None, given.state())
             step = replay.reach(name, kind, origin)
             action = (Commit if kind == Kind.COMMIT else Call)(replay, step, function, given, self._policy)
-        return current.take(action, caller)
+        return cast(T, current.take(action, caller))
 
 
 class Workflow(Calls):
@@ -125,6 +126,10 @@ class Workflow(Calls):
             )
         return Calls(self._pass, policy)
 
+    @overload
+    def gather(self, name: str, given: Iterable[Part[T]], /, *, allow_failures: Literal[False] = False) -> list[T]: ...
+    @overload
+    def gather(self, name: str, given: Iterable[Part[T]], /, *, allow_failures: bool) -> list[T | RunFailed]: ...
     def gather(self, name: str, given: Iterable[Part], /, *, allow_failures: bool = False) -> Any:
         """Queue the parts, wait until all have ended, and return their results in order.
 
@@ -137,12 +142,12 @@ class Workflow(Calls):
             action = Gather(replay, replay.reach(name, Kind.GATHER, origin), given, allow_failures)
         return self._pass().take(action, caller)
 
-    def call(self, name: str, part: Part, /) -> Any:
+    def call(self, name: str, part: Part[T], /) -> T:
         """A gather of one."""
         with (replay := self._pass().replay):
             origin = origin_with(checked(name := step_name(name), [part]), _origin(caller := sys._getframe(1)))
             action = GatherOfOne(replay, replay.reach(name, Kind.GATHER, origin), [part], False)
-        return self._pass().take(action, caller)
+        return cast(T, self._pass().take(action, caller))
 
     def undo(self, name: str, part: Part, /) -> Any:
         """Have the part run if this run fails for good or is cancelled, to take back the step before this."""
