@@ -55,7 +55,7 @@ def key_of(sealed: str) -> int | None:
     """Which key sealed it, in the order of `subkeys`. None if it was none of them."""
     for place, key in enumerate((settings().app_key, *settings().app_previous_keys)):
         with suppress(InvalidToken):
-            _cipher_of(key).extract_timestamp(sealed)  # which checks its signature, and spares decrypting it
+            _fernet(key).extract_timestamp(sealed)  # which checks its signature, and spares decrypting it
             return place
     return None
 
@@ -71,4 +71,9 @@ def _cipher() -> MultiFernet:
 
 @cache
 def _cipher_of(*keys: str) -> MultiFernet:
-    return MultiFernet(Fernet(base64.urlsafe_b64encode(_derive(key, "encryption"))) for key in keys)
+    return MultiFernet(map(_fernet, keys))
+
+
+@cache
+def _fernet(key: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(_derive(key, "encryption")))

@@ -3,6 +3,7 @@
 Both drivers look at them only when they connect, where a mistake passes for an outage and is retried for ever.
 """
 
+import inspect
 import os
 import re
 import ssl
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
+from redis import SSLConnection
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
@@ -107,8 +109,11 @@ _MALFORMED = "has hosts and ports that are malformed, or do not pair up"
 
 
 def check_redis_options(url: str) -> None:
-    if url.startswith("redis://") and REDIS_TLS.keys() & parse_qs(urlsplit(url).query):
+    for_tls = REDIS_TLS.keys() & parse_qs(urlsplit(url).query)
+    if url.startswith("redis://") and for_tls:
         raise ValueError("has an option for TLS, so it must start with rediss://")
+    if too_new := for_tls - inspect.signature(SSLConnection).parameters.keys():
+        raise ValueError(f"has the option {min(too_new)}, which needs a newer release of the redis package")
     _check(url, REDIS | REDIS_TLS)
 
 
@@ -118,7 +123,8 @@ def check_postgresql_options(url: str) -> None:
     try:
         driver = dialect.import_dbapi()
     except ImportError:
-        raise ValueError(f"needs the driver {dialect.driver}, which is not installed") from None
+        advice = "; to use psycopg2, start it with postgresql+psycopg2://" if dialect.driver == "psycopg" else ""
+        raise ValueError(f"needs the driver {dialect.driver}, which is not installed{advice}") from None
     named = parse_qs(urlsplit(url).query)
     rules = {name: _POSTGRESQL.get(name, _TEXT) for name in named if _libpq_knows(driver, name)}
     _check(url, rules, repeatable=("host", "port"))
