@@ -73,7 +73,10 @@ def adopt_named(name: str | None) -> None:
     found = import_app(name) if name else Host()
     host = found if isinstance(found, Host) else getattr(found, "extensions", {}).get("taskflow")
     if not isinstance(host, Host):
-        raise BadInput(f"{APP_VARIABLE} names an app that has no TaskFlow. Call TaskFlow(app, db) as it is made.")
+        raise BadInput(
+            f"{APP_VARIABLE} names an app that has no TaskFlow. In Flask, call TaskFlow(app, db) as it is made. "
+            "For an ASGI app, name the TaskFlow itself, as in shop.app:taskflow."
+        )
     if host is not found:
         host.serve(found)
     elif host is not _host:

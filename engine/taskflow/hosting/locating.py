@@ -40,6 +40,8 @@ def import_app(name: str) -> object:
         found = getattr(module, attribute.removesuffix("()") or "app", None)
         if isinstance(found, Host) or inspect.isfunction(found):
             return found if isinstance(found, Host) else found()
+        if attribute and found is not None and "flask" not in sys.modules:
+            return found
         return _flask_cli().find_app_by_string(module, attribute) if attribute else _flask_cli().find_best_app(module)
     except Refused:
         raise

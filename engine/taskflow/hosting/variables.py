@@ -121,8 +121,8 @@ class Settings(BaseModel):
         """For a host with no engine. A default would quietly keep the runs where no other process looks."""
         if self.database_url is None:
             raise BadInput(
-                "No database is named. Set TASKFLOW_APP to an app that calls TaskFlow(app, db), "
-                f"or set {self.variable('database_url')}."
+                "No database is named. Set TASKFLOW_APP to an app that has a TaskFlow, or DJANGO_SETTINGS_MODULE to a "
+                f"project that has taskflow.django, or set {self.variable('database_url')}."
             )
         return self.database_url
 
