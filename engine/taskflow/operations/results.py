@@ -12,7 +12,7 @@ from typing import Any
 from taskflow.base import options
 from taskflow.base.errors import NotFound, RunFailed
 from taskflow.base.options import Duration
-from taskflow.database import cause_of, open_transaction
+from taskflow.database import cause_of, in_a_transaction
 from taskflow.database.host_work import open_sessions
 from taskflow.database.joining import is_joined
 from taskflow.database.schema import MAX_ID
@@ -78,7 +78,7 @@ def _waiter(run_id: int, timeout: Duration, on_answer: Callable[[], object]) -> 
 
 def _poller_for(function: str) -> Poller | None:
     """None if the caller has to look: the `sync` driver has no worker, and a test's runs may never be committed."""
-    if open_transaction():
+    if in_a_transaction():
         raise RuntimeError(f"{function}() cannot wait inside a transaction, whose runs start only when it commits.")
     current_host().check_caller()
     return None if settings().queue_connection == "sync" or current_host().under_test else poller()

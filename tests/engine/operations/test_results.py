@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
 import pytest
-from sqlalchemy import Engine, delete, event, update
+from sqlalchemy import Engine, delete, event, make_url, update
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from taskflow import RunFailed, current_run, job, result_of
+from taskflow import RunFailed, aresult_of, current_run, job, result_of
+from taskflow.asgi import TaskFlow
 from taskflow.base.errors import NotFound
 from taskflow.database import transaction
 from taskflow.database.pools import shared_pool
 from taskflow.database.schema import db_now
 from taskflow.hosting import settings
+from taskflow.hosting.keys import generate_key
 from taskflow.ledger.tables import runs
 from taskflow.operations import result_polling, results
 from taskflow.operations.result_polling import poller
-from taskflow.operations.results import aresult_of
 from taskflow.worker.inline import run_in_caller
 from tests.support.site import configure
 from tests.support.waiting import wait_for
@@ -101,6 +103,28 @@ def test_thousand_waiters_on_two_loops_share_one_connection_and_one_statement(po
             event.remove(Engine, "engine_connect", count)
             finish_all()
         assert [each.result() for each in loops] == [[None] * 500] * 2
+
+
+@pytest.mark.usefixtures("as_outside_pytest")
+def test_run_that_an_async_session_has_not_committed_is_refused(database, day, looks, monkeypatch):
+    driver = {"sqlite": "sqlite+aiosqlite", "postgres": "postgresql+asyncpg"}[database]
+    engine = create_async_engine(make_url(settings().database_url).set(drivername=driver))
+    monkeypatch.setenv("TASKFLOW_KEY", generate_key())
+    TaskFlow(engine)
+
+    async def request():
+        try:
+            async with AsyncSession(engine) as session:
+                run_id = await day.using(db=session).adispatch(5)
+                with pytest.raises(RuntimeError, match="Commit it first"):
+                    await aresult_of(run_id)
+                await session.commit()
+                await asyncio.to_thread(run_in_caller, run_id)
+                return await aresult_of(run_id)
+        finally:
+            await engine.dispose()
+
+    assert (asyncio.run(request()), len(looks)) == (date(2027, 1, 5), 2)
 
 
 def test_cancelled_waiter_is_forgotten_and_the_idle_thread_ends(day, looks, monkeypatch):
