@@ -107,6 +107,9 @@ class Lifecycle(dramatiq.Middleware):
         elif not self._retiring and (size := process.outgrown()):
             log.warning("%s %s", size, _REPLACED)
             self._retire()
+        elif not self._retiring and (news := process.outdated()):
+            log.info("%s %s", news, _REPLACED)
+            self._retire()
         elif not self._retiring and (cause := self._lifespan.trouble() or process.cause_to_retire()):
             log.error("%s %s", cause, _REPLACED)
             self._retire()

@@ -46,7 +46,7 @@ class Lifespan(AbstractContextManager["Lifespan"]):
         if lifespan is None:
             return
         task = Context().run(Task, self._hold(lifespan), None)
-        task.start(on_end=lambda: (self._ended.set(), self._settled.set()))
+        task.start(self._note_its_end)
         try:
             if not self._settled.wait(START_SECONDS):
                 raise Refused(f"The app's lifespan has not started after {START_SECONDS:g} s.")
@@ -75,6 +75,10 @@ class Lifespan(AbstractContextManager["Lifespan"]):
             log.error("The app's lifespan has not ended after %g s, and is cancelled.", STOP_SECONDS)
         elif self._failure:
             log.error("The app's lifespan did not end cleanly: %s", self._failure)
+
+    def _note_its_end(self) -> None:
+        self._ended.set()
+        self._settled.set()
 
     async def _hold(self, lifespan: AbstractAsyncContextManager[object]) -> None:
         """A task group or a cancel scope must be left in the task that entered it."""

@@ -21,6 +21,7 @@ from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
 from taskflow.worker.claimer import Claimer
 from taskflow.worker.completer import BATCH
+from taskflow.worker.discovery import new_names
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.monitor import Monitor
 from taskflow.worker.pipeline import Pipeline
@@ -54,6 +55,7 @@ class WorkerProcess:
         #: The claiming loop, or its stand-in.
         self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
+        self._new_jobs: list[str] = []
 
     @property
     def draining(self) -> bool:
@@ -105,6 +107,11 @@ class WorkerProcess:
         """Why it is to be replaced for its size."""
         complaint = self.runners.memory.complaint
         return complaint if complaint and not self._would_pile_up() else None
+
+    def outdated(self) -> str | None:
+        """Why it is to be replaced for a job that it has not loaded."""
+        is_due = self._new_jobs and not self._would_pile_up()
+        return f"The job {self._new_jobs[0]} is new to this worker." if is_due else None
 
     def tend(self) -> None:
         """Say in the lease what keeps failing, and stand in for a claiming loop that can store no more."""
@@ -158,6 +165,7 @@ class WorkerProcess:
         return self.role.crowded and any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
 
     def _rescue(self) -> float:
+        self._new_jobs = new_names()  # here, to spare it a connection of its own
         with autocommit() as connection:
             any_abandoned, any_expired = connection.execute(_ANY_OVERDUE).one()
         if any_abandoned and rescue(lambda: self.lease.may_judge):

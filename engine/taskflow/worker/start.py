@@ -11,6 +11,7 @@ import dramatiq
 from taskflow.database.naming import hand_down_the_name
 from taskflow.jobs.broker import broker
 from taskflow.schedule.loading import load_daemon
+from taskflow.worker.discovery import find_jobs
 from taskflow.worker.lifecycle import Lifecycle
 from taskflow.worker.runners.child import execute_order
 from taskflow.worker.runners.folder import Folder
@@ -25,6 +26,7 @@ def start_worker(app: str | None = None) -> None:
     role = supervise()
     last = _part_to_play(role, stop_dramatiq) if role and callable(stop_dramatiq) else None
     load_daemon(app)
+    find_jobs()
     gc.freeze()  # what is loaded stays, and each full collection would stop every job to go through it
     dramatiq.set_broker(broker)  # again, since the app may have set one for work of its own
     if last:

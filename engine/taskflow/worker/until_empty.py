@@ -16,6 +16,7 @@ from taskflow.ledger.misfits import may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import QUEUED, RUNNING, SUSPENDED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER
+from taskflow.worker.discovery import new_names
 from taskflow.worker.process import WorkerProcess
 
 #: Holds the Unix time from which an empty queue ends the worker.
@@ -28,7 +29,8 @@ def stop_when_empty(process: WorkerProcess) -> None:
         return
 
     def look() -> float:
-        if time.time() >= float(setting) and not process.draining and process.idle and not _anything_left(process):
+        is_idle = time.time() >= float(setting) and not process.draining and process.idle
+        if is_idle and not _anything_left(process) and not new_names():
             process.drain()
             os.kill(process.role.launcher, signal.SIGTERM)
         return 0.1
