@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from taskflow.base.calling import Invocation
 from taskflow.base.errors import Interrupted, Permanent, Postpone, Skip, Suspended
@@ -30,6 +30,7 @@ from taskflow.jobs.workflow.exceptions import leading_to
 from taskflow.ledger.claims import Ending, Outcome, Report, cut_short
 from taskflow.ledger.tables import Cause
 
+F = TypeVar("F")
 MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py", f"{_PACKAGE}base/tasks.py")
@@ -38,6 +39,16 @@ _NO_MEMORY = Outcome(Ending.FAILED, "MemoryError", cause=Cause.MEMORY, suspect=T
 
 #: What a run's entry wants done before its job. Its conditions raise `Skip`.
 entry_preparation: Seam[Callable[[Attempt], None]] = Seam()
+
+
+def naming_errors_in_full(function: F) -> F:
+    """Marks a job whose failures have their class's whole path as their reason, for whoever must import it again."""
+    function.names_errors_in_full = True  # type: ignore[attr-defined]
+    return function
+
+
+def class_path(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}"
 
 
 def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Iterator[Task]:
@@ -140,7 +151,9 @@ def _outcome_of(error: BaseException, attempt: Attempt) -> Outcome:
     frames = dropwhile(lambda frame: frame.filename.startswith(_PACKAGE), report.stack)
     report.stack[:] = [frame for frame in frames if not frame.filename.startswith(_AROUND_A_STEP)]
     ending = Ending.PERMANENT if isinstance(error, Permanent) else Ending.FAILED
-    outcome = Outcome(ending, type(error).__name__, str(report), "".join(report.format())[-MAX_TRACEBACK:])
+    in_full = getattr(attempt.function, "names_errors_in_full", None) is True
+    name = class_path(error) if in_full else type(error).__name__
+    outcome = Outcome(ending, name, str(report), "".join(report.format())[-MAX_TRACEBACK:])
     return replace(outcome, cause=Cause.MEMORY, suspect=True) if _ran_out_of_memory(error) else outcome
 
 
