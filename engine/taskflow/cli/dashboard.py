@@ -21,6 +21,7 @@ def dashboard(port: int) -> None:
         raise Refused("The database is not up to date. Run `taskflow migrate`.")
     app = BehindToken()
     with listen(app, port) as server, suppress(KeyboardInterrupt):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.default_int_handler)
         click.echo(f"The dashboard is at {app.url(server.port)}\nCtrl-C stops it.")
         server.serve_forever()

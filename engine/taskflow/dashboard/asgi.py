@@ -108,6 +108,7 @@ async def _ask(may_operate: MayOperate | None, request: Request) -> Response | E
 
 
 async def _call(may_operate: MayOperate, request: Request) -> object:
+    answer: object
     if inspect.iscoroutinefunction(may_operate):
         answer = may_operate(request)
     else:
