@@ -8,6 +8,7 @@ from dataclasses import replace
 import click
 
 from benchmarks import (
+    awaiting,
     crowding,
     draining,
     exporting,
@@ -30,6 +31,7 @@ SPEED = {
     "distant": draining.drain_distant,
     "isolated": running.isolated,
     "dispatch": starting.dispatching,
+    "adispatch": awaiting.adispatching,
     "latency": starting.latency,
     "steps": stepping.steps,
     "workflows": stepping.workflows,
