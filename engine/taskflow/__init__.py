@@ -15,6 +15,7 @@ from taskflow.base.errors import Skip as Skip
 from taskflow.hosting import Host as Host
 from taskflow.hosting import adopt as adopt
 from taskflow.hosting.under_test import keep_tests_apart
+from taskflow.jobs.async_run import current_async_run as current_async_run
 from taskflow.jobs.attempt import current_attempt as current_attempt
 from taskflow.jobs.attempt import running_attempt as running_attempt
 from taskflow.jobs.broker import broker as broker

@@ -28,6 +28,8 @@ class Scope:
 
 
 scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+#: The tasks that were made as an exception passed, to close something, as `async with` may. Each has its class.
+made_while_handling: WeakKeyDictionary[Any, type[BaseException]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -66,10 +68,14 @@ class EventLoop(asyncio.SelectorEventLoop):
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         if not (owner := scope.get()) or self.get_task_factory():
-            return super().create_task(coro, **options)
-        package = _package_of(sys._getframe(1))
-        owner.started[package] += 1
-        owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
+            task = super().create_task(coro, **options)
+        else:
+            package = _package_of(sys._getframe(1))
+            owner.started[package] += 1
+            owner.tasks[task := NumberedTask(owner.started[package], coro, loop=self, **options)] = package
+        # Not the tasks of an `except` block's own work, which may forget a commit like any other.
+        if (passing := sys.exc_info()[0]) and getattr(coro, "__name__", None) == "close":
+            made_while_handling[task] = passing
         return task
 
     def _timer_handle_cancelled(self, handle: Any) -> None:

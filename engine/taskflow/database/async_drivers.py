@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from taskflow.base.errors import Refused
+from taskflow.base.event_loop import made_while_handling
 from taskflow.base.tasks import holds_up, running_loop
 from taskflow.hosting import current_host
 
@@ -63,6 +64,15 @@ def on_a_new_loop(function: Callable[[], T]) -> T:
     """For sync code that needs an async driver for a moment. The caller's thread may have a loop already."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, asyncio.wait_for(greenlet_spawn(function), TRIP_SECONDS)).result()
+
+
+def passing_exception() -> type[BaseException] | None:
+    """The one that is being handled. A greenlet sees none of its task's, and `async with` closes in another task."""
+
+    async def of_the_task() -> type[BaseException] | None:
+        return sys.exc_info()[0] or made_while_handling.get(asyncio.current_task())
+
+    return sys.exc_info()[0] or (await_only(of_the_task()) if in_greenlet() else None)
 
 
 def async_session_of(db: Session) -> "AsyncSession | None":

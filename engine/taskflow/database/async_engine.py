@@ -5,7 +5,8 @@ from contextlib import closing
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import URL, Engine, NullPool, Pool, create_engine, event
+from sqlalchemy import URL, Engine, NullPool, create_engine, event
+from sqlalchemy.pool.base import _ConnectionRecord
 
 from taskflow.base.deadlines import Deadline
 from taskflow.base.errors import BadInput
@@ -13,7 +14,7 @@ from taskflow.database.async_drivers import on_a_new_loop
 from taskflow.database.async_pools import keep_connections_to_their_loop
 from taskflow.database.asyncpg_options import libpq_options
 from taskflow.database.connecting import LISTENER_SECONDS, Arguments, Options, allow_asking, connect_arguments
-from taskflow.database.host_engine import has_own_listeners, stood_in_for
+from taskflow.database.host_engine import own_listeners, stood_in_for
 
 #: All that a listener can set which decides where the ledger is, and who writes to it. The first resets the second.
 _SESSION = ("session_authorization", "role", "search_path")
@@ -66,7 +67,7 @@ def _arguments_of(theirs: Engine) -> Arguments:
 
 def _follow_listeners(theirs: Engine, session: Callable[[], tuple[str, ...]], connection: Any, _record: Any) -> None:
     """They are written for the async driver, so they cannot be called. It sets only what is not so already."""
-    if not has_own_listeners(theirs):
+    if not own_listeners(theirs):
         return
     wanted = session()
     with Deadline(connection.fileno, LISTENER_SECONDS):
@@ -77,9 +78,13 @@ def _follow_listeners(theirs: Engine, session: Callable[[], tuple[str, ...]], co
 
 def _session_of(theirs: Engine) -> tuple[str, ...]:
     def ask() -> tuple[str, ...]:
-        connection: Any = Pool._create_connection(theirs.pool).dbapi_connection
-        with closing(connection), closing(connection.cursor()) as cursor:
-            cursor.execute(_ASK)
-            return tuple(cursor.fetchone())
+        # The pool would call them under a lock that belongs to the app's event loop.
+        record = _ConnectionRecord(theirs.pool, connect=False)
+        with closing(theirs.pool._invoke_creator(record)) as connection:
+            record.dbapi_connection = connection
+            for listener in own_listeners(theirs):
+                listener(connection, record)
+            (cursor := connection.cursor()).execute(_ASK)
+            return tuple(cursor.fetchall()[0])
 
     return on_a_new_loop(ask)

@@ -2,26 +2,24 @@
 
 import hashlib
 import inspect
+import os
 import re
 import ssl
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, gettempdir
 from typing import Any
 
 from sqlalchemy.util import await_only
 
-from taskflow.base.errors import BadInput
+from taskflow.base.errors import BadInput, Refused
 from taskflow.database.connecting import UNFOLLOWABLE, Options
-from taskflow.database.host_engine import private_folder
 
 _RENAMED = {"database": "dbname"}
 _ALIKE = ("user", "passfile", "service", "krbsrvname", "gsslib", "target_session_attrs")
 #: They say how the app's connections behave, and not where they lead or how safely.
 _OF_THE_CLIENT = re.compile(r"(command_)?timeout|loop|\w+_class|\w*statement\w*")
 _PROTOCOLS = {ssl.TLSVersion.TLSv1_3: "TLSv1.3"}
-_folder = cache(private_folder)
 
 
 def libpq_options(arguments: list[Any], given: Options) -> Options:
@@ -79,11 +77,15 @@ def _roots(context: ssl.SSLContext) -> str:
     roots = "".join(map(ssl.DER_cert_to_PEM_cert, context.get_ca_certs(binary_form=True)))
     if not roots:
         raise BadInput(UNFOLLOWABLE.format("has an SSLContext that does not show which certificates it trusts"))
-    if not Path(_folder()).is_dir():  # the process that this one was forked from has ended
-        _folder.cache_clear()
-    path = Path(_folder(), hashlib.sha256(roots.encode()).hexdigest())
+    # All processes share it, since one that is forked for an attempt could not remove a file of its own.
+    (folder := Path(gettempdir(), f"taskflow-roots-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    if (found := folder.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
+        raise Refused(
+            f"Other users can change {folder}, where TaskFlow keeps the certificates that it trusts. Remove it."
+        )
+    path = folder / hashlib.sha256(roots.encode()).hexdigest()
     if not path.exists():
-        with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:  # another thread must not read half of it
+        with NamedTemporaryFile("w", dir=folder, delete=False) as file:  # another thread must not read half of it
             file.write(roots)
         Path(file.name).replace(path)
     return str(path)

@@ -25,6 +25,7 @@ from taskflow.database.sqlite import give_a_clock
 from taskflow.hosting.urls import check_sqlite_version
 
 _DRIVERS = ("psycopg", "psycopg2", "pysqlite", "asyncpg", "aiosqlite")
+_NOT_THE_APPS = ("sqlalchemy", "taskflow")
 _SESSION = "SELECT current_user || ' ' || current_setting('search_path')"
 
 
@@ -95,12 +96,13 @@ def address_of(engine: Engine) -> object:
     arguments, options = connect_arguments(engine)
     # A password may be a token that is new each time, and the context is psycopg's for one engine.
     lasting = {name: each for name, each in options.items() if name not in ("password", "context")}
-    return arguments, lasting, _session_of(engine) if has_own_listeners(apps_engine(engine)) else None
+    return arguments, lasting, _session_of(engine) if own_listeners(apps_engine(engine)) else None
 
 
-def has_own_listeners(engine: Engine) -> bool:
-    packages = (getattr(each, "__module__", "").partition(".")[0] for each in engine.pool.dispatch.connect.listeners)
-    return any(each not in ("sqlalchemy", "taskflow") for each in packages)
+def own_listeners(engine: Engine) -> list[Callable[..., object]]:
+    """Those that the app has added for `connect`."""
+    listeners = engine.pool.dispatch.connect.listeners
+    return [each for each in listeners if getattr(each, "__module__", "").partition(".")[0] not in _NOT_THE_APPS]
 
 
 def _session_of(engine: Engine) -> object:
@@ -120,7 +122,9 @@ def _is_in_memory(url: URL) -> bool:
 
 def _move_to_a_file(engine: Engine) -> None:
     """Tests often keep their database in memory, where no second connection can reach it."""
-    path = f"{private_folder()}/memory.db"
+    folder = tempfile.mkdtemp(prefix="taskflow-")
+    atexit.register(_remove, folder, os.getpid())
+    path = f"{folder}/memory.db"
 
     def copy() -> None:
         with closing(engine.raw_connection()) as memory, closing(memory.cursor()) as cursor:
@@ -132,12 +136,6 @@ def _move_to_a_file(engine: Engine) -> None:
     @event.listens_for(engine, "do_connect")
     def redirect(_dialect: Any, _record: Any, arguments: list[Any], _parameters: dict[str, Any]) -> None:
         arguments[0] = path
-
-
-def private_folder() -> str:
-    """It lasts as long as this process."""
-    atexit.register(_remove, folder := tempfile.mkdtemp(prefix="taskflow-"), os.getpid())
-    return folder
 
 
 def _remove(folder: str, creator: int) -> None:

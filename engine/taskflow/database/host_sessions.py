@@ -9,9 +9,11 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction
 
 from taskflow.base.errors import Refused
+from taskflow.database.async_drivers import on_a_new_loop
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import open_in_this_thread
-from taskflow.database.host_work import expire_unchanged
+from taskflow.database.host_work import bare_connections, expire_unchanged, open_sessions
+from taskflow.database.writes import connections_of, took_write_lock
 from taskflow.hosting import current_host
 
 _threads: WeakKeyDictionary[Session, int] = WeakKeyDictionary()
@@ -53,5 +55,7 @@ def release_locks() -> None:
     """Roll back what a test left uncommitted."""
     if db := current_host().session():
         db.rollback()
-    for each in open_in_this_thread():
-        each.connection.rollback()  # below SQLAlchemy, so that its owner can still end it
+    in_context = {*bare_connections()}.union(*map(connections_of, open_sessions()))
+    for each in {*open_in_this_thread(), *filter(took_write_lock, in_context)}:
+        roll_back = each.connection.rollback  # below SQLAlchemy, so that its owner can still end it
+        on_a_new_loop(roll_back) if each.dialect.is_async else roll_back()

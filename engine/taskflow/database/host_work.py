@@ -1,29 +1,17 @@
 """The sessions and connections that the host's code has open in this request or attempt, and what they hold."""
 
-import sys
-from collections.abc import Awaitable
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from sqlalchemy import Connection, Dialect, Engine, event, inspect
-from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction
 
-from taskflow.base.context_vars import Bound
-from taskflow.base.errors import Skip
-from taskflow.database.async_drivers import async_session_of, is_async
+from taskflow.database.async_drivers import is_async
 from taskflow.database.changing import on_each_change
+from taskflow.database.closing import closed_with_changes, forget_the_merged, is_counting_the_closed, watch_close
 from taskflow.database.listening import listen_once
-from taskflow.database.writes import (
-    connections_of,
-    has_changed_rows,
-    has_written,
-    is_watched,
-    rolled_back_by_close,
-    watch_writes,
-)
+from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
 from taskflow.hosting import current_host
 
 _BEGUN = "taskflow.begun"
@@ -34,22 +22,6 @@ _of_sessions: WeakKeyDictionary[Connection, ref[Session]] = WeakKeyDictionary()
 _crossing: WeakSet[Dialect] = WeakSet()
 
 
-class _Closed(NamedTuple):
-    """A session or a connection that was closed with changes, and with neither a commit nor a rollback."""
-
-    which: Session | Connection
-    lost_rows: bool
-    #: Objects keep their changes, so another transaction may still save them.
-    objects: list[object]
-
-    def has_lost_any(self) -> bool:
-        states: list[InstanceState[Any]] = [inspect(each, raiseerr=True) for each in self.objects]
-        return self.lost_rows or any(each.transient or each.modified for each in states)
-
-
-_closed: ContextVar[list[_Closed] | None] = ContextVar("closed_with_changes", default=None)
-
-
 def follow_transactions(engine: Engine) -> None:
     """Find the sessions that the host makes on this engine itself, and knows nothing of."""
     if not is_watched(engine):
@@ -58,7 +30,7 @@ def follow_transactions(engine: Engine) -> None:
     if not event.contains(Session, "after_begin", _note_connection):
         event.listen(Session, "after_begin", _note_connection)
         event.listen(Session, "after_transaction_create", _note_session)
-        event.listen(Session, "before_flush", _forget_the_merged)
+        event.listen(Session, "before_flush", forget_the_merged)
 
 
 def follow_across_tasks(engine: Engine) -> None:
@@ -114,80 +86,8 @@ def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False)
     return [
         *filter(has_changes, sessions),
         *filter(has_written, bare_connections(of_other_tasks=of_other_tasks)),
-        *(each.which for each in _closed.get() or () if each.has_lost_any()),
+        *closed_with_changes(),
     ]
-
-
-def counting_the_closed() -> AbstractContextManager[None]:
-    """In this block, changes stay `uncommitted` when they are dropped, as by the end of `with Session(engine)`."""
-    return Bound(_closed, [])
-
-
-def _watch_close(begun: Session | Connection) -> None:
-    """No event comes before a close, or tells it from a rollback."""
-    noted = ref(begun)
-
-    def close() -> None:
-        if (it := noted()) is not None:
-            try:
-                _note_close(it)
-            finally:
-                type(it).close(it)  # type: ignore[arg-type]
-
-    vars(begun).setdefault("close", close)
-    if isinstance(begun, Session) and (outer := async_session_of(begun)):
-        vars(outer).setdefault("close", partial(_close_async, ref(outer)))
-
-
-def _close_async(noted: ref[Any]) -> Awaitable[None]:
-    """The sync session is closed in a greenlet, and by `async with` in another task. Neither sees the exception."""
-    outer: Any = noted()
-    is_passing = _is_failing()
-
-    async def close() -> None:
-        with Bound(_closed, None if is_passing else _closed.get()):
-            await type(outer).close(outer)
-
-    return close()
-
-
-def _is_failing() -> bool:
-    return not isinstance(sys.exc_info()[1], Skip | None)
-
-
-def _note_close(it: Session | Connection) -> None:
-    # To close as an exception passes is the usual way to roll back.
-    if (closed := _closed.get()) is None or _is_failing():
-        return
-    if isinstance(it, Connection):
-        if has_written(it):
-            closed.append(_Closed(it, True, []))
-    elif is_active(it):
-        lost_rows = bool(it.deleted) or any(map(has_written, rolled_back_by_close(it)))
-        if (objects := [*it.new, *filter(it.is_modified, it.dirty)]) or lost_rows:
-            closed.append(_Closed(it, lost_rows, objects))
-
-
-def _forget_the_merged(db: Session, *_: Any) -> None:
-    """`merge` saves a copy, and the object itself still seems changed."""
-    if closed := [each for each in _closed.get() or () if each.objects]:
-        copies = {row: each for each in (*db.new, *db.dirty) if (row := _row_of(each))}
-        for each in closed:
-            each.objects[:] = [it for it in each.objects if not _is_copied(it, copies.get(_row_of(it)))]
-
-
-def _row_of(it: object) -> tuple[Any, ...]:
-    """Empty while it has no primary key."""
-    state: InstanceState[Any] = inspect(it, raiseerr=True)
-    mapper = state.mapper
-    key = state.identity or [state.dict.get(mapper.get_property_by_column(each).key) for each in mapper.primary_key]
-    return () if any(each is None for each in key) else (mapper, *key)
-
-
-def _is_copied(it: object, copy: object) -> bool:
-    state: InstanceState[Any] = inspect(it, raiseerr=True)
-    changed = (name for name in state.committed_state if name in state.mapper.column_attrs)
-    return copy is not None and all(vars(copy).get(name) is state.dict.get(name) for name in changed)
 
 
 def _begun(of_other_tasks: bool) -> list[Session | Connection]:
@@ -203,8 +103,8 @@ def _note(begun: Session | Connection) -> None:
         noted, all_noted = ref(begun), scope.setdefault(_BEGUN, set())
         all_noted -= {each for each in all_noted.copy() if not _is_open(each)}
         all_noted.add(noted)
-        if _closed.get() is not None:
-            _watch_close(begun)
+        if is_counting_the_closed():
+            watch_close(begun)
         _begun_here.set((*(each for each in _begun_here.get() if each in all_noted and each() is not begun), noted))
 
 
@@ -230,8 +130,8 @@ def _note_session(db: Session, transaction: SessionTransaction) -> None:
     binds = getattr(db, "binds", None) or getattr(db, "_Session__binds", {})  # which is public from SQLAlchemy 2.1 on
     if watched := [each for each in (db.bind, *binds.values()) if each and is_watched(each)]:
         _note_bound(db, watched[0])
-    elif _closed.get() is not None and db is current_host().session():  # it may choose its bind for each statement
-        _watch_close(db)
+    elif is_counting_the_closed() and db is current_host().session():  # it may choose its bind for each statement
+        watch_close(db)
 
 
 def _note_connection(db: Session, _transaction: SessionTransaction, connection: Connection) -> None:

@@ -10,7 +10,13 @@ from sqlalchemy.orm import Session, scoped_session
 
 from taskflow.base.errors import BadInput, Refused
 from taskflow.base.tasks import UNQUEUED
-from taskflow.database.async_drivers import must_be_awaited, off_the_loop, refuse_unless_awaited, sync_session_of
+from taskflow.database.async_drivers import (
+    must_be_awaited,
+    off_the_loop,
+    on_a_new_loop,
+    refuse_unless_awaited,
+    sync_session_of,
+)
 from taskflow.database.commit_actions import OwnSession
 from taskflow.database.host_engine import apps_engine, open_in_this_thread
 from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
@@ -148,6 +154,19 @@ def refuse_another_database(theirs: Connection) -> None:
             f"tables ({ours.url.database}). No worker would see its runs."
         )
     pool.twins.add(theirs.engine)
+
+
+def refuse_another_engine(engine: Engine) -> None:
+    """Given the host's, through a connection of the app's own."""
+
+    def check() -> None:
+        with theirs.connect() as connection:
+            if theirs.dialect.is_async:
+                connection.detach()  # since its loop is about to end
+            refuse_another_database(connection)
+
+    if (theirs := apps_engine(engine)) not in current_pool().twins:
+        on_a_new_loop(check) if theirs.dialect.is_async else check()
 
 
 def identity(connection: Connection) -> object:

@@ -16,15 +16,9 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.context_vars import Bound
 from taskflow.database.async_drivers import Home
+from taskflow.database.statements import is_a_write as is_a_write
+from taskflow.database.statements import note_temporary, temporary_target
 
-_WRITE = re.compile(r"\s*(insert|update|delete|replace|merge)\b", re.IGNORECASE)
-_TEMPORARY = re.compile(
-    r"\b(?:create\s+(?:or\s+replace\s+|local\s+)?|into\s+)temp(?:orary)?\s+"
-    r'(?:table\s+)?(?:if\s+not\s+exists\s+)?"?(\w*)',
-    re.IGNORECASE,
-)
-_TARGET = re.compile(r'\s*\w+\s+(?:or\s+\w+\s+)?(?:into\s+|from\s+)?(?:(?:pg_)?temp\.)?"?(\w+)', re.IGNORECASE)
-_TEMPORARY_NAMES = "taskflow.temporary_tables"
 _FILE = "taskflow.file"
 _IS_TEMPORARY = "SELECT 1 FROM sqlite_temp_master WHERE type = 'table' AND lower(name) = ?"
 _LOCK = re.compile(r"\s*lock\b[^;]*;?\s*$", re.IGNORECASE)
@@ -123,10 +117,6 @@ def rolled_back_by_close(db: Session) -> set[Connection]:
     transaction = db.get_transaction()
     used = transaction._connections.values() if transaction else ()
     return {each for each, begun, is_its_own, _ in used if is_its_own and isinstance(begun, RootTransaction)}
-
-
-def is_a_write(statement: str) -> bool:
-    return bool(_WRITE.match(statement))
 
 
 def has_written(connection: Connection) -> bool:
@@ -253,7 +243,7 @@ def _forget_what_has_ended(connection: Connection, *_: Any) -> None:
 def _before_sqlite_statement(connection: Connection, _cursor: Any, statement: str, *_: Any) -> None:
     if tally := _tallies.get(connection):
         tally.follow(connection.connection.driver_connection)
-        name = _temporary_target(connection, statement)
+        name = temporary_target(connection, statement)
         tally.writes_temporary = bool(name and _rows(connection, _IS_TEMPORARY, name))
         tally.tried_to_write = tally.tried_to_write or (is_a_write(statement) and not tally.writes_temporary)
 
@@ -262,7 +252,7 @@ def _after_sqlite_statement(connection: Connection, cursor: sqlite3.Cursor, stat
     if (tally := _tallies.get(connection)) and tally.writes_temporary:
         tally.add(-max(cursor.rowcount, 0))
     elif not is_a_write(statement):
-        _note_temporary(connection, statement)
+        note_temporary(connection, statement)
 
 
 def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
@@ -271,28 +261,12 @@ def _count_rows(connection: Connection, cursor: Any, statement: str, *_: Any) ->
     tally.failed = False  # only a rollback succeeds after that
     if is_a_write(statement):
         tally.add(abs(cursor.rowcount))  # -1 stands for some
-        tally.used_temporary |= bool(_temporary_target(connection, statement))
+        tally.used_temporary |= bool(temporary_target(connection, statement))
     else:
-        tally.used_temporary |= _note_temporary(connection, statement)
+        tally.used_temporary |= note_temporary(connection, statement)
         tally.locked |= bool(_LOCK.match(statement))
         tally.defined |= bool(_DEFINITION.match(statement))
         tally.seems_written |= bool(tally.home and (tally.defined or _WRITE_IN_A_WITH.match(statement)))
-
-
-def _note_temporary(connection: Connection, statement: str) -> bool:
-    """Whether it makes a temporary table, which may outlive the transaction."""
-    lowered = statement.lower()
-    names = _TEMPORARY.findall(lowered) if "temp" in lowered else []  # which is many times quicker
-    if names:
-        connection.info.setdefault(_TEMPORARY_NAMES, set()).update(names)
-    return bool(names)
-
-
-def _temporary_target(connection: Connection, statement: str) -> str | None:
-    """The table that it writes to, if this connection has made a temporary one of that name."""
-    names = connection.info.get(_TEMPORARY_NAMES)
-    target = _TARGET.match(statement) if names and is_a_write(statement) else None
-    return target[1].lower() if names and target and target[1].lower() in names else None
 
 
 def _begin_savepoint(connection: Connection, *_: Any) -> None:

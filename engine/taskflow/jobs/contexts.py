@@ -11,7 +11,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Permanent, Skip
-from taskflow.database.host_work import counting_the_closed, uncommitted
+from taskflow.database.closing import counting_the_closed
+from taskflow.database.host_work import uncommitted
 from taskflow.database.writes import through_its_driver
 from taskflow.hosting import current_host
 

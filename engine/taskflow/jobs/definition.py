@@ -252,7 +252,7 @@ def job(name: str, **given: Unpack[JobOptions]) -> JobDecorator:
 
 def known_jobs() -> dict[str, Job[...]]:
     """Every job that this process has loaded, by name, the internal ones included."""
-    return {name: actor for name, actor in broker.actors.items() if isinstance(actor, Job)}
+    return {name: actor for name, actor in broker.actors.copy().items() if isinstance(actor, Job)}
 
 
 def known_shapes() -> dict[str, str]:
