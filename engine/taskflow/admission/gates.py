@@ -130,7 +130,7 @@ def _first(
 @lru_cache
 def _lines(which: ColumnElement[bool], of_entries: bool) -> ForEach:
     def line(at_gate: ColumnElement[str], most: ColumnElement[int]) -> Select[*tuple[Any, ...]]:
-        return _line(at_gate, of_entries).where(which).limit(most).with_for_update(skip_locked=True, of=runs)
+        return _line(at_gate, of_entries).where(which).limit(most).with_for_update(skip_locked=True)
 
     return ForEach(line, at_gate=Text(), most=Integer())
 

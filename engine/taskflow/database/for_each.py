@@ -12,7 +12,10 @@ Query = Callable[..., Select[*tuple[Any, ...]]]
 
 
 def for_all(query: Query, **key: TypeEngine[Any]) -> Select[*tuple[Any, ...]]:
-    """On PostgreSQL. `query` is given an expression for each part of the key, and `keys` is bound as JSON."""
+    """On PostgreSQL. `query` is given an expression for each part of the key, and `keys` is bound as JSON.
+
+    If it locks, it must not say `of=`, which SQLAlchemy 2.0 cannot compile inside a LATERAL.
+    """
     listed = func.json_to_recordset(cast(bindparam("keys", "[]", type_=Text), JSON))
     keys = listed.table_valued(*(column(name, kind) for name, kind in key.items())).render_derived(with_types=True)
     found = query(**{name: keys.c[name] for name in key}).lateral()

@@ -79,7 +79,7 @@ def _recording(_on_postgresql: bool, for_calls: Query, *, skip_locked: bool) -> 
     def row(**call: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
         values = select(runs.c.id, db_now(call["began"]), db_now(), *(call[name] for name in _OF_A_CALL))
         its = values.where(owned(call["run"], call["by"]))
-        return its.with_for_update(key_share=True, skip_locked=skip_locked, of=runs)
+        return its.with_for_update(key_share=True, skip_locked=skip_locked)
 
     new = upsert(steps).from_select(["run_id", "started_at", "finished_at", *_OF_A_CALL], for_calls(row, **_CALL))
     again: dict[str, Any] = {name: new.excluded[name] for name in (*_OF_A_CALL[1:], "started_at", "finished_at")}
