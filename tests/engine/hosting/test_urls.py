@@ -1,5 +1,6 @@
 """Passwords and options in the settings that are URLs."""
 
+import inspect
 import re
 import shutil
 import socket
@@ -10,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import trustme
 from flask import Flask
-from redis import ConnectionPool
+from redis import ConnectionPool, SSLConnection
 from sqlalchemy import create_engine, make_url, text
 
 from shared.settings import settings
@@ -18,6 +19,7 @@ from taskflow import clock
 from taskflow.base.errors import BadInput
 from taskflow.database import reading
 from taskflow.flask import TaskFlow
+from taskflow.hosting import url_options
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger.messages.redis_queues import Message, redis_queues
 from taskflow.monitoring.findings import redis_findings
@@ -25,6 +27,7 @@ from tests.support.servers import Postgres, Redis, need
 from tests.support.site import ROOT, configure
 from tests.support.waiting import free_port
 
+LATER_OPTIONS = ["ssl_min_version=772", "ssl_ciphers=HIGH", "ssl_exclude_verify_flags=VERIFY_X509_STRICT"]
 URLS = {
     "DATABASE_URL": "postgres://me:{}@db.example.com/x",
     "REDIS_URL": "redis://:{}@db.example.com/0",
@@ -119,10 +122,20 @@ def test_option_that_could_not_work_is_refused_with_its_cause(url, cause):
     assert cause in refusal_of("REDIS_URL" if url.startswith("redis") else "DATABASE_URL", url)
 
 
+def redis_has(option):
+    return option.partition("=")[0] in inspect.signature(SSLConnection).parameters
+
+
+@pytest.mark.parametrize("option", LATER_OPTIONS)
+def test_option_that_an_old_redis_package_lacks_is_refused(monkeypatch, option):
+    monkeypatch.setattr(url_options, "SSLConnection", lambda ssl_cert_reqs: None)
+    assert "newer release of the redis package" in refusal_of("REDIS_URL", f"rediss://cache?{option}")
+
+
 def test_checking_options_connects_nowhere():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-        tls = "ssl_cert_reqs=none&ssl_min_version=772&ssl_ciphers=HIGH&ssl_exclude_verify_flags=VERIFY_X509_STRICT"
+        tls = "&".join(["ssl_cert_reqs=none", *filter(redis_has, LATER_OPTIONS)])
         configure(REDIS_URL=f"rediss://{address}/1?{tls}", DATABASE_URL=f"postgres://{address}/x?sslmode=require")
         assert ConnectionPool.from_url(settings().redis_url).make_connection()
         server.setblocking(False)

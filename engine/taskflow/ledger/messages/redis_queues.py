@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
@@ -130,13 +131,22 @@ class RedisQueues:
 
 @per_host
 def redis_queues() -> RedisQueues:
+    url = str(settings().redis_url)
     client = redis.Redis.from_url(
-        str(settings().redis_url),
+        url,
         socket_timeout=TIMEOUT_SECONDS,
         socket_connect_timeout=TIMEOUT_SECONDS,
         retry=Retry(NoBackoff(), 0),
+        **_tls_defaults(url),
     )
     return RedisQueues(client, subkey("redis").hex()[:8], _ledger)
+
+
+def _tls_defaults(url: str) -> dict[str, bool]:
+    """Before 6.0, redis-py takes any server's certificate for this one's unless it is told to check the name."""
+    parts = urlsplit(url)
+    is_verified = parse_qs(parts.query).get("ssl_cert_reqs") != ["none"]
+    return {"ssl_check_hostname": is_verified} if parts.scheme == "rediss" else {}
 
 
 def _ledger() -> str:
