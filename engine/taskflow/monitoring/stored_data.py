@@ -49,7 +49,7 @@ def unreadable_runs() -> Problems:
                     examples.setdefault(problem, run_id)
     for (cause, fix), count in counts.most_common(20):
         yield f"{count:,} waiting or failed, such as run {examples[cause, fix]}: {cause}", fix
-    previous = settings().variable("app_previous_keys")
+    _, previous = settings().key_variables()
     for lost in unreadable_data():
         rows = f"{plural(lost.rows, 'row')} of {lost.table}" + (lost.example and f", such as {lost.example}")
         yield (

@@ -40,7 +40,7 @@ def added_entry(row: Row[*tuple[Any, ...]]) -> Entry:
     try:
         job, arguments = _read_call(text) if (text := unseal(row.command)).startswith("{") else parse_command(text)
     except Undecryptable:
-        previous = settings().variable("app_previous_keys")
+        _, previous = settings().key_variables()
         return replace(entry, broken=f"Its key is gone. If you have it, add it to {previous} and restart the beat.")
     except Refused as error:
         return replace(entry, broken=redact(str(error), passwords=passwords_in(text)))
