@@ -4,12 +4,14 @@ import json
 import re
 import signal
 import textwrap
-import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-from tests.support.installing import install
+from tests.support.floors import engines_requirements, floors, project
+from tests.support.installing import install, install_beside
 from tests.support.site import ROOT
 from tests.support.waiting import wait_for
 
@@ -97,18 +99,29 @@ SHOP = {
 }
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("source", "driver", "first"), [("wheel", "psycopg", "the engine's"), ("lowest", "psycopg2", "the shop's")]
-)
-def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, source, driver, first):
-    libraries = ["flask-sqlalchemy>=3.1", "flask-migrate>=4.1", "flask-login>=0.6.3", "pytest>=8"]
-    extra = {"psycopg": ["psycopg[binary]", "mypy"], "psycopg2": ["psycopg2-binary>=2.9.9"]}[driver]
-    programs = install(tmp_path_factory.mktemp("installed"), source, part="engine", also=libraries + extra)
+#: An app of late 2023. It has none of the libraries that only the engine needs.
+OLDER_PINS = """
+    alembic==1.12.0 click==8.1.7 cryptography==41.0.5 flask==3.0.0 itsdangerous==2.1.2 jinja2==3.1.2 markupsafe==2.1.3
+    opentelemetry-api==1.21.0 prometheus-client==0.18.0 psycopg2-binary==2.9.9 redis==5.0.0 rich==13.6.0
+    sqlalchemy==2.0.23 tzdata==2023.3 werkzeug==3.0.0
+"""
+LIBRARIES = ["flask-sqlalchemy>=3.1", "flask-migrate>=4.1", "flask-login>=0.6.3", "pytest>=8"]
+
+
+@pytest.mark.installs
+@pytest.mark.parametrize(("age", "first"), [("new", "the engine's"), ("old", "the shop's")])
+def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, age, first):
+    folder = tmp_path_factory.mktemp("installed")
+    if age == "new":
+        programs = install(folder, "wheel", part="engine", also=[*LIBRARIES, "psycopg[binary]", "mypy"])
+    else:
+        programs, moved = install_beside(folder, LIBRARIES + OLDER_PINS.split())
+        assert moved == set()
     for name, text in (SHOP | {"shop/jobs.py": JOBS, "view.py": VIEW}).items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(textwrap.dedent(text) + (SETUP if name == "shop/app.py" else ""))
-    url = postgres.url(postgres.new_database()).replace("postgres:", f"postgresql+{driver}:", 1)
+    # It means psycopg to SQLAlchemy 2.1 and psycopg2 to 2.0, and each shop has only its own.
+    url = postgres.url(postgres.new_database()).replace("postgres:", "postgresql:", 1)
     variables = dict.fromkeys(["PYTHONPATH", "TASKFLOW_MODULES", "APP_KEY", "DATABASE_URL"]) | {
         "PATH": f"{programs}:/usr/bin:/bin",
         "SHOP_DATABASE": url,
@@ -138,7 +151,11 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
 
     assert "1 passed" in sh("pytest -q test_shop.py", SHOP_DATABASE="sqlite://")
     assert "may be a real one" in sh("pytest -q test_shop.py", code=1)
-    if "mypy" in extra:
+    if age == "old":
+        assert "start it with postgresql+psycopg2://" in sh("taskflow runs:list", code=2, TASKFLOW_DATABASE_URL=url)
+        url = url.replace("postgresql:", "postgresql+psycopg2:")
+    assert "orders:ship" in sh("taskflow runs:list", TASKFLOW_DATABASE_URL=url)
+    if age == "new":
         report = sh("mypy typed.py --follow-imports=silent", code=1)
         assert set(re.findall(r"typed.py:(\d+): error", report)) == {"5", "6"}, report
     [packages] = programs.parent.glob("lib/*/site-packages")
@@ -146,7 +163,7 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, s
     assert {re.split(r"[/_]", line)[0] for line in record.read_text().splitlines()} == {"..", "taskflow"}
 
 
-@pytest.mark.long
+@pytest.mark.installs
 def test_engine_installs_from_the_repository(site, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("installed"), "git", part="engine")
     assert len(site.run(programs / "taskflow", "key:generate", PYTHONPATH=None).stdout.strip()) >= 43
@@ -157,6 +174,15 @@ def test_engines_readme_fits_on_one_screen():
 
 
 def test_whole_product_declares_all_that_the_engine_needs():
-    engine, whole = (tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in ("engine", ""))
-    assert set(engine["dependencies"]) <= set(whole["dependencies"])
-    assert not [name for name in whole["dependencies"] + engine["dependencies"] if name.startswith("taskflow")]
+    engine, whole = (list(map(Requirement, project(each)["project"]["dependencies"])) for each in ("engine", ""))
+    declared, lowest = {each.name: each for each in whole}, floors(map(str, whole))
+    for each in engine:
+        caps = {limit for limit in each.specifier if limit.operator != ">="}
+        assert caps <= set(declared[each.name].specifier)
+        assert each.extras <= declared[each.name].extras
+        assert Version(lowest[each.name]) in each.specifier
+    assert not [each for each in whole + engine if each.name.startswith("taskflow")]
+
+
+def test_each_library_of_the_engine_has_a_floor_for_the_tests_to_hold():
+    assert {Requirement(each).name for each in engines_requirements()} == floors(engines_requirements()).keys()

@@ -17,9 +17,9 @@ NOON = datetime.fromisoformat("2027-01-15T12:00")
 
 @pytest.fixture
 def outdated_host(tmp_path):
-    """Its files put Almaty in Tokyo's zone, and have a zone that no other host has."""
+    """Its files put Dubai in Tokyo's zone, and have a zone that no other host has."""
     (tmp_path / "Asia").mkdir()
-    for name in ("Asia/Almaty", "Asia/Atlantis"):
+    for name in ("Asia/Dubai", "Asia/Atlantis"):
         (tmp_path / name).write_bytes(files("tzdata").joinpath("zoneinfo/Asia/Tokyo").read_bytes())
     before = zoneinfo.TZPATH
     zoneinfo.reset_tzpath([tmp_path])
@@ -34,17 +34,17 @@ def hours_ahead(zone):
 
 
 def test_engine_reads_tzdata_and_leaves_an_apps_zoneinfo_alone(outdated_host):
-    assert hours_ahead(clock.parse_zone("asia/almaty")) == 5
-    assert NOON.replace(tzinfo=Timing("0 12 * * *", "Asia/Almaty").zone).astimezone(UTC).hour == 7
+    assert hours_ahead(clock.parse_zone("asia/dubai")) == 4
+    assert NOON.replace(tzinfo=Timing("0 12 * * *", "Asia/Dubai").zone).astimezone(UTC).hour == 8
     with pytest.raises(ValueError, match="not a time zone"):
         clock.parse_zone("Asia/Atlantis")
-    assert hours_ahead(zoneinfo.ZoneInfo.no_cache("Asia/Almaty")) == 9
+    assert hours_ahead(zoneinfo.ZoneInfo.no_cache("Asia/Dubai")) == 9
 
 
 def test_jobs_of_the_service_read_tzdata_too(outdated_host):
     service.load()
-    assert hours_ahead(zoneinfo.ZoneInfo.no_cache("Asia/Almaty")) == 5
-    assert hours_ahead(pendulum.timezone("Asia/Almaty")) == 5
+    assert hours_ahead(zoneinfo.ZoneInfo.no_cache("Asia/Dubai")) == 4
+    assert hours_ahead(pendulum.timezone("Asia/Dubai")) == 4
 
 
 def test_time_in_a_zone_can_be_copied_and_pickled():

@@ -33,6 +33,22 @@ def install(folder, source, *, part="", also=()):
         uv("export", "--frozen", "--no-hashes", "--no-emit-project", "--output-file", folder / "locked.txt", cwd=ROOT)
         wanted += ["--constraints", folder / "locked.txt"]
     uv("pip", "install", "--python", "venv", *wanted, *also, cwd=folder)
+    return _ready(folder)
+
+
+def install_beside(folder, pins):
+    """As a user would: pip adds the engine to an app's environment. Returns its `bin`, and what pip has moved."""
+    uv("venv", "--python", sys.executable, "venv", cwd=folder)
+    uv("pip", "install", "--python", "venv", "pip", *pins, cwd=folder)
+    uv("build", "--wheel", "--out-dir", folder, ROOT / "engine", cwd=folder)
+    pip = [folder / "venv/bin/python", "-m", "pip"]
+    before = set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", *folder.glob("*.whl")], check=True)
+    subprocess.run([*pip, "check"], check=True)
+    return _ready(folder), before - set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
+
+
+def _ready(folder):
     [packages] = folder.glob("venv/lib/*/site-packages")
     _lend_bytecode(packages)
     shutil.copy(STARTUP / "sitecustomize.py", packages)
