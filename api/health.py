@@ -2,13 +2,13 @@
 
 from apiflask import APIBlueprint
 from flask import Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from api.errors import Problem, retry_after
 from api.ops.access import operator
 from shared.migrations import is_behind
 from shared.users.tokens import API, METRICS
 from taskflow.dashboard import exposition
+from taskflow.monitoring import METRICS_CONTENT_TYPE
 
 blueprint = APIBlueprint("health", __name__, enable_openapi=False)
 
@@ -29,4 +29,4 @@ def ready() -> dict[str, str]:
 @blueprint.get("/metrics")
 def metrics() -> Response:
     operator(scopes=(API, METRICS))
-    return Response(exposition(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(exposition(), content_type=METRICS_CONTENT_TYPE)

@@ -10,8 +10,9 @@ from taskflow.database import reading, transaction
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, queue_pause, set_pause
+from taskflow.monitoring import METRICS_CONTENT_TYPE
 from taskflow.monitoring.findings import current_findings
-from taskflow.monitoring.metrics import CONTENT_TYPE, exposition
+from taskflow.monitoring.metrics import exposition
 from taskflow.monitoring.summaries import queue_statuses, recent_activity
 from taskflow.schedule import operations
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
@@ -59,4 +60,4 @@ def up() -> Response:
 
 @blueprint.get("/metrics")
 def metrics() -> Response:
-    return Response(exposition(), content_type=CONTENT_TYPE)
+    return Response(exposition(), content_type=METRICS_CONTENT_TYPE)

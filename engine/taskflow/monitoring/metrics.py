@@ -22,8 +22,6 @@ from taskflow.monitoring.job_figures import Figures, Lengths, figures_by_job
 from taskflow.monitoring.summaries import ended_within, queue_statuses
 from taskflow.schedule import schedule
 
-#: What `generate_latest` writes. The library's names for it differ from one release to the next.
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 FINDING_KEYS = (
     *("beat", "workers", "unknown-jobs", "misfits", "stalled", "lost", "quarantine", "upkeep", "stuck", "clock"),
     *("database", "redis", "webhook", "failures", "blocked", "renamed", "held", "undo"),
