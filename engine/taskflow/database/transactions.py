@@ -15,6 +15,7 @@ from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.tasks import holds_up
+from taskflow.database.async_drivers import is_async
 from taskflow.database.commit_actions import BorrowedSession, OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.local_settings import allow_if_long
@@ -48,7 +49,8 @@ def transaction(on: AnySession | Connection | None = None) -> Iterator[Session]:
         with savepoint, ForkEndsHere(NOT_THE_CHILDS):
             yield outer
     elif given:
-        _refuse_to_wait_for_a_task()
+        if not is_async(given):  # which waits for the lock without blocking the loop
+            _refuse_to_wait_for_a_task()
         try:
             _take_sqlite_lock(given.connection())
             with opened(given):
@@ -109,7 +111,8 @@ def set_aside() -> Iterator[None]:
 
 def _take_sqlite_lock(connection: Connection) -> None:
     """The driver would take it only at the first write, when what the block has read may be out of date."""
-    if connection.dialect.name == "sqlite" and not connection.connection.in_transaction:
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "sqlite" and not driver.in_transaction:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 

@@ -1,8 +1,10 @@
 """The block whose writes commit together with the run's finish."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextvars import Context, copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
@@ -26,9 +28,11 @@ if TYPE_CHECKING:
 
 
 class Completing:
-    """`async with` takes the steps of `with`, in a greenlet that awaits the statements of an `AsyncSession`."""
+    """`async with` takes the steps of `with`: in a greenlet for an `AsyncSession`, or else in the host's thread."""
 
     _block: AbstractContextManager[Session]
+    #: Of the block in the host's thread, whose two ends must have the same.
+    _context: Context | None = None
 
     def __init__(self, attempt: Attempt, session: "AnySession | AnyAsyncSession | None") -> None:
         self._attempt, self._given = attempt, None if session is None else session_of(session)
@@ -41,6 +45,9 @@ class Completing:
         self._block.__exit__(*error)
 
     async def __aenter__(self) -> "AsyncSession":
+        if self._given is None and current_host().transactions:
+            self._context = copy_context()
+            return cast("AsyncSession", await self._in_the_hosts_thread(self.__enter__))
         if self._given is None and (engine := current_host().engine) and engine in stood_in_for:
             self._given = await greenlet_spawn(session_to_complete)
         if not (session := self._given and is_async(self._given) and async_session_of(self._given)):
@@ -52,7 +59,11 @@ class Completing:
         return session
 
     async def __aexit__(self, *error: Any) -> None:
-        await greenlet_spawn(self.__exit__, *error)
+        await (self._in_the_hosts_thread if self._context else greenlet_spawn)(self.__exit__, *error)
+
+    async def _in_the_hosts_thread(self, end: Callable[..., object], *error: Any) -> object:
+        assert self._context is not None
+        return await current_host().in_a_thread(partial(self._context.run, end, *error), of="commits")
 
 
 @contextmanager
