@@ -8,8 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, QueuePool, event
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import URL, Connection, Engine, ExceptionContext, QueuePool, event
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from taskflow.base.errors import Refused
 from taskflow.database.plain_cursors import CURSORS
@@ -45,11 +45,10 @@ class Borrowed:
 
     def _engine(self, block: Block, must_roll_back: Callable[[], bool] = lambda: False) -> Engine:
         lend: Any = partial(_Loan, self._transactions, self._dialect, block, must_roll_back)
-        pool = QueuePool(lambda: lend(), max_overflow=-1, reset_on_return=None)
+        pool = QueuePool(lambda: lend(), max_overflow=-1)
         engine = Engine(pool, self._dialect, self._url, hide_parameters=True)
         event.listen(engine, "begin", lambda connection: connection.connection.begin())
-        # Whether the connection is of any more use is the host's to say, once its blocks have ended.
-        event.listen(engine, "handle_error", lambda context: setattr(context, "is_disconnect", False))
+        event.listen(engine, "handle_error", _leave_to_the_host)
         return engine
 
     @contextmanager
@@ -69,6 +68,12 @@ class Borrowed:
                 yield
         finally:
             self._turn.release()
+
+
+def _leave_to_the_host(context: ExceptionContext) -> BaseException | None:
+    """It says whether the connection is of any more use, once its blocks have ended. Its own errors are not wrapped."""
+    context.is_disconnect = False
+    return None if isinstance(context.sqlalchemy_exception, DBAPIError | None) else context.original_exception
 
 
 def is_lost(connection: Connection) -> bool:

@@ -1,6 +1,6 @@
 """What a job runs inside, so that it uses the ORM as a view does."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -35,43 +35,46 @@ def as_a_request(*, under_test: bool) -> Iterator[None]:
 @contextmanager
 def _fresh_connections() -> Iterator[None]:
     """Outside a daemon, those that are open already are the caller's, which may be reading rows from them."""
-    callers = {each.alias for each in _opened() if each.in_atomic_block or not is_kept()}
-    for each in _opened():
-        if each.alias not in callers:
-            each.queries_log.clear()
-            each.close_if_unusable_or_obsolete()
-            each.health_check_enabled = True  # it may have been idle since before the server restarted
-    left: list[str] = []
-    try:
+    in_transactions = [each for each in _opened() if each.in_atomic_block or is_open(each)]
+    callers = in_transactions if is_kept() else _opened()
+    for each in _opened(besides=callers):
+        each.queries_log.clear()
+        each.close_if_unusable_or_obsolete()
+        each.health_check_enabled = True  # it may have been idle since before the server restarted
+    with _refusing_to_lose() as left:
         try:
             yield
         finally:
-            left = _close([each for each in _opened() if each.alias not in callers], for_good=False)
+            left += _drop_open_transactions(besides=in_transactions)
+            for each in _opened(besides=callers):
+                with suppress(Error):
+                    each.close_if_unusable_or_obsolete()
             if is_kept():
                 close_caches()
-    except Skip:
-        _refuse_to_lose(left)
-        raise
-    _refuse_to_lose(left)
 
 
 @contextmanager
 def _own_thread_for_the_orm(shared: list[Any]) -> Iterator[None]:
     """As an async view has. Otherwise all async jobs would take turns at one connection, which nobody closes."""
+
+    def close() -> list[str]:
+        left = _drop_open_transactions(besides=shared)
+        for each in _opened(besides=shared):
+            each.close()
+        return left
+
     key, executors = ThreadSensitiveContext(), SyncToAsync.context_to_thread_executor
     if shared:
         executors[key] = ThreadPoolExecutor(1, initializer=_use, initargs=(shared,))
-    left: list[str] = []
-    try:
-        with Bound(SyncToAsync.thread_sensitive_context, key):
+    with _refusing_to_lose() as left, Bound(SyncToAsync.thread_sensitive_context, key):
+        try:
             yield
-    finally:
-        if executor := executors.pop(key, None):  # asgiref makes it at the first call
-            closing = executor.submit(lambda: _close([each for each in _opened() if each not in shared], for_good=True))
-            executor.shutdown(wait=False)
-            with suppress(TimeoutError):
-                left = closing.result(CLOSING_SECONDS)
-    _refuse_to_lose(left)
+        finally:
+            if executor := executors.pop(key, None):  # asgiref makes it at the first call
+                closing = executor.submit(close)
+                executor.shutdown(wait=False)
+                with suppress(TimeoutError, Error):
+                    left += closing.result(CLOSING_SECONDS)
 
 
 @contextmanager
@@ -91,23 +94,19 @@ def _use(shared: list[Any]) -> None:
         connections[each.alias] = each
 
 
-def _opened() -> list[Any]:
-    return [each for each in connections.all(initialized_only=True) if each.connection is not None]
+def _opened(*, besides: Collection[Any] = ()) -> list[Any]:
+    return [each for each in connections.all(initialized_only=True) if each.connection and each not in besides]
 
 
-def _close(opened: list[Any], *, for_good: bool) -> list[str]:
-    """Returns the aliases of those that had uncommitted writes."""
-    left = [each.alias for each in opened if is_open(each) and _has_written(each)]
-    for each in opened:
+def _drop_open_transactions(*, besides: Collection[Any]) -> list[str]:
+    """Returns the aliases of those that had writes."""
+    left_open = list(filter(is_open, _opened(besides=besides)))
+    written = [each.alias for each in left_open if _has_written(each)]
+    for each in left_open:
+        del connections[each.alias]  # a block that was never left would hold the next job too
         with suppress(Error):
-            if is_open(each):
-                del connections[each.alias]  # a block that was never left would hold the next job too
-                each.close()
-            elif for_good:
-                each.close()
-            else:
-                each.close_if_unusable_or_obsolete()
-    return left
+            each.close()
+    return written
 
 
 def _has_written(connection: Any) -> bool:
@@ -119,7 +118,15 @@ def _has_written(connection: Any) -> bool:
     return True
 
 
-def _refuse_to_lose(left: list[str]) -> None:
+@contextmanager
+def _refusing_to_lose() -> Iterator[list[str]]:
+    """The block adds the aliases of the databases in which it has dropped writes."""
+    left: list[str] = []
+    try:
+        yield left
+    except (Skip, SystemExit):  # neither is a failure
+        if not left:
+            raise
     if left:
         raise Permanent(
             f"It left a transaction open on the database {left[0]!r}, so its changes were dropped. "

@@ -49,9 +49,10 @@ class TaskFlow(Host):
     def __init__(self) -> None:
         super().__init__(slow_queues=getattr(settings, "TASKFLOW_SLOW_QUEUES", ()))
         del self.dashboard_path  # the URLconf has it
-        self.transactions = DjangoTransactions(lambda: self.under_test)
+        self.transactions = DjangoTransactions(self)
         self._in_memory = is_in_memory(ledger_connection())
         self._read_in_tests = False
+        setting_changed.connect(self._forget_settings)
 
     @cached_property
     def engine(self) -> Engine:  # type: ignore[override]
@@ -128,7 +129,6 @@ def install() -> Host:
         adopt(host)
         connection_created.connect(prepare_connection)
         connection_created.connect(watch_writes)
-        setting_changed.connect(host._forget_settings)
         enable_loggers()
     return host
 

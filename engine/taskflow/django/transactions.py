@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import current_thread, main_thread
 from typing import Any
 
 from django.db import connections, transaction
@@ -10,14 +11,15 @@ from django.db import connections, transaction
 from taskflow.base.errors import Refused
 from taskflow.database.writes import is_a_write
 from taskflow.django.connections import is_in_memory, ledger_alias, ledger_connection
+from taskflow.hosting import Host
 
 #: While a test's job runs: the test's connection, which the job's other threads do not have.
 of_the_test: ContextVar[Any] = ContextVar("connection_of_the_test", default=None)
 
 
 class DjangoTransactions:
-    def __init__(self, is_under_test: Callable[[], bool]) -> None:
-        self._is_under_test = is_under_test
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._real_name = ledger_connection().settings_dict["NAME"]
 
     @contextmanager
@@ -26,14 +28,15 @@ class DjangoTransactions:
             yield lent.connection
             return
         theirs = ledger_connection()
-        if self._is_under_test():
+        if under_test := self._host.under_test:
             self._refuse_the_real_database(theirs)
-        was_open = theirs.connection is not None
+        # Another thread may have no request, and no job, whose end would close it.
+        stays = theirs.connection or under_test or self._host.scope() is not None or current_thread() is main_thread()
         theirs.cursor().close()  # it connects, checks its health, and is what a test without a database forbids
         try:
             yield theirs.connection
         finally:
-            if not was_open and not theirs.in_atomic_block:  # this thread may have no request whose end would do it
+            if not (stays or theirs.in_atomic_block):
                 theirs.close_if_unusable_or_obsolete()
 
     @contextmanager
