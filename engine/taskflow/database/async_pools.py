@@ -7,7 +7,8 @@ import asyncio
 import os
 from functools import partial
 
-from sqlalchemy import Engine, Pool, PoolProxiedConnection, event
+from sqlalchemy import Engine, Pool, PoolProxiedConnection, QueuePool, event
+from sqlalchemy.util import greenlet_spawn
 
 from taskflow.base.tasks import running_loop
 
@@ -24,39 +25,45 @@ def keep_connections_to_their_loop(engine: Engine) -> None:
 class _Pools:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._needs_its_loop = engine.dialect.name != "sqlite"  # aiosqlite takes any
         self._others: dict[_Place, Pool] = {}
         self._take_over()
-        event.listen(engine, "engine_disposed", self._disposed)
+        if isinstance(engine.pool, QueuePool) and engine.pool.checkedin():
+            self._owner: _Place | None = self._here()
+        event.listen(engine, "engine_disposed", lambda _: self._take_over())
 
     def _take_over(self) -> None:
-        """No event comes before a pool tests a connection, which would already be a trip on it."""
-        pool = self._pool = self._engine.pool
-        self._owner: _Place | None = None
-        vars(pool)["connect"] = partial(self._connect, pool)
+        """No event comes before a pool tests or closes a connection, which would already be a trip on it."""
+        pool, self._owner = self._engine.pool, None
+        vars(pool).update(connect=partial(self._connect, pool), dispose=partial(self._dispose, pool))
 
     def _connect(self, pool: Pool) -> PoolProxiedConnection:
         here = self._here()
         if self._owner and self._owner != here and self._is_gone(self._owner, pool):
             self._engine.pool = pool = pool.recreate()
             self._take_over()
-        self._owner = self._owner or here
-        if self._owner != here or here in self._others:
-            if here not in self._others:
-                living = {place: each for place, each in self._others.items() if not self._is_gone(place, each)}
+        if here not in self._others:
+            self._owner = self._owner or here
+            if self._owner != here:
+                living = {place: each for place, each in self._others.copy().items() if not self._is_gone(place, each)}
                 self._others = living | {here: pool.recreate()}
-            pool = self._others[here]
+        pool = self._others.get(here, pool)
         return type(pool).connect(pool)
 
+    def _dispose(self, own: Pool) -> None:
+        others, self._others = self._others, {}
+        for place, pool in [(self._owner or self._here(), own), *others.items()]:
+            if place == self._here():
+                type(pool).dispose(pool)
+            elif not self._is_gone(place, pool) and (loop := place[1]):
+                asyncio.run_coroutine_threadsafe(greenlet_spawn(type(pool).dispose, pool), loop)
+
     def _here(self) -> _Place:
-        return os.getpid(), None if self._engine.dialect.name == "sqlite" else running_loop()  # aiosqlite takes any
+        return os.getpid(), running_loop() if self._needs_its_loop else None
 
     def _is_gone(self, place: _Place, pool: Pool) -> bool:
         process, loop = place
         if process != os.getpid():
             _inherited.append(pool)
-        return process != os.getpid() or (loop is not None and loop.is_closed())
-
-    def _disposed(self, _engine: Engine) -> None:
-        if own := self._others.pop(self._here(), None):
-            own.dispose()
-        self._take_over()
+            return True
+        return self._needs_its_loop and (loop is None or loop.is_closed())

@@ -107,13 +107,16 @@ def test_tasks_of_one_request_take_turns_on_its_session(shop):
             assert shop.stored() == (1, 10)
 
             for turns in range(6):  # by when it has not begun, or is somewhere among its statements
+                await shop.engine.dispose()  # so that it has to connect
                 session.add(Order())
-                unawaited = asyncio.create_task(shop.ship.using(tags=["a"]).adispatch())
+                unawaited = asyncio.gather(*(shop.ship.using(tags=["a"]).adispatch() for _ in range(2)))
                 for _ in range(turns):
                     await asyncio.sleep(0)
+                if turns % 2:
+                    await session.flush()
                 await session.commit()
                 await unawaited
-        assert shop.stored() == (7, 16)
+        assert shop.stored() == (7, 22)
 
     shop.run(main)
 

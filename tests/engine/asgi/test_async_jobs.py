@@ -1,10 +1,15 @@
 """Jobs that use the app's AsyncSession."""
 
 import asyncio
-from contextlib import closing, suppress
+import gc
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import insert, select, text
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from taskflow import current_run, job
 from taskflow.base.calling import call
@@ -23,8 +28,7 @@ def attempt(shop):
         return run(run_id)
 
     numbers = iter(range(100))
-    yield of
-    call(shop.engine.dispose)  # on the jobs' loop
+    return of
 
 
 def cause(ended):
@@ -173,19 +177,73 @@ def test_objects_can_still_be_read_after_a_step(shop, attempt):
 
 
 @on_asyncpg
-def test_engine_serves_the_loop_of_its_import_the_apps_and_the_jobs(shop, attempt):
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # of the connections whose loop was closed under them
+def test_engine_serves_the_loops_of_its_import_the_apps_and_the_jobs(url, make_host, caplog):
+    theirs = create_async_engine(url, pool_pre_ping=True)
+
+    @job("add")
+    async def add():
+        async with theirs.begin() as connection:
+            await connection.execute(insert(Order))
+
+    async def serve():
+        await add()
+        await asyncio.to_thread(one_attempt, run_id := await add.adispatch())
+        await add()
+        await theirs.dispose()
+        return run_id
+
+    asyncio.run(add())
+    make_host(theirs)
+    asyncio.run(add())
+    assert run(asyncio.run(serve())).state == "done"
+    assert [each.message for each in caplog.records if each.name.startswith("sqlalchemy")] == []
+
+
+@pytest.mark.processes
+def test_forked_child_leaves_the_connections_of_its_parent_alone(shop):
     async def add():
         async with shop.Session.begin() as session:
             session.add(Order())
 
+    def in_the_child():
+        call(add)
+        gc.collect()
+
     async def main():
         await add()
-        assert (await asyncio.to_thread(attempt, add)).state == "done"
+        (child := multiprocessing.get_context("fork").Process(target=in_the_child)).start()
+        child.join(20)
+        child.kill()
         await add()
 
-    with closing(asyncio.new_event_loop()) as loop:
-        loop.run_until_complete(add())
-        [left] = [each.driver_connection for each in shop.engine.pool._pool._queue._queue]
-        left.terminate()
     shop.run(main)
-    assert shop.stored() == (4, 1)
+    assert shop.stored() == (3, 0)
+
+
+@on_sqlite
+def test_jobs_take_turns_at_the_write_lock_without_blocking_their_loop(shop):
+    inside, is_next = threading.Event(), asyncio.Event()
+
+    @job("first")
+    async def first():
+        async with current_run().completing() as session:
+            session.add(Order())
+            inside.set()
+            await is_next.wait()
+
+    @job("second")
+    async def second():
+        started.set()
+        await asyncio.to_thread(inside.wait, 10)
+        is_next.set()
+        async with current_run().completing() as session:
+            session.add(Order())
+
+    started, ids = threading.Event(), [second.dispatch(), first.dispatch()]
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(one_attempt, ids[0])
+        started.wait(10)
+        one_attempt(ids[1])
+        waiting.result()
+    assert ([run(each).state for each in ids], shop.stored()) == (["done", "done"], (2, 2))

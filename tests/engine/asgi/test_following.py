@@ -13,7 +13,10 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from taskflow import BadInput, job
+from taskflow.base.calling import call
 from taskflow.database import engine, reading
+from taskflow.database.naming import connection_name
+from taskflow.hosting.current import keep_host
 from taskflow.migrations import migrate
 from tests.support.async_shop import Base, Order, on_asyncpg, on_postgresql
 from tests.support.ledger import count_runs
@@ -65,6 +68,13 @@ def test_asyncpgs_own_arguments(postgres, make_host):
     migrate()
     dispatch_in_a_session(theirs)
     assert ask("SELECT current_setting('search_path'), count(*) FROM blog.taskflow_runs") == ("blog, shop", 1)
+
+    async def name():
+        async with theirs.connect() as connection:
+            return await connection.scalar(text("SHOW application_name"))
+
+    keep_host()  # as a worker does, whose transactions are found by their name if it freezes
+    assert call(name) == f"{connection_name()} the shop"
 
 
 @on_asyncpg
