@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from taskflow.base.errors import Refused
 from taskflow.database import engine, on_postgresql, reading, transaction
 from taskflow.database.host_engine import can_follow
-from taskflow.database.joining import identity, refuse_another_database
+from taskflow.database.joining import identity, refuse_another_engine
 from taskflow.database.schema import PREFIX
 from taskflow.hosting import current_host
 from taskflow.hosting.under_test import OF_A_TEST
@@ -35,8 +35,7 @@ _OF_RUNS = {each for each in metadata.sorted_tables for key in each.foreign_keys
 def refuse_another_than_the_apps() -> None:
     """An engine that cannot be followed leaves no choice but to go by the setting."""
     if (theirs := current_host().engine) and not can_follow(theirs):
-        with theirs.connect() as connection:
-            refuse_another_database(connection)
+        refuse_another_engine(theirs)
 
 
 def make_usable(db: Session | None) -> None:
