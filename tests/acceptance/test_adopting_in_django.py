@@ -57,8 +57,6 @@ def test_project_adopts_the_engine_by_its_guide(site, database, request, tmp_pat
 
     assert "Ran 1 test" in sh("python manage.py test")
     sh("python manage.py taskflow orders:repeat")
-    shown = sh(
-        'python manage.py shell -v0 -c \'import sys; print([o.shipped for o in Order.objects.order_by("pk")], "flask" in sys.modules)\''
-    )
-    assert shown == "[True, False] False\n"
+    look = 'import sys; print([each.shipped for each in Order.objects.order_by("pk")], "flask" in sys.modules)'
+    assert sh(f"python manage.py shell -v0 -c '{look}'") == "[True, False] False\n"
     assert len(json.loads(sh("python manage.py taskflow runs:list --job orders:ship --json"))) == 2
