@@ -344,7 +344,7 @@ def test_replay_shows_users_a_pass_that_takes_another_branch(no_entries, ledger)
     flow.dispatch()
     assert [each.state for each in ledger.work()] == ["done"]
     flow.dispatch()
-    with pytest.raises(pytest.fail.Exception, match=r"is held.*not reached the step 'heads'"):
+    with pytest.raises(AssertionError, match=r"is held.*not reached the step 'heads'"):
         ledger.work(replay=True)
 
 
