@@ -4,8 +4,8 @@ On PostgreSQL it goes straight to the driver, which takes one trip for three and
 """
 
 from collections import namedtuple
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from sqlalchemy import Dialect, Engine, Row, Select, Update
@@ -14,18 +14,21 @@ from sqlalchemy.sql.dml import ReturningInsert
 from sqlalchemy.types import TypeDecorator, TypeEngine
 
 from taskflow.base.deadlines import Deadline
+from taskflow.database.commit_actions import after_commit
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.joining import prepare_to_write
-from taskflow.database.pools import engine, has_only_the_tests_connection
+from taskflow.database.plain_cursors import CURSORS
+from taskflow.database.pools import borrowed, engine, has_only_the_tests_connection
 from taskflow.database.postgresql import OWN_LIMITS, connection_in_a_hurry, silence
-from taskflow.database.transactions import reading, set_aside, transaction
+from taskflow.database.transactions import hosts_transactions, reading, set_aside, transaction
 
 DEADLINE_SECONDS = 10
 _CURSOR = "taskflow.cursor"
+Rows = Sequence[Row[*tuple[Any, ...]]]
 Statement = ReturningInsert[*tuple[Any, ...]] | Update | Select[*tuple[Any, ...]]
 
 
-def execute_alone(statement: Statement, parameters: Mapping[str, Any]) -> Sequence[Row[*tuple[Any, ...]]]:
+def execute_alone(statement: Statement, parameters: Mapping[str, Any]) -> Rows:
     """Execute and commit a statement that is built once, and that returns rows."""
     ours = engine()
     # A test's clock and a host's instruments listen for statements.
@@ -36,6 +39,26 @@ def execute_alone(statement: Statement, parameters: Mapping[str, Any]) -> Sequen
         prepare_to_write()
     compiled = _compile(statement, ours.dialect)
     return [compiled.row(values) for values in _execute(ours, compiled.sql, compiled.parameters(parameters))]
+
+
+def execute_at_hand(statement: Statement, parameters: Mapping[str, Any], then: Callable[[Rows], None]) -> Rows:
+    """On PostgreSQL: in the host's transaction if one is open, and else alone. `then` follows the commit."""
+    if not ((theirs := hosts_transactions()) and theirs.is_open()):
+        then(rows := execute_alone(statement, parameters))
+    elif (lent := borrowed().atomic).dispatch.before_cursor_execute:
+        with transaction() as db:
+            after_commit(db, partial(then, rows := db.connection().execute(statement, parameters).all()))
+    else:
+        compiled, driver = _compile(statement, lent.dialect), lent.dialect.loaded_dbapi
+        try:
+            with theirs.connection() as connection, CURSORS[lent.driver](connection) as cursor:
+                cursor.execute(compiled.sql, compiled.parameters(parameters))
+                rows = list(map(compiled.row, cursor.fetchall()))
+        except driver.Error as error:
+            theirs.set_rollback()
+            raise DBAPIError.instance(None, None, error, driver.Error, dialect=lent.dialect) from error
+        theirs.on_commit(partial(then, rows))
+    return rows
 
 
 def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequence[Any]]:

@@ -10,12 +10,12 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database.borrowed import DOOMED
-from taskflow.database.commit_actions import BorrowedSession, OwnSession, log_if_dropped
+from taskflow.database.commit_actions import OwnSession, log_if_dropped
 from taskflow.database.errors import LOCK_TIMEOUT, sqlstate
 from taskflow.database.host_work import bare_connections, has_changes, is_active, open_sessions
 from taskflow.database.joining import AnySession, can_join, is_joined, joined, unflushed
 from taskflow.database.local_settings import set_local
-from taskflow.database.pools import borrowed, has_only_the_tests_connection, on_postgresql
+from taskflow.database.pools import has_only_the_tests_connection, on_postgresql
 from taskflow.database.transactions import (
     hosts_transactions,
     in_a_transaction,
@@ -63,8 +63,8 @@ def callers_transaction(what: str, db: AnySession | None = None, *, at_once: boo
             yield own
         return
     if given is None and (theirs := hosts_transactions()):
-        with _in_the_hosts(what, theirs) as its:
-            yield its
+        _refuse_what_cannot_commit(what, theirs)
+        yield open_transaction()  # a new one would be inside the host's
         return
     found = given or _found_by_itself(what)
     if found is None or isinstance(found, OwnSession):
@@ -99,8 +99,7 @@ def refuse_to_wait_for_the_engine(theirs: Connection, _cursor: Any, statement: s
         )
 
 
-@contextmanager
-def _in_the_hosts(what: str, theirs: Transactions) -> Iterator[Session | None]:
+def _refuse_what_cannot_commit(what: str, theirs: Transactions) -> None:
     if other := theirs.writes_elsewhere():
         raise Refused(
             f"{what} cannot commit together with the uncommitted writes in the database {other!r}, which does not hold "
@@ -108,13 +107,6 @@ def _in_the_hosts(what: str, theirs: Transactions) -> Iterator[Session | None]:
         )
     if theirs.must_roll_back():
         raise Refused(f"{what} is too late. {DOOMED} {_OR_APART}")
-    if outer := open_transaction():
-        yield outer
-    elif theirs.is_open():
-        with BorrowedSession(borrowed().joining, theirs) as db, db.begin():
-            yield db
-    else:
-        yield None
 
 
 def _found_by_itself(what: str) -> Session | None:

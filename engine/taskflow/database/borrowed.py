@@ -20,8 +20,6 @@ from taskflow.hosting.transactions import Transactions
 Block = Callable[[Any], AbstractContextManager[object]]
 _LIMITS = ("idle_in_transaction_session_timeout", "lock_timeout", "statement_timeout")
 DOOMED = "The app's transaction can no longer commit, since a statement in it has failed. Leave its block first."
-#: libpq's PQTRANS_INTRANS.
-_IN_TRANSACTION = 2
 
 
 class Borrowed:
@@ -34,8 +32,6 @@ class Borrowed:
         kind: Any = url.get_dialect()
         options = {"use_native_hstore": False} if url.get_backend_name() == "postgresql" else {}
         self._dialect = kind(dbapi=kind.import_dbapi(), **options)
-        #: The host's open transaction goes on.
-        self.joining = self._engine(self._join, transactions.must_roll_back)
         #: A transaction of the host's, or a savepoint in one.
         self.atomic = self._engine(lambda _: transactions.atomic(), transactions.must_roll_back)
         #: In tests, these two stand in for connections of the engine's own. The host knows nothing of their savepoints.
@@ -50,14 +46,6 @@ class Borrowed:
         event.listen(engine, "begin", lambda connection: connection.connection.begin())
         event.listen(engine, "handle_error", _leave_to_the_host)
         return engine
-
-    @contextmanager
-    def _join(self, driver: Any) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if _has_failed(driver):
-                self._transactions.set_rollback()
 
     @contextmanager
     def _unseen(self, driver: Any) -> Iterator[None]:
@@ -160,9 +148,3 @@ def _savepoint(driver: Any, name: str) -> Iterator[None]:
 def _execute(driver: Any, statements: list[str]) -> None:
     for each in statements:
         driver.cursor().execute(each)
-
-
-def _has_failed(driver: Any) -> bool:
-    if isinstance(driver, sqlite3.Connection):
-        return not driver.in_transaction  # some errors, such as a full disk, roll all of it back
-    return bool(driver.info.transaction_status > _IN_TRANSACTION)

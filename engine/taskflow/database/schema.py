@@ -82,7 +82,7 @@ def _spelled(kind: TypeEngine[Any], *, on_postgresql: str, on_sqlite: str) -> Ca
 
 _now = _spelled(
     Instant(),
-    on_postgresql="(statement_timestamp() + make_interval(secs => {0}))",
+    on_postgresql="(statement_timestamp() + ({0}) * interval '1 second')",  # which is planned faster than make_interval
     on_sqlite="taskflow_now({0})",  # which `sqlite.py` defines on every connection that needs it
 )
 epoch_milliseconds = _spelled(

@@ -1,6 +1,6 @@
 """Django's transactions, as the ledger uses them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import current_thread, main_thread
@@ -10,7 +10,7 @@ from django.db import connections, transaction
 
 from taskflow.base.errors import Refused
 from taskflow.database.writes import is_a_write
-from taskflow.django.connections import is_in_memory, ledger_alias, ledger_connection
+from taskflow.django.connections import is_in_memory, ledger_alias
 from taskflow.hosting import Host
 
 #: While a test's job runs: the test's connection, which the job's other threads do not have.
@@ -20,19 +20,21 @@ of_the_test: ContextVar[Any] = ContextVar("connection_of_the_test", default=None
 class DjangoTransactions:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._real_name = ledger_connection().settings_dict["NAME"]
+        self._alias = ledger_alias()
+        self._real_name = connections[self._alias].settings_dict["NAME"]
 
     @contextmanager
     def connection(self) -> Iterator[Any]:
-        if (lent := of_the_test.get()) and lent is not ledger_connection():
+        if (lent := of_the_test.get()) and lent is not connections[self._alias]:
             yield lent.connection
             return
-        theirs = ledger_connection()
+        theirs = connections[self._alias]
         if under_test := self._host.under_test:
             self._refuse_the_real_database(theirs)
         # Another thread may have no request, and no job, whose end would close it.
         stays = theirs.connection or under_test or self._host.scope() is not None or current_thread() is main_thread()
-        theirs.cursor().close()  # it connects, checks its health, and is what a test without a database forbids
+        if under_test or not theirs.in_atomic_block or theirs.connection is None:
+            theirs.cursor().close()  # it connects, checks its health, and is what a test without a database forbids
         try:
             yield theirs.connection
         finally:
@@ -41,27 +43,33 @@ class DjangoTransactions:
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
-        with committing_in_a_test(theirs := ledger_connection()), transaction.atomic(theirs.alias):
+        theirs = connections[self._alias]
+        if theirs.vendor == "sqlite" and is_open(theirs) and not theirs.connection.in_transaction:
+            theirs.cursor().execute("BEGIN IMMEDIATE")  # managed by hand, a first savepoint would commit as it ends
+        with committing_in_a_test(theirs), transaction.atomic(theirs.alias):
             yield
 
     def on_commit(self, action: Callable[[], None]) -> None:
         # Django tells nobody of a commit by hand. A worker's sweep finds those runs.
-        if (theirs := ledger_connection()).in_atomic_block:
+        if (theirs := connections[self._alias]).in_atomic_block:
             theirs.on_commit(action)
 
     def is_open(self) -> bool:
-        return is_open(ledger_connection())
+        return is_open(connections[self._alias])
 
     def must_roll_back(self) -> bool:
-        theirs = ledger_connection()
+        theirs = connections[self._alias]
         return bool(theirs.in_atomic_block and theirs.needs_rollback)
 
     def set_rollback(self) -> None:
-        if (theirs := ledger_connection()).in_atomic_block:
+        if (theirs := connections[self._alias]).in_atomic_block:
             theirs.set_rollback(True)
 
     def writes_elsewhere(self) -> str | None:
-        return next((each.alias for each in connections.all(initialized_only=True) if _is_marked(each)), None)
+        return next((each.alias for each in self._others() if _is_marked(each)), None)
+
+    def _others(self) -> Sequence[Any]:
+        return connections.all(initialized_only=True) if len(connections.settings) > 1 else []
 
     def _refuse_the_real_database(self, theirs: Any) -> None:
         name = theirs.settings_dict["NAME"]

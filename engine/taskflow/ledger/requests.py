@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -27,11 +27,11 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.seams import Seam
 from taskflow.database import after_commit, on_postgresql, transaction, upsert
-from taskflow.database.autocommit import execute_alone
+from taskflow.database.autocommit import Statement, execute_at_hand
 from taskflow.database.schema import Instant, db_now, earlier, later
 from taskflow.hosting import current_host
 from taskflow.hosting.under_test import OF_A_TEST
-from taskflow.ledger.announcing import announce, announce_now
+from taskflow.ledger.announcing import Queued, announce, announce_now
 from taskflow.ledger.key_rotation import lock_key, other_holder, respell_debounced
 from taskflow.ledger.tables import HOLDS_KEY, TAKES_NEWER_ARGUMENTS, runs, tags
 
@@ -106,6 +106,7 @@ _TIMING: dict[str, Any] = {
 _NO_COLUMNS = ("tags", "other_spellings", "key_lock")
 _NAMES = [*(each.name for each in fields(Request) if each.name not in (*_TIMING, *_NO_COLUMNS)), "awaits_limit"]
 _NOTICE = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.created_at, runs.c.awaits_limit)
+_OF_JSON = [name for name in _NAMES if isinstance(runs.c[name].type, JSON)]
 _OF_A_MISFIT = ("misfits", "reason", "cause", "error")
 #: What a run that is waiting takes from a newer dispatch with its debounce key.
 _NEWEST = [name for name in (*_NAMES, "expires_at", *_OF_A_MISFIT) if name not in ("job", "debounce_key")]
@@ -164,17 +165,37 @@ def record(db: Session, requests: Sequence[Request], *, announced: bool = True) 
 
 
 def record_alone(requests: Sequence[Request]) -> list[int]:
-    """`record` in a transaction of its own. For one plain run, that is a single statement."""
+    """`record` in a new transaction, which may be inside the host's own. One plain run takes a single statement."""
     plain = len(requests) == 1 and not (requests[0].tags or requests[0].unique_key or requests[0].debounce_key)
     if not (plain and on_postgresql()):
         with transaction() as db:
             return record(db, requests)
     requests, recorded = _observed(requests)
-    [run] = execute_alone(_INSERT_FROM_JSON, _as_json(requests))
-    if recorded:
-        recorded([run.id])
-    announce_now([run])
-    return [run.id]
+
+    def tell(queued: Queued) -> None:
+        if recorded:
+            recorded([queued[0].id])
+        announce_now(queued)
+
+    given = {name: value for name, value in _row(requests[0]).items() if value is not None}
+    given |= {name: _to_json(given[name]) for name in _OF_JSON if name in given}
+    if not given["given_delay"]:
+        del given["given_delay"]
+    return [execute_at_hand(_insert_of(tuple(given)), given, tell)[0].id]
+
+
+@cache
+def _insert_of(given: tuple[str, ...]) -> Statement:
+    """With only these columns and times it is planned in half the time, which a host that prepares nothing feels."""
+    values: dict[str, Any] = {
+        name: cast(bindparam(name, None, type_=Text), JSON) if name in _OF_JSON else bindparam(name, None)
+        for name in given
+        if name in runs.c
+    }
+    if len(values) == len(given):
+        return insert(runs).values(**values, created_at=db_now(), run_at=db_now()).returning(*_NOTICE)
+    times = _times(lambda name: bindparam(f"given_{name}", 0 if name == "delay" else None, type_=_TIMING[name]))
+    return insert(runs).values(values | times).returning(*_NOTICE)
 
 
 def _observed(requests: Sequence[Request]) -> tuple[Sequence[Request], Recorded | None]:

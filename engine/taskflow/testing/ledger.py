@@ -160,8 +160,8 @@ def _refuse_to_work_beside_the_tests_writes() -> None:
 
 def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:
     """SQLite's statements do already."""
-    moved = f"timestamptz '{clock.now().isoformat()}' + make_interval"
-    return statement.replace("statement_timestamp() + make_interval", moved), parameters
+    moved = f"timestamptz '{clock.now().isoformat()}' + "
+    return statement.replace("statement_timestamp() + ", moved), parameters
 
 
 def _next_due() -> int | None:
