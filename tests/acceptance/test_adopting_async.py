@@ -47,7 +47,7 @@ def test_example_runs_as_it_is_written(programs, site, database, request):
     variables["PATH"] = f"{programs}:/usr/bin:/bin"
     if database == "postgres":
         server = request.getfixturevalue("postgres")
-        variables["DATABASE_URL"] = server.url(server.new_database()).replace("postgres:", "postgresql+asyncpg:", 1)
+        variables["SHOP_DATABASE"] = server.url(server.new_database()).replace("postgres:", "postgresql+asyncpg:", 1)
 
     def sh(line, **more):
         result = site.run("sh", "-ec", line, **variables | more)
@@ -72,4 +72,4 @@ def test_example_runs_as_it_is_written(programs, site, database, request):
         assert "Traceback" not in daemon.log, daemon.log
 
     Path("test_shop.py").write_text(TESTS)
-    assert "1 passed" in sh("pytest -q test_shop.py", DATABASE_URL="sqlite+aiosqlite://")
+    assert "1 passed" in sh("pytest -q test_shop.py", SHOP_DATABASE="sqlite+aiosqlite://")

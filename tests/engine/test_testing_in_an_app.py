@@ -180,3 +180,49 @@ def test_objects_show_what_a_job_committed_and_keep_their_own_changes(run_tests,
 
 def test_outer_transaction_is_explained_and_suits_tests_without_the_ledger(run_tests, url):
     run_tests(OUTER, DB=url)
+
+
+CASES = """
+import unittest
+from shop import *
+from taskflow.hosting import settings
+from taskflow.testing import LedgerMixin
+
+made_at_import = create_app()
+
+class WithLedger(LedgerMixin, unittest.TestCase):
+    def setUp(self):
+        self.app = create_app()
+        self.enterContext(self.app.app_context())
+        db.create_all()
+        self.addCleanup(db.drop_all)
+
+    def test_works(self):
+        self.app.test_client().get("/order")
+        self.assertEqual([each.state for each in self.ledger.work()], ["done"])
+        self.assertTrue(db.session.get_one(Order, 1).shipped)
+
+    def test_failure_of_a_job_fails_the_test(self):
+        ship.dispatch(99)
+        self.assertRaisesRegex(AssertionError, "NoResultFound", self.ledger.work)
+
+class Alone(unittest.TestCase):
+    def test_is_kept_apart(self):
+        self.assertEqual((ship.dispatch(1), settings().app_env, settings().redis_url), (1, "testing", None))
+"""
+
+
+def test_unittest_gets_what_pytest_does(site):
+    Path("shop.py").write_text(SHOP)
+    Path("test_cases.py").write_text(CASES)
+    variables = {
+        "DB": f"sqlite:///{Path.cwd()}/shop.db",
+        "TASKFLOW_REDIS_URL": "redis://127.0.0.1:1",
+        "TASKFLOW_MODULES": None,
+    }
+    result = site.run(sys.executable, "-m", "unittest", **variables)
+    assert ("Ran 3 tests" in result.stderr, result.returncode) == (True, 0), result.stderr
+    with closing(sqlite3.connect("shop.db")) as db:
+        assert db.execute("SELECT count(*) FROM taskflow_runs").fetchall() == [(0,)]
+    turned_off = site.run(sys.executable, "-m", "unittest", TASKFLOW_TESTING="off", **variables)
+    assert "TASKFLOW_KEY is not set" in turned_off.stderr
