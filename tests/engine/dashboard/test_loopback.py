@@ -86,7 +86,7 @@ def test_it_serves_a_script_beside_a_slow_client_logs_nothing_and_ends_cleanly(s
     process, url = start_dashboard(site, **script)
     printed, parts = process.log, urlsplit(url)
     address = ("127.0.0.1", parts.port)
-    assert [tuple(each.laddr) for each in psutil.Process(process.pid).net_connections()] == [address]
+    assert [tuple(each.laddr) for each in psutil.net_connections() if each.pid == process.pid] == [address]
 
     with socket.create_connection(address, 30) as slow, socket.create_connection(address, 30) as garbled:
         slow.sendall(b"GET /ops/ HT")
