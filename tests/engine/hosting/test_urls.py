@@ -225,5 +225,6 @@ def test_redis_with_a_private_authority_is_reached_as_the_docs_say():
         by_another_name = url.replace("127.0.0.1", "localhost")
         assert "mismatch" in complaints(by_another_name)
         assert complaints(f"{by_another_name}&ssl_check_hostname=false") == ""
+        assert complaints(f"{by_another_name.partition('?')[0]}?ssl_cert_reqs=none") == ""
     finally:
         server.close()
