@@ -226,3 +226,44 @@ def test_unittest_gets_what_pytest_does(site):
         assert db.execute("SELECT count(*) FROM taskflow_runs").fetchall() == [(0,)]
     turned_off = site.run(sys.executable, "-m", "unittest", TASKFLOW_TESTING="off", **variables)
     assert "TASKFLOW_KEY is not set" in turned_off.stderr
+
+
+SET_UP = """
+from shop import *
+from taskflow.testing import LedgerMixin
+import unittest
+
+create_app()
+
+class A(unittest.TestCase):
+    def test_leaves_a_run(self):
+        ship.dispatch(1)
+
+class B(LedgerMixin, unittest.TestCase):
+    def setUp(self):
+        ship.dispatch(2)
+
+    def test_sees_its_own(self):
+        self.assertEqual(self.ledger.dispatched(ship), [{"order_id": 2}])
+
+    test_again = test_sees_its_own
+
+if __name__ == "__main__":
+    unittest.main()
+"""
+
+
+@pytest.mark.parametrize("runner", [(), ("-m", "pytest")], ids=["as a script", "pytest"])
+def test_case_is_kept_apart_and_sees_what_its_set_up_dispatched(site, runner):
+    Path("shop.py").write_text(SHOP)
+    Path("test_cases.py").write_text(SET_UP)
+    result = site.run(sys.executable, *runner, "test_cases.py", DB="sqlite://", TASKFLOW_MODULES=None)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_program_that_goes_on_after_its_own_tests_loses_no_run(site):
+    Path("shop.py").write_text(SHOP)
+    Path("checks.py").write_text("from shop import *\ncreate_app()")
+    program = "import unittest, shop; unittest.TestLoader().discover('.', 'checks.py'); shop.ship.dispatch(1)"
+    result = site.run(sys.executable, "-c", program, DB="sqlite://", TASKFLOW_MODULES=None)
+    assert "Run the tests in a process of their own" in result.stderr

@@ -15,7 +15,7 @@ from taskflow.base.tasks import in_a_thread
 from taskflow.hosting.extension import Extension
 from taskflow.hosting.mail import EngineMail
 from taskflow.hosting.transactions import Transactions
-from taskflow.hosting.under_test import is_run_by_unittest, keep_tests_apart
+from taskflow.hosting.under_test import notice_unittest
 from taskflow.hosting.variables import Settings
 
 T = TypeVar("T")
@@ -69,8 +69,7 @@ class Host(Extension):
         return self._settings
 
     def _read_settings(self, *overrides: Mapping[str, Any]) -> Settings:
-        if not Host.test_folder and is_run_by_unittest():
-            keep_tests_apart.call()
+        notice_unittest()
         self.under_test = Host.test_folder is not None
         if Host.test_folder:
             return self._test_settings(Host.test_folder, *overrides)

@@ -26,6 +26,8 @@ _INSERT = re.compile(rf"INSERT INTO ({PREFIX}\w+)")
 #: The ledgers that held nothing real when this process first wrote to them, and those that this test has found so.
 _claimed: dict[object, Engine] = {}
 _checked: set[object] = set()
+#: Those that have been written to since `start_afresh`.
+_used: set[object] = set()
 #: The tables that this process has added rows to. Rows in any other are someone else's.
 _added_to: set[str] = set()
 #: Their rows go with their runs.
@@ -58,10 +60,12 @@ def check_again() -> None:
     _checked.clear()
 
 
-def claim() -> None:
-    """Refuses a database that is in real use."""
+def claim() -> bool:
+    """Refuses a database that is in real use. True means that it has been written to since `start_afresh`."""
     with reading() as db:
+        written_to = identity(db.connection()) in _used
         _claim(db.connection())
+    return written_to
 
 
 def clean_up() -> None:
@@ -76,17 +80,29 @@ def erase() -> None:
         erase_everything(connection)
 
 
+def start_afresh() -> None:
+    """Before a test's `setUp`, whose runs its ledger is to keep."""
+    while _used:
+        _empty(_used.pop())
+    check_again()
+
+
+def _empty(key: object) -> None:
+    if _claimed[key].dialect.name != "sqlite" or Path(str(key)).exists():
+        with suppress(DBAPIError), _claimed[key].begin() as connection:  # the tests may have dropped it
+            if identity(connection) == key:
+                _delete_what_tests_made(connection)
+
+
 def clean_up_all() -> None:
     """When the tests end, since the next process could not tell whose the rows other than runs are."""
     for key, each in _claimed.items():
-        if each.dialect.name != "sqlite" or Path(str(key)).exists():
-            with suppress(DBAPIError), each.begin() as connection:  # the tests may have dropped it
-                if identity(connection) == key:
-                    _delete_what_tests_made(connection)
+        _empty(key)
         each.dispose()
     if _claimed:
         event.remove(Engine, "after_cursor_execute", _note_insert)
     _claimed.clear()
+    _used.clear()
 
 
 def _claim(connection: Connection) -> None:
@@ -101,6 +117,7 @@ def _claim(connection: Connection) -> None:
         event.listen(Engine, "after_cursor_execute", _note_insert)
     _claimed[key := identity(connection)] = engine()
     _checked.add(key)
+    _used.add(key)
 
 
 def _note_insert(_connection: Connection, _cursor: Any, statement: str, *_: Any) -> None:

@@ -1,17 +1,18 @@
 """`ledger` for the test cases of unittest and of Django."""
 
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from taskflow.hosting import current_host
+from taskflow.database.pools import has_only_the_tests_connection
+from taskflow.hosting import Host, current_host
+from taskflow.hosting.current import adopted_host
+from taskflow.migrations import for_tests
 from taskflow.testing.ledger import Ledger, fresh_ledger
 from taskflow.testing.safeguards import keep_tests_apart, serve
 
 
 class LedgerMixin:
-    """List it before the `TestCase`. Each test then has an empty `self.ledger`, of `self.app` if there is one."""
+    """List it before the `TestCase`. Each test then has its own `self.ledger`, of `self.app` if there is one."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -22,12 +23,16 @@ class LedgerMixin:
     def ledger(self) -> Ledger:
         case: Any = self
         serve(getattr(case, "app", None))
-        folder = Path(case.enterContext(TemporaryDirectory(prefix="taskflow-")))
-        fresh: Ledger = case.enterContext(fresh_ledger(current_host(), folder, case.failureException))
+        assert Host.test_folder
+        made = fresh_ledger(current_host(), Host.test_folder, case.failureException, keep=True)
+        fresh: Ledger = case.enterContext(made)
         return fresh
 
     def _callSetUp(self) -> None:
         """Not `setUp`, which may be the one to make the app, and which a subclass need not pass on."""
         keep_tests_apart()
+        for_tests.start_afresh()
+        if adopted_host() and has_only_the_tests_connection():  # then no `setUp` can choose another database
+            _ = self.ledger
         super()._callSetUp()  # type: ignore[misc]
         _ = self.ledger

@@ -102,14 +102,17 @@ class Ledger:
 
 
 @contextmanager
-def fresh_ledger(host: Host, folder: Path, failure: Failure = AssertionError) -> Iterator[Ledger]:
+def fresh_ledger(
+    host: Host, folder: Path, failure: Failure = AssertionError, *, keep: bool = False
+) -> Iterator[Ledger]:
+    """With `keep`, it holds what this test has written already."""
     event.listen(Engine, "before_cursor_execute", _use_the_engines_clock, retval=True)
     emptied_afterwards.append(host)
     try:
         with host.testing(folder):
             adopt(host)
             load()
-            with _in_the_frameworks_database() if has_only_the_tests_connection() else _in_the_apps_database():
+            with _in_the_frameworks_database() if has_only_the_tests_connection() else _in_the_apps_database(keep):
                 yield Ledger(failure)
     finally:
         emptied_afterwards.pop()
@@ -120,12 +123,13 @@ def fresh_ledger(host: Host, folder: Path, failure: Failure = AssertionError) ->
 
 
 @contextmanager
-def _in_the_apps_database() -> Iterator[None]:
+def _in_the_apps_database(keep: bool) -> Iterator[None]:
     for_tests.refuse_another_than_the_apps()
-    for_tests.claim()
+    written_to = for_tests.claim()
     if pending_migrations():
         migrate()
-    for_tests.clean_up()
+    if not (keep and written_to):
+        for_tests.clean_up()
     try:
         yield
     finally:

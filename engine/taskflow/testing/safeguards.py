@@ -25,6 +25,7 @@ class _Plugin:
             if db:
                 host_sessions.note_bind(db)
         elif current_host().under_test and not has_only_the_tests_connection():
+            under_test.refuse_after_the_tests()
             for_tests.make_usable(db)
 
     def forbids_a_shell(self, entry: str | None) -> bool:
