@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -60,8 +60,15 @@ def load_env_files(name: str | None) -> None:
     if find_spec("dotenv"):
         import dotenv
 
-        for path in filter(None, (dotenv.find_dotenv(each, usecwd=True) for each in _ENV_FILES)):
-            dotenv.load_dotenv(path)
+        paths = [path for each in _ENV_FILES if (path := dotenv.find_dotenv(each, usecwd=True))]
+        # In ${NAME}, Flask 3.0 prefers the environment's value, and later ones the file's own.
+        if paths and version("flask").startswith("3.0."):
+            for path in paths:
+                dotenv.load_dotenv(path)
+            return
+        for name, value in [each for path in paths for each in dotenv.dotenv_values(path).items()]:
+            if value is not None:
+                os.environ.setdefault(name, value)
     elif any(Path(each).is_file() for each in _ENV_FILES):
         print("There is a .env file here. Install python-dotenv to have it read.", file=sys.stderr)
 

@@ -75,6 +75,14 @@ def test_commands_and_workers_load_the_env_files_that_flask_does(command):
     assert Path("shop.db").exists()
 
 
+def test_variable_in_an_env_file_is_filled_in_as_flask_does(command):
+    Path(".env").write_text("STAGE=files\nDB=sqlite:///${STAGE}.db\n")
+    command("taskflow migrate", STAGE="shells")
+    program = "import flask.cli, os; flask.cli.load_dotenv(); print(os.environ['DB'])"
+    (made,) = Path().glob("*.db")
+    assert f"sqlite:///{made}" in command(shlex.join([sys.executable, "-c", program]), STAGE="shells")
+
+
 def test_task_service_reads_no_flaskenv(site):
     Path(".flaskenv").write_text("DATABASE_URL=sqlite:///flasks.db\n")
     assert (site.run("taskflow", "migrate").returncode, Path("flasks.db").exists()) == (0, False)
