@@ -23,6 +23,22 @@ from taskflow.schedule import schedule
 @per_host
 def load() -> None:
     """Import the engine's own jobs and entries, then the host's, and check the whole schedule."""
+    try:
+        _load()
+    except Refused as error:
+        # A module that failed midway has left its jobs behind, so a second import only finds them defined twice.
+        first = _failures().setdefault("first", error)
+        if first is error:
+            raise
+        raise first.with_traceback(None) from first.__cause__
+
+
+@per_host
+def _failures() -> dict[str, Refused]:
+    return {}
+
+
+def _load() -> None:
     host = current_host()
     modules = [*host.modules, *settings().modules]
     try:

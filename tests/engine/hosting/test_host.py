@@ -6,7 +6,7 @@ import sys
 import pytest
 from flask import Flask
 
-from taskflow import Host, adopt
+from taskflow import BadInput, Host, adopt, load
 from taskflow.flask import TaskFlow
 from taskflow.hosting import Check, Extension, current_host
 from taskflow.migrations import migrate
@@ -38,6 +38,15 @@ def test_what_is_not_given_stays_as_the_class_has_it(base):
     adopt(Shop(modules=["shop.jobs"], dashboard_path="admin/jobs/"))
     host = current_host()
     assert (host.modules, host.slow_queues, host.dashboard_path) == (["shop.jobs"], ("reports",), "/admin/jobs")
+
+
+def test_module_that_fails_midway_is_explained_every_time(tmp_path, monkeypatch):
+    (tmp_path / "halfway.py").write_text("from taskflow import job\n@job('halfway')\ndef first(): pass\n1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    adopt(Host(modules=["halfway"]))
+    for _ in range(2):
+        with pytest.raises(BadInput, match=r"ZeroDivisionError at .*halfway.py:4"):
+            load()
 
 
 @pytest.mark.processes
