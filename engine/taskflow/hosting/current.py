@@ -66,7 +66,8 @@ def settings() -> Settings:
 
 def dashboard_link(page: str = "") -> str:
     """Only a path, unless the settings say where the app is."""
-    return f"{settings().app_url or ''}{current_host().dashboard_path}{page}"
+    home = current_host().dashboard_path
+    return (settings().app_url or "") + (home.rstrip("/") + page if page else home)
 
 
 def adopt_named(name: str | None) -> None:
