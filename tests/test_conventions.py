@@ -45,7 +45,8 @@ def test_nothing_is_patched_by_dotted_name():
 def test_each_folder_of_tests_is_named_for_one_of_the_source():
     folders = {file.parent.relative_to(TESTS).as_posix() for file in TESTS.rglob("test_*.py")}
     mirrored = {re.sub("^engine", "engine/taskflow", each) for each in folders - {"acceptance", "browser"}}
-    assert [each for each in mirrored if each != "." and not (ROOT / each / "__init__.py").exists()] == []
+    sources = {each: (ROOT / each / "__init__.py", ROOT / f"{each}.py") for each in mirrored - {"."}}
+    assert [each for each, either in sources.items() if not any(map(Path.exists, either))] == []
 
 
 def test_test_that_starts_a_process_is_marked_by_its_fixture_or_fails(site):
