@@ -28,11 +28,19 @@ async def lifespan_of(app: App, state: dict[str, Any]) -> AsyncIterator[None]:
             running.result()  # its own exception says more than its message
         raise RuntimeError(f"The app's {stage} failed. {(answer or {}).get('message') or 'It gave no reason.'}")
 
+    def pass_on_a_failure(_: object) -> None:
+        """As when a task in its group fails. The block must not go on with what the app has closed."""
+        if holder and (running.cancelled() or running.exception()):
+            holder.cancel()
+
+    holder = asyncio.current_task()
     try:
         await go_through("startup")
+        running.add_done_callback(pass_on_a_failure)
         try:
             yield
         finally:
+            running.remove_done_callback(pass_on_a_failure)
             await go_through("shutdown")
     finally:
         running.cancel()

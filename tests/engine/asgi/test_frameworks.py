@@ -20,11 +20,14 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from taskflow import BadInput, Refused, job
+from taskflow.base.tasks import call_on_the_loop
 from taskflow.database import engine
 from taskflow.migrations import migrate
+from taskflow.worker.lifespan import Lifespan
 from tests.support.async_shop import Base, Order, on_sqlite
 from tests.support.ledger import count_runs
 from tests.support.site import ROOT
+from tests.support.waiting import wait_for
 
 LINES = dict(
     re.findall(r"```python\n# (\w+)(?:, .*?)?\n(.*?)```", (ROOT / "engine/docs/asgi.md").read_text(), re.DOTALL)
@@ -93,6 +96,25 @@ def test_lifespan_of_an_app_hands_over_its_state_or_its_failure(make_host):
         asyncio.run(enter())
     with pytest.raises(BadInput, match=r"taskflow\.app = app"):
         make_host(create_async_engine("sqlite+aiosqlite://"), lifespan=lifespan)
+
+
+def test_worker_hears_when_the_lifespan_of_an_app_fails_after_its_start(make_host):
+    async def pump():
+        await broken.wait()
+        raise KeyError("the pump")
+
+    @asynccontextmanager
+    async def lifespan(_app):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(pump())
+            yield
+
+    broken = asyncio.Event()
+    make_host(create_async_engine("sqlite+aiosqlite://")).app = FastAPI(lifespan=lifespan)
+    with Lifespan() as entered:
+        assert entered.trouble() is None
+        call_on_the_loop(broken.set)
+        assert "the pump" in wait_for(entered.trouble)
 
 
 @pytest.mark.parametrize("change", ["assign", "add", "delete"])
