@@ -10,11 +10,13 @@ from sqlalchemy.orm import Session, SessionTransaction
 from taskflow.database.async_drivers import is_async
 from taskflow.database.changing import on_each_change
 from taskflow.database.closing import closed_with_changes, forget_the_merged, is_counting_the_closed, watch_close
+from taskflow.database.handing_back import follow_makers, handed_back, note_beginner
 from taskflow.database.listening import listen_once
+from taskflow.database.statements import is_a_write
 from taskflow.database.writes import connections_of, has_changed_rows, has_written, is_watched, watch_writes
 from taskflow.hosting import current_host
 
-_BEGUN = "taskflow.begun"
+_BEGUN, _CHANGED = "taskflow.begun", "taskflow.changed"
 #: The tasks and threads of one request share its scope. Each may join only what it, or its maker, has begun.
 _begun_here: ContextVar[tuple[ref[Any], ...]] = ContextVar("host_transactions", default=())
 #: Those that a session has used. Their writes are that session's, as in tests that roll back an outer transaction.
@@ -37,12 +39,15 @@ def follow_across_tasks(engine: Engine) -> None:
     """For a host whose request moves between tasks or threads. Whichever uses a session may join it, too."""
     listen_once(engine, "before_cursor_execute", _note_statement)
     _crossing.add(engine.dialect)
+    if engine.dialect.is_async:
+        follow_makers()
 
 
 def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """The one that the host names, and any others that are in a transaction."""
     named = current_host().session()
-    others = [each for each in _begun(of_other_tasks) if isinstance(each, Session) and each is not named]
+    found = dict.fromkeys([*_begun(of_other_tasks), *handed_back()])
+    others = [each for each in found if isinstance(each, Session) and each is not named]
     return others if named is None else [named, *others]
 
 
@@ -113,8 +118,19 @@ def _note_use(used: Session | Connection | None) -> None:
         _note(used)
 
 
-def _note_statement(connection: Connection, *_: Any) -> None:
-    _note_use(_of_sessions[connection]() if connection in _of_sessions else connection)
+def _note_change(changed: Session | Connection | None) -> None:
+    """In a job it is kept, or the garbage collector could hide a forgotten commit."""
+    _note_use(changed)
+    if changed is not None and is_counting_the_closed() and (scope := current_host().scope()) is not None:
+        kept = scope.setdefault(_CHANGED, set())
+        if changed not in kept:
+            kept -= {each for each in kept.copy() if not each.in_transaction()}
+            kept.add(changed)
+
+
+def _note_statement(connection: Connection, _cursor: Any, statement: str, *_: Any) -> None:
+    note = _note_change if is_counting_the_closed() and is_a_write(statement) else _note_use
+    note(_of_sessions[connection]() if connection in _of_sessions else connection)
 
 
 def _is_open(noted: ref[Session | Connection]) -> bool:
@@ -130,6 +146,7 @@ def _note_session(db: Session, transaction: SessionTransaction) -> None:
     binds = getattr(db, "binds", None) or getattr(db, "_Session__binds", {})  # which is public from SQLAlchemy 2.1 on
     if watched := [each for each in (db.bind, *binds.values()) if each and is_watched(each)]:
         _note_bound(db, watched[0])
+        note_beginner(db)
     elif is_counting_the_closed() and db is current_host().session():  # it may choose its bind for each statement
         watch_close(db)
 
@@ -143,4 +160,4 @@ def _note_connection(db: Session, _transaction: SessionTransaction, connection: 
 def _note_bound(db: Session, bind: Engine | Connection) -> None:
     _note(db)
     if bind.dialect in _crossing:
-        on_each_change(db, _note_use)
+        on_each_change(db, _note_change)

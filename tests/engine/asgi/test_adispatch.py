@@ -157,6 +157,37 @@ def test_session_that_another_task_has_begun_is_joined_once_it_is_used(shop):
     assert shop.stored() == (1, 0)
 
 
+def test_session_is_joined_after_a_task_of_its_maker_has_written_to_it(shop):
+    async def main():
+        async with shop.Session() as session:
+            await asyncio.gather(session.execute(insert(Order)))
+            await asyncio.gather(shop.ship.adispatch(), shop.ship.adispatch())
+            await shop.ship.adispatch()
+            await session.rollback()
+
+    shop.run(main)
+    assert shop.stored() == (0, 0)
+
+
+@on_sqlite
+def test_session_that_was_made_for_a_running_task_is_not_joined(shop):
+    async def hold(session):
+        async with session:
+            session.add(Order())
+            await dispatched.wait()
+
+    async def main():
+        holding = asyncio.create_task(hold(shop.Session()))
+        await asyncio.sleep(0)
+        await shop.ship.adispatch()
+        dispatched.set()
+        await holding
+
+    dispatched = asyncio.Event()
+    shop.run(main)
+    assert shop.stored() == (0, 1)
+
+
 def test_sync_calls_beside_the_sessions_writes_are_told_to_await(shop):
     async def main():
         async with shop.Session() as session:

@@ -123,7 +123,15 @@ def test_job_or_step_that_drops_changes_fails_and_says_so(shop, attempt):
     async def in_a_step():
         await current_run().step("add", closes)
 
-    for each in (closes, closes_a_connection, leaves, in_a_step):
+    async def drops():
+        shop.Session().add(Order())
+        gc.collect()
+
+    async def drops_rows():
+        await shop.Session().execute(insert(Order))
+        gc.collect()
+
+    for each in (closes, closes_a_connection, leaves, in_a_step, drops, drops_rows):
         state, traceback = cause(attempt(each))
         assert (state, "changes that were not committed" in traceback) == ("failed", True), each
     assert not left[0].in_transaction()
