@@ -60,8 +60,8 @@ def built_in_commands() -> dict[str, click.Command]:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    enter_process()
     try:
+        enter_process()
         sys.exit(taskflow.main(arguments, "taskflow", standalone_mode=False) or 0)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)

@@ -53,24 +53,31 @@ def import_app(name: str) -> object:
 def load_env_files(name: str | None) -> None:
     """As the `flask` command does, or the two could use different databases. `manage.py` reads none."""
     name = name or os.environ.get(APP_VARIABLE, "").strip()
-    if name in _installed() or (not name and default_name() and not _env_files_choose_a_host()):
+    if name in _installed() or (not name and not _env_files_choose_a_host() and default_name()):
         return  # that host reads its own
     if os.environ.get("FLASK_SKIP_DOTENV", "").lower() not in ("", "0", "false", "no"):
         return
     if find_spec("dotenv"):
-        import dotenv
-
-        paths = [path for each in _ENV_FILES if (path := dotenv.find_dotenv(each, usecwd=True))]
-        # In ${NAME}, Flask 3.0 prefers the environment's value, and later ones the file's own.
-        if paths and version("flask").startswith("3.0."):
-            for path in paths:
-                dotenv.load_dotenv(path)
-            return
-        for name, value in [each for path in paths for each in dotenv.dotenv_values(path).items()]:
-            if value is not None:
-                os.environ.setdefault(name, value)
+        try:
+            _load_as_flask_does()
+        except (OSError, ValueError) as error:
+            raise BadInput(f"The file .env or .flaskenv cannot be read as UTF-8 text: {error}") from None
     elif any(Path(each).is_file() for each in _ENV_FILES):
         print("There is a .env file here. Install python-dotenv to have it read.", file=sys.stderr)
+
+
+def _load_as_flask_does() -> None:
+    """In ${NAME}, Flask 3.0 prefers the environment's value, and later ones the file's own."""
+    import dotenv
+
+    paths = [path for each in _ENV_FILES if (path := dotenv.find_dotenv(each, usecwd=True))]
+    if paths and version("flask").startswith("3.0."):
+        for path in paths:
+            dotenv.load_dotenv(path)
+        return
+    for name, value in [each for path in paths for each in dotenv.dotenv_values(path).items()]:
+        if value is not None:
+            os.environ.setdefault(name, value)
 
 
 def _is_in_a_django_project() -> bool:

@@ -73,10 +73,10 @@ def enter_process(app: str | None = None) -> None:
 
 def load_daemon(app: str | None) -> None:
     """For the processes that `dramatiq` and `periodiq` start, which would answer an error with a traceback."""
-    enter_process(app)
     # Their launcher's own handler goes.
     logging.root.handlers[:] = [each for each in logging.root.handlers if type(each) is not logging.StreamHandler]
     try:
+        enter_process(app)
         require_real_threads()
         if app:
             adopt_named(app)

@@ -83,6 +83,17 @@ def test_variable_in_an_env_file_is_filled_in_as_flask_does(command):
     assert f"sqlite:///{made}" in command(shlex.join([sys.executable, "-c", program]), STAGE="shells")
 
 
+def test_env_file_names_the_app_before_another_projects_variable_is_tried(command):
+    Path(".env").write_text("TASKFLOW_APP=shop\n")
+    command("taskflow migrate", TASKFLOW_APP=None, DJANGO_SETTINGS_MODULE="elsewhere.settings")
+    assert Path("shop.db").exists()
+
+
+def test_env_file_in_another_encoding_is_named(command):
+    Path(".env").write_text("STAGE=live\n", encoding="utf-16")
+    assert ".env or .flaskenv cannot be read as UTF-8" in command("taskflow migrate", code=2)
+
+
 def test_task_service_reads_no_flaskenv(site):
     Path(".flaskenv").write_text("DATABASE_URL=sqlite:///flasks.db\n")
     assert (site.run("taskflow", "migrate").returncode, Path("flasks.db").exists()) == (0, False)
