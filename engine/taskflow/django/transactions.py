@@ -1,8 +1,9 @@
 """Django's transactions, as the ledger uses them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from threading import current_thread, main_thread
 from typing import Any
 
@@ -15,6 +16,10 @@ from taskflow.hosting import Host
 
 #: While a test's job runs: the test's connection, which the job's other threads do not have.
 of_the_test: ContextVar[Any] = ContextVar("connection_of_the_test", default=None)
+
+
+class _Action(partial[None]):
+    """One of the engine's, among the app's own hooks of a commit."""
 
 
 class DjangoTransactions:
@@ -46,13 +51,24 @@ class DjangoTransactions:
         theirs = connections[self._alias]
         if theirs.vendor == "sqlite" and is_open(theirs) and not theirs.connection.in_transaction:
             theirs.cursor().execute("BEGIN IMMEDIATE")  # managed by hand, a first savepoint would commit as it ends
-        with committing_in_a_test(theirs), transaction.atomic(theirs.alias):
-            yield
+        with committing_in_a_test(theirs), ExitStack() as block:
+            block.enter_context(transaction.atomic(theirs.alias))
+            start = len(theirs.run_on_commit)
+            try:
+                yield
+            except BaseException:
+                # Python ends an abandoned block in any thread, and Django would end that thread's transaction for it.
+                if connections[self._alias] is not theirs:
+                    block.pop_all()
+                raise
+            # Django calls no hook after one that raises, and the engine must learn of the commit.
+            hooks = theirs.run_on_commit
+            hooks[start:] = sorted(hooks[start:], key=lambda each: not isinstance(each[1], _Action))
 
     def on_commit(self, action: Callable[[], None]) -> None:
         # Django tells nobody of a commit by hand. A worker's sweep finds those runs.
         if (theirs := connections[self._alias]).in_atomic_block:
-            theirs.on_commit(action)
+            theirs.on_commit(_Action(action))
 
     def is_open(self) -> bool:
         return is_open(connections[self._alias])

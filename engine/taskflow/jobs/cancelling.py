@@ -1,6 +1,7 @@
 """Cancelling runs with their parts, for an operator or for a workflow that no longer waits for them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, select
@@ -9,6 +10,7 @@ from sqlalchemy.orm import Session
 from taskflow.base.errors import Refused
 from taskflow.base.masking import masked
 from taskflow.database import OUTAGES
+from taskflow.database.commit_actions import BorrowedSession
 from taskflow.database.schema import among
 from taskflow.history import get_run, secrets_of
 from taskflow.hosting.keys import unseal
@@ -38,8 +40,10 @@ def cancel_parts(db: Session, run_id: int, reason: str, *of_steps: ColumnElement
 
 def call_back(db: Session, job: Any, callback: Callable[..., Any], run: Row[*tuple[Any, ...]]) -> None:
     """Call a job's `on_cancel` or `on_retry`."""
+    # The host keeps its own account of what has failed, and of what is to follow the commit.
+    hosts_savepoint = db.transactions.atomic() if isinstance(db, BorrowedSession) else nullcontext()
     try:
-        with host_context(), db.begin_nested():
+        with host_context(), db.begin_nested(), hosts_savepoint:
             callback(db, unseal(run.arguments))
     except OUTAGES:
         raise

@@ -1,6 +1,7 @@
 """What joins Django's transactions, and what a job's writes commit with."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -10,14 +11,19 @@ from django.db import IntegrityError, connection, connections, transaction
 from django.db.transaction import atomic
 from django.utils.functional import SimpleLazyObject
 
-from taskflow import NotFound, Refused, aresult_of, asend_signal, current_run, job, result_of, send_signal
+from taskflow import NotFound, Refused, RunFailed, aresult_of, asend_signal, current_run, job, result_of, send_signal
 from taskflow import database as ledger
+from taskflow.hosting import current_host
 from taskflow.operations import control
-from tests.support.ledger import all_runs, change, count_runs, one_attempt, run, work_off
+from tests.support.ledger import all_runs, change, count_runs, one_attempt, output, run, work_off
 
 
 class Abandoned(Exception):
     pass
+
+
+def fail():
+    raise Abandoned
 
 
 @pytest.fixture
@@ -45,11 +51,8 @@ def test_dispatch_is_in_the_very_transaction_with_its_savepoints(shop, ship, opt
 
 
 def test_run_outlives_a_crash_before_the_hooks_of_its_commit(shop, ship):
-    def crash():
-        raise Abandoned
-
     with suppress(Abandoned), atomic():
-        transaction.on_commit(crash)
+        transaction.on_commit(fail)
         run_id = ship.dispatch(shop.Order.objects.create().pk)
     work_off()
     assert result_of(run_id) == 1
@@ -149,8 +152,45 @@ def test_model_is_refused_with_the_advice_to_pass_its_key(make_project):
         typed.signature.check()
 
 
+def test_block_that_another_thread_has_abandoned_leaves_this_threads_alone(postgres, make_project):
+    shop, abandoned = make_project(), current_host().transactions.atomic()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(abandoned.__enter__).result()
+        other.submit(connections.close_all).result()
+    with atomic():
+        shop.Order.objects.create()
+        del abandoned
+    assert shop.Order.objects.count() == 1
+
+
 @pytest.mark.processes
 class TestJobs:
+    def test_hook_that_raises_after_completing_is_shown_with_the_run(self, shop):
+        @job("orders:add")
+        def add() -> None:
+            with current_run().completing():
+                transaction.on_commit(fail)
+
+        one_attempt(run_id := add.dispatch())
+        assert (run(run_id).state, "Abandoned" in output(run_id)) == ("done", True)
+
+    def test_step_that_gives_a_model_is_told_to_give_its_key(self, shop):
+        one_attempt(run_id := job("orders:flow")(lambda: current_run().step("a", shop.Order.objects.create)).dispatch())
+        with pytest.raises(RunFailed, match=r"holds a model Order.*primary key"):
+            result_of(run_id)
+
+    def test_run_is_cancelled_though_its_hook_fails_in_the_orm(self, shop, ship):
+        @ship.on_cancel
+        def hook(db, order):
+            shop.Order.objects.create(pk=order)
+            transaction.on_commit(fail)
+            shop.Order.objects.create(pk=order)
+
+        run_id = ship.dispatch(1)
+        with ledger.transaction() as db:
+            assert "IntegrityError" in control.cancel(db, run_id)
+        assert (run(run_id).state, shop.Order.objects.count()) == ("cancelled", 0)
+
     def test_completing_keeps_no_write_of_an_attempt_that_has_lost_its_run(self, shop):
         @job("orders:add")
         def add():

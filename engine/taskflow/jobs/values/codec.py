@@ -24,6 +24,7 @@ from taskflow.base.nesting import nesting_problem
 from taskflow.base.stored_values import NOTES, split_notes
 from taskflow.jobs.values.lossless import Notes, field_names, put_back, set_apart
 from taskflow.jobs.values.lossless import Unstorable as Unstorable
+from taskflow.jobs.values.models import model_in
 from taskflow.jobs.values.patches import Difference, class_name, classes_in, differences, patched
 from taskflow.jobs.values.shapes import UNKNOWN, Shape
 from taskflow.jobs.values.validators import RefusedByValidator, Validators
@@ -93,6 +94,8 @@ class Codec:
         except Unstorable:
             raise
         except Exception as error:
+            if model := model_in(checked, depth=4):
+                raise Unstorable(f"holds a {model}, which cannot be stored. Give a row's primary key instead") from None
             raise Unstorable(f"cannot be stored as JSON ({type(error).__name__})") from None
         return _within_limit(with_notes(written, **notes))
 
