@@ -18,6 +18,8 @@ from taskflow.hosting.current import is_kept
 
 #: For the ORM's last call of an async job, which a cancel does not stop.
 CLOSING_SECONDS = 3
+#: How long a job's thread keeps a connection that it has in place of one from Django's pool.
+KEEPING_SECONDS = 600
 scope: ContextVar[dict[str, Any] | None] = ContextVar("django_scope", default=None)
 
 
@@ -35,6 +37,8 @@ def as_a_request(*, under_test: bool) -> Iterator[None]:
 @contextmanager
 def _fresh_connections() -> Iterator[None]:
     """Outside a daemon, those that are open already are the caller's, which may be reading rows from them."""
+    if is_kept():
+        _keep_out_of_pools()
     in_transactions = [each for each in _opened() if each.in_atomic_block or is_open(each)]
     callers = in_transactions if is_kept() else _opened()
     for each in _opened(besides=callers):
@@ -51,6 +55,14 @@ def _fresh_connections() -> Iterator[None]:
                     each.close_if_unusable_or_obsolete()
             if is_kept():
                 close_caches()
+
+
+def _keep_out_of_pools() -> None:
+    """If a timeout or a cancel stops a thread that waits for psycopg's pool, that is one connection short for good."""
+    for alias, given in connections.settings.items():
+        if given["OPTIONS"].get("pool") and not (theirs := connections[alias]).connection:
+            options = given["OPTIONS"] | {"pool": False}
+            theirs.settings_dict = given | {"OPTIONS": options, "CONN_MAX_AGE": KEEPING_SECONDS}
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from sqlalchemy import text
 
 from taskflow import job, result_of
 from taskflow.database import reading
-from taskflow.hosting import settings
+from taskflow.hosting import current_host, settings
+from taskflow.hosting.current import keep_host
 from taskflow.hosting.keys import Undecryptable, generate_key, seal, unseal
 from taskflow.ledger.requests import Request, record_alone
 from taskflow.migrations import ENGINE, pending_migrations
@@ -101,6 +103,21 @@ def test_engines_own_connections_have_the_projects_options_and_role(postgres, ma
             f"shop_{os.getpid()}",
             "5MB",
         )
+
+
+def test_daemons_thread_does_not_wait_for_djangos_pool(postgres, make_project):
+    shop = make_project({"OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 1}}})
+    keep_host()
+
+    def work():
+        with current_host().context():
+            shop.Order.objects.create()
+        connection.close()
+
+    with atomic(), ThreadPoolExecutor(1) as thread:  # this holds the pool's only connection
+        thread.submit(work).result()
+        assert shop.Order.objects.count() == 1
+    connection.close_pool()
 
 
 JOBS = """
