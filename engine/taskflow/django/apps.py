@@ -5,7 +5,7 @@ from typing import Any, TextIO
 from django.apps import AppConfig
 from django.core import checks
 from django.core.management.base import CommandError
-from django.db.models.signals import pre_migrate
+from django.db.models.signals import post_migrate, pre_migrate
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.base.errors import Refused
@@ -23,6 +23,7 @@ class TaskFlowConfig(AppConfig):
     def ready(self) -> None:
         install()
         pre_migrate.connect(_migrate, sender=self)
+        post_migrate.connect(_flush, sender=self)
         checks.register(_check_settings)
 
 
@@ -42,6 +43,14 @@ def _migrate(*, using: str, verbosity: int, stdout: TextIO | None = None, **_: A
         raise CommandError(f"TaskFlow's tables could not be migrated. {cause_of(error)}") from error
     for each in applied if verbosity and stdout else ():
         print(f"Applied TaskFlow's {each}.", file=stdout, end="")
+
+
+def _flush(*, using: str, **details: Any) -> None:
+    """A TransactionTestCase ends with `flush`, which empties only models' tables, and sends this without a plan."""
+    if "plan" not in details and using == ledger_alias() and current_host().under_test:
+        from taskflow.migrations import for_tests
+
+        for_tests.erase()
 
 
 def _check_settings(**_: Any) -> list[checks.CheckMessage]:

@@ -15,7 +15,8 @@ from django.core import mail
 from django.core.signals import setting_changed
 from django.db import connections
 from django.db.backends.signals import connection_created
-from django.urls import NoReverseMatch, reverse
+from django.urls import NoReverseMatch, get_script_prefix, reverse
+from django.utils.encoding import iri_to_uri
 from django.utils.module_loading import autodiscover_modules, import_string
 from sqlalchemy import Engine
 from sqlalchemy.orm import Session
@@ -36,6 +37,7 @@ from taskflow.hosting import EngineMail, Host, Settings, adopt
 from taskflow.hosting.current import adopted_host
 from taskflow.hosting.host import quiet
 from taskflow.hosting.logs import enable_loggers
+from taskflow.hosting.under_test import notice_unittest
 
 T = TypeVar("T")
 MAIL_SECONDS = 30
@@ -48,6 +50,7 @@ class TaskFlow(Host):
 
     def __init__(self) -> None:
         super().__init__(slow_queues=getattr(settings, "TASKFLOW_SLOW_QUEUES", ()))
+        notice_unittest()
         del self.dashboard_path  # the URLconf has it
         self.transactions = DjangoTransactions(self)
         self._in_memory = is_in_memory(ledger_connection())
@@ -61,7 +64,8 @@ class TaskFlow(Host):
     @cached_property
     def dashboard_path(self) -> str:  # type: ignore[override]
         try:
-            return reverse("taskflow:index").rstrip("/")
+            root = iri_to_uri(get_script_prefix())  # only a request's thread knows it, so TASKFLOW_URL has it
+            return "/" + reverse("taskflow:index").removeprefix(root)
         except (NoReverseMatch, AttributeError):  # it is not mounted, or the project has no URLconf
             return Host.dashboard_path
 

@@ -1,6 +1,7 @@
 """A project's own tests, under Django's runner and under pytest-django."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +46,7 @@ JOBS = """
 CASES = """
     from contextlib import suppress
     from asgiref.sync import sync_to_async
-    from django.db import transaction
+    from django.db import connection, transaction
     from django.test import SimpleTestCase, TestCase, TransactionTestCase
     from shop.jobs import *
     from taskflow import Refused, aresult_of, result_of
@@ -87,6 +88,15 @@ CASES = """
     class WithoutLedger(TestCase):
         def test_may_dispatch(self):
             self.assertGreater(ship.using(at_once=True).dispatch(1), 0)
+
+    class CommittedWithoutLedger(TransactionTestCase):
+        def test_leaves_no_run_to_the_next(self):
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT 1 FROM taskflow_runs")
+                self.assertEqual(cursor.fetchall(), [])
+            ship.dispatch(1)
+
+        test_the_next = test_leaves_no_run_to_the_next
 
     class WithoutDatabase(SimpleTestCase):
         def test_is_refused(self):
@@ -130,7 +140,7 @@ def variables(database, site):
 
 def test_under_djangos_runner(site, variables):
     result = site.run(sys.executable, "-m", "manage", "test", "test_cases", **variables)
-    assert ("Ran 10 tests" in result.stderr, "Redis" in result.stderr, result.returncode) == (True, False, 0), (
+    assert ("Ran 12 tests" in result.stderr, "Redis" in result.stderr, result.returncode) == (True, False, 0), (
         result.stderr
     )
 
@@ -145,4 +155,11 @@ def test_under_pytest(site, variables):
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_suite_for_which_django_makes_no_database(site, variables):
     result = site.run(sys.executable, "-m", "manage", "test", "plain", **variables)
+    assert ("Ran 1 test" in result.stderr, result.returncode) == (True, 0), result
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_suite_that_plain_unittest_runs(site, variables):
+    Path("alone.py").write_text("import django\ndjango.setup()\nfrom plain import Plain\n")
+    result = site.run(sys.executable, "-m", "unittest", "alone", **variables, DJANGO_SETTINGS_MODULE="shop.settings")
     assert ("Ran 1 test" in result.stderr, result.returncode) == (True, 0), result
