@@ -5,8 +5,8 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 from sqlalchemy import Engine
+from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.orm import Session
 
@@ -26,6 +27,7 @@ from taskflow.database.belonging import refuse_to_wait_for_the_engine
 from taskflow.database.host_engine import address_of, follow_by_thread, prepare_host_engine
 from taskflow.database.host_work import follow_across_tasks
 from taskflow.database.listening import listen_once
+from taskflow.database.writes import through_its_driver
 from taskflow.hosting import EngineMail, Host, adopt
 from taskflow.hosting.asgi_lifespan import App, lifespan_of
 from taskflow.hosting.current import adopted_host, is_kept
@@ -41,6 +43,7 @@ class _Scope(NamedTuple):
     owner: ref[Any] | None = None
 
 
+_SESSIONS = "taskflow.sessions"
 _scope: ContextVar[_Scope | None] = ContextVar("asgi_scope", default=None)
 
 
@@ -103,8 +106,15 @@ class TaskFlow(Host):
             return lifespan_of(self.app, self.state)
         return self._lifespan() if self._lifespan else None
 
-    def context(self) -> AbstractContextManager[object]:
-        return Bound(_scope, _Scope({}))
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        with Bound(_scope, own := _Scope({})):
+            try:
+                yield
+            finally:
+                for made in own.notes.get(_SESSIONS, ()):  # which nobody else closes
+                    with suppress(SQLAlchemyError, TimeoutError):
+                        through_its_driver(made.sync_session, made.sync_session.rollback)
 
     def scope(self) -> dict[str, Any]:
         """No middleware tells where a request begins. So each task has its own, which starts as its maker's was."""
@@ -119,7 +129,8 @@ class TaskFlow(Host):
         """For a bare `async with completing()`."""
         if not (self._async_engine and in_greenlet()):
             return None
-        session = self.scope()["taskflow.session"] = AsyncSession(self._async_engine, expire_on_commit=False)
+        session = AsyncSession(self._async_engine, expire_on_commit=False)
+        self.scope().setdefault(_SESSIONS, []).append(session)
         return session.sync_session
 
     def check_caller(self, *, dispatching: bool = False) -> None:

@@ -95,6 +95,30 @@ def test_completing_keeps_nothing_of_a_block_that_fails_commits_or_has_lost_its_
     assert shop.stored() == (0, 4)
 
 
+@on_asyncpg
+def test_session_that_completing_has_made_gives_its_connection_back(shop, attempt, monkeypatch):
+    made = []
+
+    def time_out(db):
+        made.append(db)
+        db.connection()
+        raise asyncio.CancelledError
+
+    async def is_cancelled_as_it_begins():
+        async with current_run().completing():
+            pass
+
+    async def reads_afterwards():
+        async with current_run().completing() as session:
+            made.append(session)
+        await session.execute(select(Order))
+
+    assert attempt(reads_afterwards).state == "done"
+    monkeypatch.setattr("taskflow.database.belonging.can_join", time_out)
+    attempt(is_cancelled_as_it_begins)
+    assert (len(made), shop.engine.pool.checkedout()) == (2, 0)
+
+
 def test_async_with_says_what_it_needs_where_there_is_no_async_session():
     @job("plain")
     async def plain():
