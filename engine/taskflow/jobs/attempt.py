@@ -48,6 +48,8 @@ class Attempt:
     has_undos_elsewhere = False
     #: Whether a step has raised MemoryError, which the job may have caught.
     ran_out_of_memory = False
+    #: Whether `completing()` is open, which may be in another thread than the job's code.
+    is_completing = False
 
     def __init__(
         self,

@@ -71,8 +71,12 @@ def _completing(attempt: Attempt, session: Session | None) -> Iterator[Session]:
     if attempt.stored or open_transaction():
         raise RuntimeError("Use completing() once in a run, and not inside another transaction.")
     with transaction(session_to_complete() if session is None else session) as db:
-        with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, attempt.fail_with):
-            yield db
+        try:
+            attempt.is_completing = True
+            with ForkEndsHere(NOT_THE_CHILDS), refusing_commits(db, attempt.fail_with):
+                yield db
+        finally:
+            attempt.is_completing = False
         if attempt.workflow:
             attempt.workflow.refuse_to_finish_early()
         if uncommitted(besides=db):
