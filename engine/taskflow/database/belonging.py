@@ -75,6 +75,16 @@ def callers_transaction(what: str, db: AnySession | None = None, *, at_once: boo
     log_if_dropped(found, what)
 
 
+@contextmanager
+def beside_the_apps_writes(what: str) -> Iterator[None]:
+    """Make the host's session the open transaction, if it has uncommitted writes."""
+    if in_a_transaction() or not any(map(_is_writing, open_sessions())):
+        yield
+    else:
+        with transaction_for(what):
+            yield
+
+
 def chosen_session(db: AnySession | None, *, at_once: bool) -> Session | None:
     if at_once and db is not None:
         raise BadInput("Give `db` or `at_once`, not both: one joins a transaction, and the other does not.")

@@ -34,7 +34,7 @@ def follow_makers() -> None:
             made.add(noted)
             _made_here.set((*(each for each in _made_here.get() if each in made), noted))
 
-    AsyncSession.__init__ = noting  # type: ignore[method-assign, assignment]
+    AsyncSession.__init__ = noting  # type: ignore[method-assign]
 
 
 def note_beginner(db: Session) -> None:

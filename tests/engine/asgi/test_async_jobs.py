@@ -195,6 +195,25 @@ def test_to_close_as_an_exception_passes_is_to_roll_back(shop, attempt):
     assert (attempt(goes_on).state, shop.stored()) == ("done", (0, 1))
 
 
+def test_cursor_never_gets_ahead_of_the_sessions_writes(shop, attempt):
+    async def cannot_join():
+        async with shop.Session.begin() as session:
+            await session.execute(insert(Order))
+            current_run().cursor("rows", 0).move(1)
+
+    async def moves():
+        cursor = current_run().cursor("rows", 0)
+        async with shop.Session() as session:
+            for end in (session.rollback, session.commit):
+                await session.execute(insert(Order))
+                await session.run_sync(lambda _: cursor.move(cursor.value + 1))
+                await end()
+        assert cursor.value == 1
+
+    assert (attempt(moves).state, shop.stored()) == ("done", (1, 1))
+    assert "session.run_sync" in cause(attempt(cannot_join))[1]
+
+
 @on_sqlite
 def test_objects_can_still_be_read_after_a_step(shop, attempt):
     async def reads():

@@ -13,6 +13,7 @@ from taskflow.base import options
 from taskflow.base.errors import BadInput, Permanent, RunFailed
 from taskflow.base.options import Duration
 from taskflow.database import after_commit
+from taskflow.database.belonging import beside_the_apps_writes
 from taskflow.database.bounded import bounded_transaction
 from taskflow.database.schema import db_now
 from taskflow.hosting.keys import seal, unseal
@@ -54,12 +55,13 @@ class Cursor:
             replay.hold(f"The recorded value of the cursor {step.name!r} cannot be read", f"It {error}.")
 
     def move(self, to: Any) -> None:
-        """Inside `transaction()`, it commits with that block's writes, which then happen exactly once."""
+        """It commits with the writes of `transaction()` or of the app's session, which then happen exactly once."""
         with self._replay:
             with storing(self._step.name):
                 stored = self._type.dump(to)
             self._replay.journal.save()
-            self._replay.journal.reliably(lambda: self._move(stored), self._step)
+            with beside_the_apps_writes(f"A move of the cursor {self._step.name!r}"):
+                self._replay.journal.reliably(lambda: self._move(stored), self._step)
 
     def _move(self, stored: str | None) -> None:
         journal = self._replay.journal
