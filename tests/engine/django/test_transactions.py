@@ -252,6 +252,17 @@ class TestJobs:
         assert (run(run_id).state, shop.Order.objects.count()) == ("failed", 0)
         assert "inside a transaction" in run(run_id).reason
 
+    def test_step_inside_an_async_completing_is_refused_too(self, postgres, make_project):
+        shop = make_project()
+
+        @job("orders:flow")
+        async def flow():
+            async with current_run().completing():
+                await current_run().step("add", shop.Order.objects.acount)
+
+        one_attempt(run_id := flow.dispatch())
+        assert (run(run_id).state, "inside a transaction" in str(run(run_id).reason)) == ("failed", True)
+
     def test_cursor_moves_with_the_block_that_it_is_in(self, shop):
         @job("orders:loop")
         def loop():

@@ -44,6 +44,7 @@ class Owner(Protocol):
     owned_at: float
     outcome: Outcome | None
     stored: str | None
+    is_completing: bool
     ran_out_of_memory: bool
 
     def note_deadline(self) -> None: ...

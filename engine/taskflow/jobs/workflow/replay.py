@@ -205,7 +205,7 @@ class Replay:
     def _misuse(self, name: str, kind: Kind, outer: Step | None) -> str | None:
         if self.journal.owner.stored:
             return f"The {kind} {name!r} comes after completing(), which has ended the run."
-        if in_a_transaction():
+        if in_a_transaction() or self.journal.owner.is_completing:
             return f"The {kind} {name!r} is inside a transaction, which it must not be. For writes, use run.commit()."
         if outer and kind in WAITS:
             return inside_a_step(name, kind, outer)
