@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from taskflow.base.event_loop import EventLoop, Scope, scope
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.greenlets import keep_loops_to_their_greenlets
+from taskflow.base.threads import Threads
 
 T = TypeVar("T")
 THREAD = "taskflow event loop"
@@ -123,12 +124,12 @@ def call_on_the_loop(function: Callable[[], object]) -> None:
 async def in_a_thread(function: Callable[..., T], /, *args: Any, of: str = "records") -> T:
     """As `asyncio.to_thread`, whose few threads the users' own calls may all have. Each kind `of` work has its own."""
     call = partial(contextvars.copy_context().run, function, *args)
-    return await asyncio.get_running_loop().run_in_executor(_threads(of), call)
+    return await _threads(of).submit(call)
 
 
 @cache
-def _threads(name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(sys.maxsize if name == UNQUEUED else THREADS_OF_A_KIND, thread_name_prefix=name)
+def _threads(name: str) -> Threads:
+    return Threads(name, sys.maxsize if name == UNQUEUED else THREADS_OF_A_KIND)
 
 
 def holds_up(thread: int) -> bool:
