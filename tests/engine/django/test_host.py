@@ -121,7 +121,7 @@ def test_daemons_thread_does_not_wait_for_djangos_pool(postgres, make_project):
 
 
 JOBS = """
-    import os, signal
+    import os, signal, threading
     from django.db import connection
     from shop.models import Order
     from taskflow import current_run, job
@@ -132,6 +132,7 @@ JOBS = """
             Order.objects.create(pk=current_run().id)
             if freezes and current_run().attempt == 1:
                 os.killpg(0, signal.SIGSTOP)
+                threading.Event().wait()  # the signal may take a moment
         return connection.connection.info.backend_pid
 """
 

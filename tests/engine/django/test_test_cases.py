@@ -41,7 +41,7 @@ JOBS = """
         while True:
             time.sleep(0.01)
 
-    schedule.call(Order.objects.create).name("nightly").daily_at("03:00")
+    schedule.call(Order.objects.create).name("hourly").hourly()
 """
 CASES = """
     from contextlib import suppress
@@ -71,7 +71,7 @@ CASES = """
             self.assertEqual(Order.objects.count(), 1)
 
         def test_time(self):
-            self.ledger.advance(hours=24)
+            self.ledger.advance(hours=1)
             self.assertEqual(Order.objects.count(), 1)
 
         async def test_async_workflow(self):
