@@ -21,7 +21,8 @@ MAX_NAME = 500
 _WORKS = "To work off the queue from a crontab line, use `taskflow schedule:run --work`. Otherwise keep a worker up."
 _PLANS = "It is what runs the schedule, so start it from a crontab line or a process manager."
 _ENGINE_COMMANDS = re.compile(
-    r"doctor|down|enqueue|health|jobs:list|key:generate|migrate|up|runs:(list|show|signal|forget-step|rename-step)"
+    r"dashboard|doctor|down|enqueue|health|jobs:list|key:generate|migrate|up"
+    r"|runs:(list|show|signal|forget-step|rename-step)"
     r"|queue:(cancel|failed|forget|pause|resume|retry|start|status)"
     r"|schedule:(add|backfill|cancel-backfill|clear-cache|continue|history|interrupt|list|next"
     r"|pause|remove|trigger|why)"
