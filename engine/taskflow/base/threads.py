@@ -27,7 +27,7 @@ class Threads:
         with self._lock:
             if not self._idle and self._left:
                 inbox = SimpleQueue[_Work]()
-                threading.Thread(target=self._serve, args=(inbox,), name=self._name, daemon=True).start()
+                threading.Thread(target=self._serve, args=(inbox,), name=f"for {self._name}", daemon=True).start()
                 self._idle.append(inbox)
                 self._left -= 1
             (self._idle.pop().put if self._idle else self._waiting.append)((future, function))

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from taskflow import current_run, job
 from taskflow.base.calling import call
-from taskflow.database import transaction
+from taskflow.database import belonging, transaction
 from taskflow.ledger.tables import runs
 from tests.support.async_shop import Order, on_asyncpg, on_postgresql, on_sqlite
 from tests.support.ledger import attempts, change, one_attempt, run
@@ -114,7 +114,7 @@ def test_session_that_completing_has_made_gives_its_connection_back(shop, attemp
         await session.execute(select(Order))
 
     assert attempt(reads_afterwards).state == "done"
-    monkeypatch.setattr("taskflow.database.belonging.can_join", time_out)
+    monkeypatch.setattr(belonging, "can_join", time_out)
     attempt(is_cancelled_as_it_begins)
     assert (len(made), shop.engine.pool.checkedout()) == (2, 0)
 
