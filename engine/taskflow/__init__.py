@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from taskflow.admission.explaining import explain_waits
 from taskflow.base.errors import BadInput as BadInput
 from taskflow.base.errors import Forbidden as Forbidden
 from taskflow.base.errors import Interrupted as Interrupted
@@ -12,6 +13,7 @@ from taskflow.base.errors import Postpone as Postpone
 from taskflow.base.errors import Refused as Refused
 from taskflow.base.errors import RunFailed as RunFailed
 from taskflow.base.errors import Skip as Skip
+from taskflow.history import waits_at_gates
 from taskflow.hosting import Host as Host
 from taskflow.hosting import adopt as adopt
 from taskflow.hosting.under_test import keep_tests_apart
@@ -24,6 +26,7 @@ from taskflow.jobs.definition import Job as Job
 from taskflow.jobs.definition import job as job
 from taskflow.jobs.executor import entry_preparation
 from taskflow.jobs.middleware import tell_of_new_runs
+from taskflow.jobs.policies import Limit as Limit
 from taskflow.jobs.workflow.parts import Part as Part
 from taskflow.ledger.announcing import sync_driver
 from taskflow.ledger.requests import enqueue_middleware
@@ -39,5 +42,6 @@ from taskflow.worker.inline import run_each_in_caller
 # What the lower layers need from those above them.
 sync_driver.call = run_each_in_caller
 enqueue_middleware.call = tell_of_new_runs
+waits_at_gates.call = explain_waits
 entry_preparation.call = prepare_for_entry
 keep_tests_apart.call = lambda: import_module("taskflow.testing").keep_tests_apart()  # it is slow to import

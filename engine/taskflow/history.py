@@ -1,10 +1,10 @@
 """Reading the ledger: what ran, what did not, and why. Reasons and attempts come with their secrets masked."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, case, exists, select
@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.base.errors import NotFound, RunFailed
 from taskflow.base.masking import masked
+from taskflow.base.seams import Seam
 from taskflow.clock import iso
 from taskflow.database import reading
 from taskflow.database.schema import MAX_ID, among, db_now
@@ -24,6 +25,8 @@ from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
 from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, Cause, attempts, runs, tags
 
+#: For each of these runs, which policy keeps it waiting.
+waits_at_gates: Seam[Callable[[Session, Sequence[int]], dict[int, str]]] = Seam()
 PASSES = 20
 UNREADABLE = "(encrypted with a key that this process lacks)"
 
@@ -114,7 +117,7 @@ def read_runs(db: Session, *conditions: ColumnElement[bool], limit: int) -> list
     # Chosen first, or SQLite would work out the other columns for every run that it sorts.
     chosen = select(runs.c.id).where(*conditions).order_by(runs.c.id.desc()).limit(limit).correlate(None)
     rows = db.execute(_RUNS.where(runs.c.id.in_(chosen)).order_by(runs.c.id.desc())).all()
-    waits = _Waits(db) if any(row.state == QUEUED for row in rows) else None
+    waits = _Waits(db, rows) if any(row.state == QUEUED for row in rows) else None
     tagged: dict[int, tuple[str, ...]] = defaultdict(tuple)
     of_these = select(tags).where(among(tags.c.run_id, "ids", [row.id for row in rows])).order_by(tags.c.tag)
     for tag, run_id in db.execute(of_these) if rows else ():
@@ -205,7 +208,9 @@ def failure_of(run_id: int | None) -> RunFailed:
 class _Waits:
     """Works out what a queued run waits for. It is not stored, so it cannot go stale."""
 
-    def __init__(self, db: Session) -> None:
+    def __init__(self, db: Session, rows: Sequence[Row[*tuple[Any, ...]]]) -> None:
+        gated = [row.id for row in rows if row.state == QUEUED and row.awaits_limit and not row.delayed]
+        self._at_gates = cache(lambda: waits_at_gates.call(db, gated))
         self._pauses = all_pauses(db)
         self._workers = live_processes(db, WORKER)
         self._occupancy = Occupancy(db, self._workers)
@@ -237,7 +242,11 @@ class _Waits:
         if run.behind:
             return "Waits for the end of the run before it with its debounce key."
         if run.awaits_limit and run.gate != MISFIT_GATE:
-            return "Waits for the earlier runs of its entry." if run.in_turn else "Waits for its job's limit."
+            return (
+                "Waits for the earlier runs of its entry."
+                if run.in_turn
+                else self._at_gates().get(run.id, "Waits to be admitted.")
+            )
         if run.meets_a_quarantine:
             return "Waits for the end of another run that has lost a worker, since either may be what ended it."
         kinds = [(worker, worker.is_async(run.job, run.suspect)) for worker in able]

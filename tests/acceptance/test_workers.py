@@ -30,7 +30,7 @@ def test_limits_hold_across_workers_and_waiting_costs_nothing(deployed):
     reaches(jobs.limited.dispatch("ben"), "done")
     rated = jobs.rated.using().dispatch_many([{}] * 10)
     starts = sorted(reaches(each, "done").started_at for each in rated)
-    assert run(ana[-1]).reason == "Waits for its job's limit."
+    assert run(ana[-1]).reason.startswith("Waits for its job's limit")
     release("ana")
 
     assert {reaches(each, "done").attempt for each in ana + rated} == {1}

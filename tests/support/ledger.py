@@ -3,9 +3,12 @@
 from sqlalchemy import func, select, update
 
 from taskflow import history
+from taskflow.admission.gates import Gates, sharing_limits_with
 from taskflow.database import reading, transaction
+from taskflow.database.pools import Pool
 from taskflow.database.schema import db_now
 from taskflow.history import RunFilter
+from taskflow.hosting.current import per_host
 from taskflow.ledger import claiming
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.outcomes import end_attempt
@@ -13,6 +16,7 @@ from taskflow.ledger.tables import leases, runs
 from taskflow.worker.inline import attempt_in_caller, monitored, run_in_caller
 from tests.support.waiting import wait_for
 
+_admitters_pool = per_host(lambda: Pool(10, plan_once=True))
 ENDED = ("done", "failed", "skipped", "cancelled")
 
 
@@ -45,6 +49,18 @@ def output(run_id):
 def reaches(run_id, *states, seconds=60):
     wanted = states or ENDED
     return wait_for(lambda: (now := run(run_id)).state in wanted and now, seconds=seconds, what=f"{run_id} in {wanted}")
+
+
+def admit(job, *, demand=0, weights=None):
+    """As a worker does that has just started. Returns the ids, in the order of the queue."""
+    gates, messages = Gates(sharing_limits_with(job), weights), []
+    with _admitters_pool().in_use():
+        with reading() as db:
+            gates.look(db)
+        while gates.may_admit():
+            with transaction() as db:
+                messages += gates.admit(db, demand) or ()
+    return [each.run_id for each in sorted(messages, key=lambda each: (-each.priority, each.run_at, each.run_id))]
 
 
 def claim(run_id, worker="a worker"):

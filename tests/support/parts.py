@@ -46,7 +46,7 @@ class Parts:
     def sweep(self):
         self.sweeper._due_at = self.sweeper._rested_at = self.sweeper._refill_at = 0
         self.pipeline.waker._gatherers_at = self.pipeline.waker._held_at = 0
-        for of_job in self.pipeline.admitter._jobs.values():
+        for of_job in self.pipeline.admitter._groups.values():
             of_job.look_at = of_job.admit_at = 0
         with self.pipeline.admitting.pool.in_use():
             self.pipeline.admit()

@@ -2,84 +2,89 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement
-
-from taskflow.admission.bare_keys import convert_counted, convert_waiting
-from taskflow.admission.gates import BATCH, BareKeys, admit, jobs_at_gates, open_gates
-from taskflow.admission.limits import Limits
+from taskflow.admission.gates import MAX_LINES, Gates, jobs_at_gates, sharing_limits_with
 from taskflow.admission.reconcile import gate_older_runs, hold_stranded
+from taskflow.admission.rekeying import rekey_counted, rekey_line
 from taskflow.admission.screening import Screener
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
-from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.definition import Job, known_jobs
+from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.
-RETRY_SECONDS = 0.01
-RETRIES = 20
+RETRY_SECONDS = 0.005
+RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
-QUICK_SECONDS = 0.02
+QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
 
 
-@dataclass
-class _OfJob:
-    #: Those to try next.
-    gates: set[str] = field(default_factory=set)
-    #: What the last look found. It takes a scan, so while that rests, the same gates are tried.
-    open: list[str] = field(default_factory=list)
+@dataclass(eq=False)
+class _Group:
+    gates: Gates
+    is_pending: bool = False
     look_at: float = 0
     admit_at: float = 0
+    #: When a batch will have waited long enough.
+    opens_at: float = math.inf
     retries: int = 0
+    #: Whether the last look found more lines than it keeps.
+    has_more: bool = False
     #: Whether all that counts against its limits is known to have keys of today's form.
     converted: bool = False
 
 
 class Admitter:
-    def __init__(self, served: ColumnElement[bool], weights: Mapping[str, int]) -> None:
-        """Of the worker's queues."""
-        self._served, self._weights = served, weights
-        self._freed: set[tuple[str, str]] = set()
-        self._jobs: dict[str, _OfJob] = defaultdict(_OfJob)
+    def __init__(self, weights: Mapping[str, int], demand: Callable[[Job[...]], int] = lambda _: 0) -> None:
+        """`weights` are those of the worker's queues. `demand` says how many runs of a job it could take now."""
+        self._weights, self._demand = weights, demand
+        self._ended: set[tuple[str, str, str | None, str | None, str | None, str]] = set()
+        self._claimed: set[str] = set()
+        self._groups: dict[str, _Group] = {}
         self._reconcile_at = 0.0
+        self._windowed = {name for name, job in known_jobs().items() if job.policies.has_a_window}
         self.screener = Screener()
 
-    def note(self, job: str, gate: str) -> None:
-        """From any thread: a run has given up its place."""
-        self._freed.add((job, gate))
+    def note_an_end(self, claim: Claim) -> None:
+        """From any thread: a run has given up its places."""
+        self._ended.add((claim.job, claim.gate or "", claim.rate_key, claim.keys, claim.order_key, claim.queue))
+
+    def note_claims(self, claims: Iterable[Claim]) -> bool:
+        """From any thread. Returns whether that makes room."""
+        self._claimed.update(jobs := self._windowed and self._windowed.intersection(each.job for each in claims))
+        return bool(jobs)
 
     def due_at(self) -> float:
         if self.screener:
             return 0
-        return min((each.admit_at for each in self._jobs.values() if each.gates), default=math.inf)
+        return min((it.admit_at if it.is_pending else it.opens_at for it in self._groups.values()), default=math.inf)
 
     def look(self) -> None:
-        """Find the gates at which runs wait although there is room."""
+        """Find the lines. That takes a step for each, so while it rests, the same ones are tried."""
         with reading() as db:
-            for job in jobs_at_gates(db):
-                if not Limits(db, job, ()).room_at(""):  # then no gate has room, which spares a scan
-                    continue
-                state = self._jobs[job.name]
-                if (began := time.monotonic()) >= state.look_at:
-                    state.open = open_gates(db, job, self._served)
-                    state.look_at = _rested(began, 20)
-                state.gates.update(state.open)
+            for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):
+                if (began := time.monotonic()) >= group.look_at:
+                    group.gates.look(db)
+                    group.look_at, group.has_more = _rested(began, 20), len(group.gates.fronts) >= MAX_LINES
+                group.gates.forget_what_is_full()
+                group.is_pending = bool(group.gates.fronts)
 
     def admit(self, offer: Callable[[list[Message]], None]) -> None:
         self.screener.screen()
-        while self._freed:
-            job, gate = self._freed.pop()
-            self._jobs[job].gates.add(gate)
+        self._take_notes()
         failure = None
-        for name, state in self._jobs.items():
-            if state.gates and time.monotonic() >= state.admit_at:
+        for group in dict.fromkeys(self._groups.values()):
+            if time.monotonic() >= group.opens_at:
+                group.gates.note_claims()
+                group.is_pending, group.opens_at = True, math.inf
+            if group.is_pending and time.monotonic() >= group.admit_at:
                 try:
-                    offer(self._admit(name, state))
+                    offer(self._admit(group))
                 except Exception as error:
                     if affects_every_row(error):
                         raise
@@ -94,27 +99,43 @@ class Admitter:
             if gate_older_runs():
                 self._reconcile_at = 0.0
 
-    def _admit(self, name: str, state: _OfJob) -> list[Message]:
-        gates, state.gates, began = state.gates, set(), time.monotonic()
-        job = known_jobs()[name]
-        state.converted = state.converted or convert_counted(job)
-        if not state.converted:
-            return []  # the next look finds these gates again
-        try:
-            with transaction() as db:
-                admitted = admit(db, job, gates, self._served, self._weights)
-        except BareKeys:
-            convert_waiting(job)
-            state.converted, state.look_at = False, 0
-            return []
+    def _take_notes(self) -> None:
+        concerned = set()
+        while self._ended:
+            concerned.add(group := self._group_of((ended := self._ended.pop())[0]))
+            group.gates.note_an_end(*ended)
+        while self._claimed:
+            concerned.add(self._group_of(self._claimed.pop()))
+        for group in concerned:
+            group.gates.note_claims()
+            group.is_pending = True
+
+    def _group_of(self, job: str) -> _Group:
+        if job not in self._groups:
+            gates = Gates(sharing_limits_with(known_jobs()[job]), self._weights)
+            self._groups |= dict.fromkeys(gates.jobs, _Group(gates))
+        return self._groups[job]
+
+    def _admit(self, group: _Group) -> list[Message]:
+        gates, group.is_pending, began = group.gates, False, time.monotonic()
+        group.converted = group.converted or all([rekey_counted(job) for job in gates.jobs.values()])  # noqa: C419
+        if not (group.converted and gates.may_admit()):
+            return []  # until the next look
+        with transaction() as db:
+            admitted = gates.admit(db, max(map(self._demand, gates.jobs.values())))
         if admitted is None:
-            state.retries += 1
-            state.admit_at = began + RETRY_SECONDS
-            state.gates = gates if state.retries % RETRIES else set()
+            group.retries += 1
+            group.admit_at, group.is_pending = began + RETRY_SECONDS, bool(group.retries % RETRIES)
             return []
-        state.retries, state.admit_at = 0, 0 if admitted else _rested(began, 5)
-        if len(admitted) >= BATCH:
-            state.look_at = 0  # other gates may be waiting behind these
+        group.retries, group.admit_at = 0, 0 if admitted else _rested(began, 5)
+        group.is_pending = gates.may_admit()
+        if gates.opens_in is not None:
+            group.opens_at = min(group.opens_at, time.monotonic() + gates.opens_in)
+        if group.has_more and not gates.fronts:
+            group.look_at = 0
+        while gates.outdated:
+            rekey_line(gates.jobs[(run := gates.outdated.pop()).job], run)
+            group.converted, group.look_at = False, 0
         return admitted
 
 

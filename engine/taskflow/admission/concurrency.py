@@ -1,45 +1,80 @@
 """`concurrency`: how many runs are past their gate at once. An entry's runs that take turns have room for one."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sqlalchemy import bindparam, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Select, func, select
 
-from taskflow.admission.policy import UNLIMITED, Policy
+from taskflow.admission.policy import UNLIMITED, Bucket, Policy, Situation
 from taskflow.database.schema import among, unindexed
 from taskflow.jobs.definition import Job
-from taskflow.jobs.limit_keys import spellings
+from taskflow.jobs.limit_keys import current_spelling, spellings
+from taskflow.ledger.lines import Waiter
 from taskflow.ledger.misfits import MISFIT_GATE
 from taskflow.ledger.requests import TURN_GATE
+from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import GATED, runs, stopping
 
 #: How many runs that do not fit some worker are let back into their queue at once.
 MAX_MISFITS = 500
-_AT_THESE_GATES = (runs.c.job == bindparam("name")) & among(runs.c.gate, "gates")
-_ADMITTED = select(runs.c.gate).where(GATED, ~runs.c.awaits_limit, _AT_THESE_GATES)
-# No join: an empty table has no statistics, so PostgreSQL might start from the runs.
-_ITS_GATE = select(runs.c.gate).where(runs.c.id == stopping.c.run_id, unindexed(runs.c.job) == bindparam("name"))
-# One statement, so that a run which is cancelled meanwhile is counted once.
-_INSIDE = _ADMITTED.union_all(select(_ITS_GATE.scalar_subquery()).select_from(stopping)).subquery()
-_INSIDE_EACH = select(_INSIDE.c.gate, func.count()).group_by(_INSIDE.c.gate)
+
+
+def _inside(column: ColumnElement[str], *only: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
+    """For each value, how many runs of `jobs` have it, and the first. One statement counts a cancelled run once."""
+    admitted = select(column.label("value"), runs.c.id).where(GATED, ~runs.c.awaits_limit, among(runs.c.job, "jobs"))
+    # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
+    its = select(column).where(runs.c.id == stopping.c.run_id, among(unindexed(runs.c.job), "its_jobs"))
+    inside = admitted.where(*only).union_all(select(its.scalar_subquery(), stopping.c.run_id)).subquery()
+    return select(inside.c.value, func.count(), func.min(inside.c.id)).group_by(inside.c.value)
+
+
+_AT_GATES, _BY_KEYS = _inside(runs.c.gate, among(runs.c.gate, "gates")), _inside(runs.c["keys"])
 
 
 class Concurrency(Policy):
-    column = "gate"
+    def __init__(self, situation: Situation) -> None:
+        super().__init__(situation)
+        self._holders: dict[Bucket, int] = {}
 
-    @staticmethod
-    def limits(job: Job[...]) -> bool:
-        return bool(job.concurrency)
+    @classmethod
+    def buckets(cls, job: Job[...], run: Waiter) -> Iterator[Bucket]:
+        if job.policies.concurrency or run.gate == MISFIT_GATE or run.gate.startswith(TURN_GATE):
+            yield Bucket(cls, job.name, current_spelling(run.gate))
+        yield from cls.shared_buckets(job, run)
 
-    def usage(self, db: Session, gates: Collection[str]) -> Sequence[Any]:
-        given = {"name": self.job.name, "gates": [each for gate in gates for each in spellings(gate)]}
-        return db.connection().execute(_INSIDE_EACH, given).all() if gates else []
+    def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]:
+        capacities, used = {each: self._capacity(each) for each in buckets}, Counter[Bucket]()
+        keys: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for each in (each for each in buckets if capacities[each] < UNLIMITED):
+            keys[each.name, each.is_shared].append(each.key)
+        for (name, is_shared), wanted in keys.items():
+            for bucket, count, first in self.under_a_limit(name) if is_shared else self._at_gates(name, wanted):
+                used[bucket] += count
+                self._holders[bucket] = first
+        return {each: capacity - used[each] for each, capacity in capacities.items()}
 
-    def capacity(self, key: str | None) -> int:
-        if key == MISFIT_GATE:
+    def explain(self, bucket: Bucket) -> str:
+        behind = f", behind run {self._holders[bucket]}"
+        if bucket.key.startswith(TURN_GATE):
+            return f"Waits for the earlier runs of its entry{behind}"
+        return f"Waits for {bucket.label} of {self._capacity(bucket):,} at once{behind}"
+
+    def under_a_limit(self, name: str) -> Iterator[tuple[Bucket, int, int]]:
+        jobs = self.situation.jobs_under(name)
+        for keys, count, first in self.db.connection().execute(_BY_KEYS, {"jobs": jobs, "its_jobs": jobs}):
+            for key in (key for limit, key in keys_in(keys).limits if limit == name):
+                yield Bucket(Concurrency, name, key and current_spelling(key), is_shared=True), count, first
+
+    def _at_gates(self, job: str, gates: list[str]) -> Iterator[tuple[Bucket, int, int]]:
+        given = {"jobs": [job], "its_jobs": [job], "gates": [each for gate in gates for each in spellings(gate)]}
+        for gate, count, first in self.db.connection().execute(_AT_GATES, given):
+            if gate:
+                yield Bucket(Concurrency, job, current_spelling(gate)), count, first
+
+    def _capacity(self, bucket: Bucket) -> int:
+        if bucket.key == MISFIT_GATE:
             return MAX_MISFITS
-        return 1 if key and key.startswith(TURN_GATE) else self.job.concurrency or UNLIMITED
-
-    def room_at(self, gate: str) -> int:
-        return self.room(gate)
+        if bucket.key.startswith(TURN_GATE):
+            return 1
+        return self.situation.terms(bucket.name, is_shared=bucket.is_shared).concurrency or UNLIMITED

@@ -1,71 +1,100 @@
-"""What a kind of limit must answer."""
+"""What a policy must answer: which of its buckets a run takes a place in, and how many places those have left."""
 
 import sys
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
-from sqlalchemy import ColumnElement, true
 from sqlalchemy.orm import Session
 
+from taskflow.base.options import Rate
 from taskflow.jobs.definition import Job
 from taskflow.jobs.limit_keys import current_spelling
-from taskflow.ledger.claims import Claim
+from taskflow.jobs.policies import Limit
+from taskflow.ledger.lines import Waiter
+from taskflow.ledger.run_keys import keys_in
+from taskflow.ledger.shared_limits import Standing, standings
 
 UNLIMITED = sys.maxsize
 
 
+class Bucket(NamedTuple):
+    policy: type["Policy"]
+    #: A job's, or a shared limit's.
+    name: str
+    key: str
+    is_shared: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"the limit {self.name}" if self.is_shared else "its job's limit"
+
+
+class Terms(NamedTuple):
+    concurrency: int | None
+    rate: Rate | None
+
+
+class Situation:
+    """What the policies are asked about: some jobs, as one transaction sees them."""
+
+    def __init__(self, db: Session, jobs: Iterable[Job[...]], demand: int = 0) -> None:
+        """`demand` is how many runs the asking worker could take now."""
+        self.db, self.demand = db, demand
+        self.jobs = {each.name: each for each in jobs}
+        self.limits: dict[str, Limit] = {it.name: it for each in self.jobs.values() for it in each.policies.limits}
+        #: In how many seconds a bucket gets room by itself, where a policy knows that.
+        self.opens_in: float | None = None
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        return standings(self.db, self.limits)
+
+    def terms(self, name: str, *, is_shared: bool) -> Terms:
+        if not is_shared:
+            return Terms(self.jobs[name].policies.concurrency, self.jobs[name].policies.rate)
+        declared, changed = self.limits[name], self.standings[name]
+        return Terms(
+            changed.concurrency or declared.concurrency, Rate.parse(changed.rate) if changed.rate else declared.rate
+        )
+
+    def jobs_under(self, limit: str) -> list[str]:
+        """With those that only other workers' code has."""
+        own = [name for name, job in self.jobs.items() if any(each.name == limit for each in job.policies.limits)]
+        return sorted({*own, *(self.standings[limit].jobs or ())})
+
+
 class Policy(ABC):
-    """One kind of limit, as it stands for one job. While runs are admitted, the job's lock keeps that true."""
+    """While runs are admitted, the locks of their jobs and limits keep its answers true."""
 
-    #: The column that has a run's key. Runs of a job that have the same key share the limit.
-    column: ClassVar[str]
-    #: Leaves out of a gate's line the runs whose key has no room, so that they hide none behind them.
-    passes_over: ClassVar[ColumnElement[bool]] = true()
-    #: Whether it has to be told of each start. Such a job's runs are never prefetched.
-    counts_starts: ClassVar[bool] = False
+    #: Whether a claim makes room, as the end of an attempt does under any policy.
+    counts_until_claimed: ClassVar[bool] = False
 
-    def __init__(self, db: Session, job: Job[...], gates: Collection[str]) -> None:
-        self.job = job
-        self.used: Counter[str] = Counter()
-        for key, count in self.usage(db, gates):
-            self.used[self.bucket(key)] += count
+    def __init__(self, situation: Situation) -> None:
+        self.situation, self.db = situation, situation.db
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def limits(job: Job[...]) -> bool:
-        """Whether the job has asked for it."""
+    def buckets(cls, job: Job[...], run: Waiter) -> Iterable[Bucket]: ...
 
     @abstractmethod
-    def usage(self, db: Session, gates: Collection[str]) -> Sequence[Any]:
-        """Pairs of a key and how much of its capacity is used."""
-
-    def bucket(self, key: str | None) -> str:
-        """One name for the keys that share a capacity."""
-        return current_spelling(key) if key else ""
+    def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]: ...
 
     @abstractmethod
-    def capacity(self, key: str | None) -> int: ...
+    def explain(self, bucket: Bucket) -> str:
+        """A sentence without its full stop, for a bucket in which `rooms` has found none."""
 
-    def room(self, key: str | None) -> int:
-        return max(self.capacity(key) - self.used[self.bucket(key)], 0)
+    def shares_places_with(self, bucket: Bucket) -> Iterable[Bucket]:
+        """The buckets that have one less when a run takes a place in this one."""
+        return (bucket,)
 
-    def room_at(self, gate: str) -> int:
-        """The most runs of any keys that it could admit at this gate."""
-        return UNLIMITED
+    def prepare(self) -> None:  # noqa: B027
+        """Called under the locks, before runs are admitted."""
 
-    def parameters(self) -> dict[str, Any]:
-        """Those of `passes_over`."""
-        return {}
-
-    def tidy(self, db: Session) -> None:  # noqa: B027
-        """Delete what counts no longer. It is called as runs are admitted."""
-
-    @staticmethod  # noqa: B027
-    def note_starts(db: Session, started: Sequence[tuple[Job[...], Claim]]) -> None:
-        """In the transaction that claims them, if it `counts_starts`."""
-
-    @staticmethod  # noqa: B027
-    def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
-        """In the transaction that hands them back unstarted."""
+    @classmethod
+    def shared_buckets(cls, job: Job[...], run: Waiter) -> list[Bucket]:
+        """Not of a limit that the job has lost since the run was dispatched."""
+        wanted = {(each.name, each.key is not None) for each in job.policies.limits}
+        its_own = (each for each in keys_in(run.keys).limits if (each[0], bool(each[1])) in wanted)
+        return [Bucket(cls, name, key and current_spelling(key), is_shared=True) for name, key in its_own]

@@ -1,71 +1,74 @@
-"""`rate`: how many attempts have started lately, for each value of the job's `rate_key`."""
+"""`rate`: how many attempts have started lately, for each of a limit's keys."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sqlalchemy import Float, bindparam, delete, func, insert, select
-from sqlalchemy.orm import Session
+from sqlalchemy import Select, func, select
 
-from taskflow.admission.policy import UNLIMITED, Policy
-from taskflow.database.schema import among, db_now
+from taskflow.admission.policy import UNLIMITED, Bucket, Policy
+from taskflow.database.schema import among
 from taskflow.jobs.definition import Job
-from taskflow.jobs.limit_keys import spellings
-from taskflow.ledger.claims import Claim
-from taskflow.ledger.gating import send_back
-from taskflow.ledger.tables import GATED, QUEUED, runs, starts, state_guard
-from taskflow.ledger.transitions import fence_name
+from taskflow.jobs.limit_keys import current_spelling, every_spelling
+from taskflow.ledger import starts
+from taskflow.ledger.limit_tables import shared_name
+from taskflow.ledger.lines import Waiter
+from taskflow.ledger.run_keys import keys_in
+from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
 
-_NOTE_START = insert(starts).values(counts_until=db_now(bindparam("seconds", type_=Float)))
-_TAKE_BACK = delete(starts).where(among(starts.c.job, "jobs"), among(starts.c.claim, "claims"))
+_KEYS = runs.c["rate_key", "keys"]
+_ADMITTED: Select[*tuple[Any, ...]] = (
+    select(*_KEYS, func.count())
+    .where(GATED, among(runs.c.job, "jobs"), ~runs.c.awaits_limit, state_guard(QUEUED))
+    .group_by(*_KEYS)
+)
 
 
 class Rate(Policy):
-    column = "rate_key"
-    passes_over = ~among(func.coalesce(runs.c.rate_key, ""), "used_up")
-    counts_starts = True
+    @classmethod
+    def buckets(cls, job: Job[...], run: Waiter) -> Iterator[Bucket]:
+        if job.policies.rate:
+            yield Bucket(cls, job.name, _own_key(job, run.rate_key))
+        yield from cls.shared_buckets(job, run)
 
-    @staticmethod
-    def limits(job: Job[...]) -> bool:
-        return bool(job.rate)
+    def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]:
+        by_limit: dict[tuple[str, bool], list[Bucket]] = defaultdict(list)
+        for each in buckets:
+            by_limit[each.name, each.is_shared].append(each)
+        rooms: dict[Bucket, int] = {}
+        for (name, is_shared), wanted in by_limit.items():
+            rate = self.situation.terms(name, is_shared=is_shared).rate
+            used = self.used(name, [each.key for each in wanted], is_shared=is_shared) if rate else Counter()
+            rooms |= {each: (rate.starts if rate else UNLIMITED) - used[each.key] for each in wanted}
+        return rooms
 
-    def usage(self, db: Session, gates: Collection[str]) -> Sequence[Any]:
-        # An admitted run may start at any moment, so it counts already. Those are read first: one that is
-        # claimed between the two reads then counts twice, where the other order would miss it.
-        admitted, found = GATED & ~runs.c.awaits_limit & state_guard(QUEUED), list[Any]()
-        for table, counts in ((runs, admitted), (starts, starts.c.counts_until > db_now())) if self.job.rate else ():
-            by_key = select(table.c.rate_key, func.count()).where(table.c.job == self.job.name, counts)
-            found += db.execute(by_key.group_by(table.c.rate_key))
-        return found
+    def explain(self, bucket: Bucket) -> str:
+        rate = self.situation.terms(bucket.name, is_shared=bucket.is_shared).rate
+        return f"Waits for {bucket.label} of {rate}, which is used up"
 
-    def bucket(self, key: str | None) -> str:
-        """Runs keep their key when the job loses its `rate_key`, and have none from before it had one."""
-        return super().bucket(key if self.job.has_rate_key else None)
+    def prepare(self) -> None:
+        own = [name for name, job in self.situation.jobs.items() if job.policies.rate]
+        shared = [name for name in self.situation.limits if self.situation.terms(name, is_shared=True).rate]
+        for name in (*own, *map(shared_name, shared)):
+            starts.sum_up(self.db, name)
 
-    def capacity(self, key: str | None) -> int:
-        return self.job.rate.starts if self.job.rate else UNLIMITED
+    def used(self, name: str, keys: Collection[str] | None, *, is_shared: bool) -> Counter[str]:
+        """An admitted run may start at any moment, so it counts already.
 
-    def room_at(self, gate: str) -> int:
-        return UNLIMITED if self.job.has_rate_key else self.room(None)
+        Those are read first: one that is claimed between the two reads then counts twice, and is not missed.
+        """
+        used, job = Counter[str](), None if is_shared else self.situation.jobs[name]
+        jobs = self.situation.jobs_under(name) if is_shared else [name]
+        for rate_key, its_keys, count in self.db.connection().execute(_ADMITTED, {"jobs": jobs}):
+            for key in [rate_key] if job else (key for limit, key in keys_in(its_keys).limits if limit == name):
+                used[_own_key(job, key)] += count
+        is_for_all = keys is None or (job and not job.policies.rate_key)
+        asked = None if is_for_all else [each for key in keys or () for each in every_spelling(key)]
+        for key, count in starts.counted(self.db, name if job else shared_name(name), asked).items():
+            used[_own_key(job, key)] += count
+        return used
 
-    def parameters(self) -> dict[str, Any]:
-        spent = [key for key in self.used if not self.room(key)] if self.job.has_rate_key else []
-        return {"used_up": [spelling for key in spent for spelling in spellings(key)]}
 
-    def tidy(self, db: Session) -> None:
-        if self.job.rate:
-            db.execute(delete(starts).where(starts.c.job == self.job.name, starts.c.counts_until <= db_now()))
-
-    @staticmethod
-    def note_starts(db: Session, started: Sequence[tuple[Job[...], Claim]]) -> None:
-        rows = [
-            {"job": job.name, "rate_key": it.rate_key, "seconds": job.rate.seconds, "claim": fence_name(it)}
-            for job, it in started
-            if job.rate
-        ]
-        db.connection().execute(_NOTE_START, rows)
-
-    @staticmethod
-    def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
-        given = {"jobs": list({it.job for it in claims}), "claims": list(map(fence_name, claims))}
-        db.connection().execute(_TAKE_BACK, given)
-        send_back(db, claims)  # since others may have been let in on their places while they waited to start
+def _own_key(job: Job[...] | None, key: str | None) -> str:
+    """Runs keep their key when the job loses its `rate_key`, and have none from before it had one."""
+    return current_spelling(key) if key and (job is None or job.policies.rate_key) else ""

@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Row, select
 
-from taskflow.admission.limits import limited_jobs
+from taskflow.admission.starting import limited_jobs
 from taskflow.database import reading, transaction
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
@@ -19,7 +19,7 @@ from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
 
 BATCH = 1000
 #: Its attempt will say what is wrong with such a run.
-_UNREADABLE = {"gate": "unreadable", "rate_key": None}
+UNREADABLE = {"gate": "unreadable", "rate_key": None, "keys": None, "order_key": None}
 _WAITS = {"awaits_limit": True}
 
 
@@ -56,7 +56,7 @@ def gate_older_runs() -> bool:
     with reading() as db:
         older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
         rows = db.execute(older.where(may_fit(known_shapes())).limit(BATCH)).all()
-    gates = {run_id: (limit_keys_of(known_jobs()[job], sealed) or _UNREADABLE) | _WAITS for run_id, job, sealed in rows}
+    gates = {run_id: (limit_keys_of(known_jobs()[job], sealed) or UNREADABLE) | _WAITS for run_id, job, sealed in rows}
     if not gates:
         return False
     with transaction() as db:

@@ -6,7 +6,7 @@ the executor.
 
 from datetime import timedelta
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from dramatiq.threading import Interrupt
 
@@ -35,12 +35,28 @@ class Skip(Exception):
     """Raise this to end the run as skipped. The text is the reason."""
 
 
+class Shared(Protocol):
+    """A `Limit`."""
+
+    name: str
+
+    @property
+    def key(self) -> object: ...
+
+
 class Postpone(Exception):
-    """Raise this to put the run back in the queue for a while, at no cost in tries."""
+    """Raise this to put the run back in the queue for a while, at no cost in tries.
+
+    With a `limit`, no other run under that limit starts meanwhile either.
+    """
 
     seconds = 1.0
+    limit: "Shared | None" = None
 
-    def __init__(self, reason: str, *, seconds: float | timedelta) -> None:
+    def __init__(self, reason: str, *, seconds: float | timedelta, limit: "Shared | None" = None) -> None:
+        if limit is not None and not hasattr(limit, "by"):
+            raise TypeError(f"limit takes a Limit, not a {type(limit).__name__}.")
+        self.limit = limit
         seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if not seconds <= 366 * 86400:
             raise ValueError("A run can be postponed for up to a year.")

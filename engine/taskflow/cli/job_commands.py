@@ -67,10 +67,11 @@ def jobs_list(internal_too: bool, as_json: bool) -> None:
     """List the jobs."""
     rows = [
         {
-            **{name: getattr(job, name) for name in ("name", "tries", "backoff", "timeout", "concurrency", "summary")},
+            **{name: getattr(job, name) for name in ("name", "tries", "backoff", "timeout", "summary")},
+            "concurrency": job.policies.concurrency,
             "queue": job.queue_name,
             "priority": job.run_priority,
-            "rate": job.rate and str(job.rate),
+            "rate": job.policies.rate and str(job.policies.rate),
             "flags": " ".join(
                 each.opts[0] if isinstance(each, click.Option) else each.opts[0].upper() for each in parameters_of(job)
             ),

@@ -19,13 +19,15 @@ from sqlalchemy.orm import Session
 from taskflow.base.calling import before_call, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.greenlets import interrupter
+from taskflow.base.masking import masked
 from taskflow.base.options import MAX_SECONDS
 from taskflow.base.tasks import Task, running_loop
 from taskflow.database import after_commit
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
+from taskflow.ledger.batches import outcomes_of
 from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
-from taskflow.ledger.outcomes import end_attempt
+from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.tables import Cause
 
@@ -50,6 +52,8 @@ class Attempt:
     ran_out_of_memory = False
     #: Whether `completing()` is open, which may be in another thread than the job's code.
     is_completing = False
+    #: Whether its job takes batches, even if this one has a single run.
+    is_a_batch = False
 
     def __init__(
         self,
@@ -144,7 +148,7 @@ class Attempt:
     def secrets(self) -> list[str]:
         """Those of its arguments, and of what its steps and signals have given so far."""
         if self._secrets is None:
-            self._secrets = secrets_in_sealed(self.claim.arguments)
+            self._secrets = [it for each in self.claim.batch for it in secrets_in_sealed(each.arguments)]
         if self.workflow:
             self._secrets += self.workflow.new_secrets()
         return self._secrets
@@ -153,12 +157,13 @@ class Attempt:
         """From the job's own thread, end the attempt in this transaction. If it is over already, stop the job."""
         report = self.report()
         is_over = self.outcome or self.fault
-        state = None if is_over else end_attempt(db, self.claim, replace(outcome, report=report), self.timing)
-        if state is None:
+        ended = [Ended(*each, self.timing) for each in outcomes_of(self.claim, replace(outcome, report=report))]
+        states = [None] if is_over else end_attempts(db, ended)
+        if None in states:
             raise Interrupted
 
         def note() -> None:
-            self.stored, self.stored_report = state, report
+            self.stored, self.stored_report = states[0], report
 
         after_commit(db, note)
 
@@ -168,7 +173,9 @@ class Attempt:
         raise Interrupted
 
     def report(self) -> Report:
-        return Report(self.output.text(), *self.progress)
+        text = self.output.text()
+        # It is kept with a batch's first run, whose page would not know the secrets of the others.
+        return Report(masked(text, self.secrets()) if text and self.claim.members else text, *self.progress)
 
     def perform(self, body: Generator[Task, None, Outcome]) -> Generator[Task, None, Outcome]:
         """Call the job. Only in here can an interruption be raised."""

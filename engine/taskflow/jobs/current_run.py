@@ -1,7 +1,10 @@
 """What `current_run()` gives a job. The methods for steps are in `workflow/api.py`."""
 
 from datetime import datetime
+from functools import partial
+from typing import NoReturn
 
+from taskflow.base.errors import Permanent
 from taskflow.database.joining import AnyAsyncSession, AnySession
 from taskflow.database.schema import MAX_ID
 from taskflow.jobs.attempt import Attempt, current_attempt
@@ -11,7 +14,7 @@ from taskflow.jobs.workflow.api import Workflow
 
 class CurrentRun(Workflow):
     def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt.as_workflow)
+        super().__init__(partial(_refuse_steps, attempt) if attempt.is_a_batch else attempt.as_workflow)
         self._attempt = attempt
         self.id = attempt.id
         self.attempt = attempt.attempt
@@ -36,6 +39,10 @@ class CurrentRun(Workflow):
         write `async with`.
         """
         return Completing(self._attempt, session)
+
+
+def _refuse_steps(attempt: Attempt) -> NoReturn:
+    attempt.fail_with(Permanent("A job that takes batches has no steps, since its next attempt may have other items."))
 
 
 def current_run() -> CurrentRun:

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
 
 import dramatiq
 
@@ -14,18 +14,19 @@ from taskflow.base.annotations import signature_of
 from taskflow.base.calling import call, delegating, innermost, is_generator
 from taskflow.base.errors import BadInput
 from taskflow.base.options import Duration
-from taskflow.base.tasks import UNQUEUED, Task
-from taskflow.database.async_drivers import must_be_awaited, off_the_loop
+from taskflow.base.tasks import Task
+from taskflow.database.async_drivers import must_be_awaited
 from taskflow.database.belonging import chosen_session
 from taskflow.database.joining import AnyAsyncSession, AnySession, session_of
 from taskflow.history import failure_of
 from taskflow.hosting.keys import seal
 from taskflow.jobs.arguments import Signature
 from taskflow.jobs.attempt import Attempt, current_attempt
+from taskflow.jobs.batching import ItemSignature
 from taskflow.jobs.broker import LedgerMessage, broker
 from taskflow.jobs.dispatch import Dispatcher, Labels, Using, read_options
 from taskflow.jobs.executor import execute
-from taskflow.jobs.limit_keys import limit_key
+from taskflow.jobs.policies import Key, Policies, PolicyOptions, refuse_other_terms
 from taskflow.jobs.workflow.parts import Part, R_co
 from taskflow.ledger.requests import Request, hook
 from taskflow.ledger.tables import FAILED
@@ -33,21 +34,15 @@ from taskflow.ledger.tables import FAILED
 P = ParamSpec("P")
 R = TypeVar("R")
 Callback = TypeVar("Callback", bound=Callable[..., Any])
-#: A parameter's name, or a function of the arguments.
-Key = str | Callable[..., object]
 
 
-class JobOptions(TypedDict, total=False):
+class JobOptions(PolicyOptions, total=False):
     queue: str
     tries: int
     backoff: Duration | Sequence[Duration]
     timeout: Duration
     priority: int
     tags: Sequence[str]
-    concurrency: int | None
-    concurrency_key: Key | None
-    rate: str | None
-    rate_key: Key | None
     hook_queue: str | None
     #: An internal job is only dispatched by code: it is no command, and no listing shows it.
     internal: bool
@@ -67,7 +62,7 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         if is_generator(function):
             raise BadInput(f"Job {name} is a generator, so calling it would not run its body.")
         self.name = name
-        self.signature = Signature(name, function)
+        self.signature = (Signature if given.get("batch") is None else ItemSignature)(name, function)
         self.summary = (inspect.getdoc(function) or "").partition("\n")[0]
         try:
             queue = options.queue_name(given.get("queue", "default"))
@@ -113,6 +108,8 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
     ) -> Dispatcher[P, R_co]:
         """Choose the transaction, or other options than the job's own, for one dispatch."""
         fields, labels = read_options(chosen) if chosen else ({}, None)
+        if chosen:
+            self.policies.refuse_what_contradicts(chosen)
         request = partial(self.request, labels=labels) if labels else self.request
         session = None if db is None else session_of(db)
         if session and (at_once or not must_be_awaited(session)):
@@ -132,9 +129,7 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         return self._request(seal(dumped), **fields)
 
     def limit_keys(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs with the same gate share the job's concurrency, and those with the same rate key its rate."""
-        gate = self._limit_key(self._concurrency_key, arguments) or ("all" if self.concurrency or self.rate else None)
-        return {"gate": gate, "rate_key": self._limit_key(self._rate_key, arguments)}
+        return self.policies.keys(partial(self._value_of, arguments=arguments)) if self.policies else {}
 
     def on_failure(self, function: Callback) -> Callback:
         """Call `function(error, **arguments)` in a run of its own, after the last attempt has failed."""
@@ -142,10 +137,14 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
 
         @delegating
         def tell(*_: Any, **arguments: Any) -> None:
-            callback(failure_of(current_attempt().claim.hook_of), arguments)
+            own = {name: items[0] for name, items in arguments.items()} if self.policies.batch else arguments
+            callback(failure_of(current_attempt().claim.hook_of), own)
 
         name = f"{self.name}:on_failure"
         self.failure_hook = Job(self.fn, name, queue=self.queue_name, priority=self.run_priority, internal=True)
+        self.failure_hook.signature = (
+            ItemSignature(name, self.fn) if self.policies.batch else self.failure_hook.signature
+        )
         self.failure_hook.fn = tell  # the hook has the job's signature, and so reads its stored arguments
         return function
 
@@ -176,12 +175,12 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         self.timeout = options.seconds("timeout", given.get("timeout", 3600), least=0.001)
         #: Dramatiq's own `priority` only orders the runs that a process has claimed already.
         self.run_priority = options.priority(given.get("priority", 0))
-        concurrency, rate = given.get("concurrency"), given.get("rate")
-        self.concurrency = None if concurrency is None else options.count("concurrency", concurrency)
-        self.rate = None if rate is None else options.Rate.parse(rate)
-        self._concurrency_key = self._check_key("concurrency", concurrency, given.get("concurrency_key"))
-        self._rate_key = self._check_key("rate", rate, given.get("rate_key"))
-        self.has_rate_key = self._rate_key is not None
+        self.policies = Policies(given, self.signature.parameters)
+        refuse_other_terms(
+            [it for each in (*known_jobs().values(), self) for it in each.policies.limits]
+            if self.policies.limits
+            else []
+        )
         self._tagged = options.tags(given.get("tags", ()))
         if unknown := [name for name in self._tagged if name not in self.signature.parameters]:
             raise BadInput(f"its tags name parameters, and it has no {unknown[0]!r}. Give other tags with using().")
@@ -193,21 +192,10 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         policy = (self.tries, self.backoff, self.timeout)
         return Request(self.name, self.queue_name, sealed, *policy, hooks=hooks, priority=self.run_priority, **fields)
 
-    def _limit_key(self, key: Key | None, arguments: Mapping[str, Any]) -> str | None:
-        if key is None:
-            return None
+    def _value_of(self, key: Key, arguments: Mapping[str, Any]) -> object:
         if isinstance(key, str):
-            value = self.signature.with_defaults(arguments)[key]
-        else:
-            value = off_the_loop(partial(call, key, **self._wanted(key, arguments, after=0)), of=UNQUEUED)
-        return limit_key(value)
-
-    def _check_key(self, limit: str, value: object, key: Key | None) -> Key | None:
-        if key is not None and value is None:
-            raise BadInput(f"{limit}_key needs a {limit}.")
-        if key is not None and not callable(key) and key not in self.signature.parameters:
-            raise BadInput(f"{limit}_key must be a function or a parameter's name, not {key!r}.")
-        return key
+            return self.signature.with_defaults(arguments)[key]
+        return call(key, **self._wanted(key, arguments, after=0))
 
     def _wanted(self, function: Callable[..., Any], arguments: Mapping[str, Any], after: int = 1) -> dict[str, Any]:
         """A callback may leave out the arguments that it has no use for."""

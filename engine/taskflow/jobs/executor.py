@@ -21,13 +21,15 @@ from taskflow.hosting.logs import log_context
 from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.jobs.arguments import BadArguments, Signature
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.batching import ItemSignature
 from taskflow.jobs.contexts import host_context
 from taskflow.jobs.streams import captured
 from taskflow.jobs.tracing import trace_attempt
 from taskflow.jobs.unreadable import wait_if_unreadable
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.exceptions import leading_to
-from taskflow.ledger.claims import Ending, Outcome, Report, cut_short
+from taskflow.ledger.claims import Claim, Ending, Outcome, Report, cut_short
+from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import Cause
 
 F = TypeVar("F")
@@ -55,6 +57,7 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
     """Settle the attempt's outcome. A failure is raised on, so that Dramatiq middleware sees it."""
     claim = attempt.claim
     attempt.may_return, attempt.function = signature.may_return, signature.innermost
+    attempt.is_a_batch = isinstance(signature, ItemSignature)
     with trace_attempt(attempt):
         try:
             ids = log_context(run_id=claim.run_id, request_id=claim.request_id)
@@ -79,11 +82,11 @@ def execute(attempt: Attempt, signature: Signature, function: Callable[..., Any]
 
 def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., Any]) -> Generator[Task, None, Outcome]:
     try:
-        arguments = signature.load(unseal(attempt.claim.arguments))
+        arguments = _arguments(attempt.claim, signature)
     except (Undecryptable, BadArguments) as error:
-        if waiting := wait_if_unreadable(attempt, signature.shape, error):
+        if not attempt.claim.members and (waiting := wait_if_unreadable(attempt, signature.shape, error)):
             return waiting
-        raise
+        raise  # a batch is split, until that run is alone
     if attempt.claim.request_id == OF_A_TEST and not current_host().under_test:
         raise Skip("A test dispatched this run, so only a test may execute it.")
     entry_preparation.call(attempt)
@@ -93,10 +96,18 @@ def _call_job(attempt: Attempt, signature: Signature, function: Callable[..., An
         if not (outcome := attempt.workflow and attempt.workflow.end(_as_the_job_raised_it(error))):
             raise
     else:
+        if isinstance(signature, ItemSignature):
+            return _batch_done_with(value, attempt, signature)
         outcome = (attempt.workflow and attempt.workflow.end(None)) or _done_with(value, signature)
     if outcome.ending is not Ending.DONE and (outcome.cause or outcome.ending is not Ending.SUSPENDED):
         raise Suspended(outcome)  # it was cut short, so it is no fault of the job's if it has not committed
     return outcome
+
+
+def _arguments(claim: Claim, signature: Signature) -> dict[str, Any]:
+    if not isinstance(signature, ItemSignature):
+        return signature.load(unseal(claim.arguments))
+    return {signature.parameter: [signature.load(unseal(each.arguments))[signature.parameter] for each in claim.batch]}
 
 
 def _invoke(
@@ -132,12 +143,44 @@ def _done_with(value: object, signature: Signature) -> Outcome:
         return Outcome(Ending.DONE, "Its result was not kept", f"It {error}.", cause=Cause.NO_RESULT)
 
 
+def _batch_done_with(value: object, attempt: Attempt, signature: Signature) -> Outcome:
+    """Even a return that cannot be used is no reason to split it, and to have its effects again."""
+    size = len(attempt.claim.batch)
+    if value is None:
+        return _DONE
+    if isinstance(value, list | tuple) and len(value) == size:
+        each = [_of_an_item(it, attempt) if isinstance(it, Exception) else _done_with(it, signature) for it in value]
+    else:
+        what = f"{len(value):,} results" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+        reason = f"Its function returned {what} for a batch of {size:,}. It must return one for each item, or None."
+        each = [Outcome(Ending.PERMANENT, reason)] * size
+    return replace(_DONE, of_each=tuple(each)) if size > 1 else each[0]
+
+
+def _of_an_item(error: Exception, attempt: Attempt) -> Outcome:
+    """It may quote the other items, whose secrets this run's page would not know."""
+    outcome, secrets = _outcome_of(error, attempt), attempt.secrets()
+    return (
+        replace(outcome, error=masked(outcome.error, secrets), traceback=masked(outcome.traceback, secrets))
+        if secrets
+        else outcome
+    )
+
+
+def _postponed(error: Postpone, attempt: Attempt) -> Outcome:
+    outcome = Outcome(Ending.HANDED_BACK, f"Postponed: {_reason(error, attempt)}", delay=error.seconds)
+    if (limit := error.limit) is None:
+        return outcome
+    its_keys = (key for name, key in keys_in(attempt.claim.keys).limits if name == limit.name and limit.key)
+    return replace(outcome, postpones=(limit.name, max(its_keys, default="")))
+
+
 def _outcome_of(error: BaseException, attempt: Attempt) -> Outcome:
     match error:
         case Skip():
             return Outcome(Ending.SKIPPED, _reason(error, attempt) or "The job skipped itself.")
         case Postpone():
-            return Outcome(Ending.HANDED_BACK, f"Postponed: {_reason(error, attempt)}", delay=error.seconds)
+            return _postponed(error, attempt)
         case Undecryptable():
             return Outcome(Ending.PERMANENT, str(error))
         case Suspended(args=[Outcome() as outcome]):

@@ -1,4 +1,4 @@
-"""How a `concurrency_key` or a `rate_key` is stored: as a hash of its value, encrypted so that it cannot be guessed.
+"""How a key such as a `concurrency_key` is stored: as a hash of its value, encrypted so that it cannot be guessed.
 
 The encryption is deterministic, so equal keys are stored alike. And it can be undone, so a process that has both an
 old and a new installation key tells that two spellings are one key, without the arguments that they came from.
@@ -35,6 +35,11 @@ def spellings(stored: str) -> list[str]:
     if settings().app_previous_keys and (hashed := decrypted(stored)):
         return list(dict.fromkeys(_encrypted(hashed, cipher) for cipher in _ciphers()))
     return [stored]
+
+
+def every_spelling(stored: str) -> list[str]:
+    """With the bare hash, which starts that were counted long ago may have."""
+    return [*spellings(stored), *([hashed.hex()] if (hashed := decrypted(stored)) else [])]
 
 
 def current_spelling(stored: str) -> str:

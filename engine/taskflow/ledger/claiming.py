@@ -23,7 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from taskflow.database.autocommit import execute_alone
+from taskflow.database.autocommit import Statement, execute_alone
 from taskflow.database.schema import among, db_now, look_up
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.announcing import announce
@@ -66,13 +66,19 @@ class Candidates:
 def claim(db: Session, run_id: int, worker: str) -> Claim | None:
     """Start one queued run, whatever its delay, limits and pauses. None means that it cannot start."""
     this = select(runs.c.id).where(runs.c.id == run_id, state_guard(QUEUED), ~EXPIRED, ~BEHIND_ITS_PREDECESSOR)
-    row = db.execute(_claiming(_unless_locked(this), worker).returning(*CLAIM_COLUMNS)).first()
+    claiming = _claiming(_unless_locked(this), worker).values(has_turn=runs.c.order_key.is_not(None))
+    row = db.execute(claiming.returning(*CLAIM_COLUMNS)).first()
     return Claim._make(row) if row else None
+
+
+def claiming_members(ids: Select[int]) -> Statement:
+    """Of a batch, for the worker `by`."""
+    return _claiming(_unless_locked(ids), bindparam("by")).values(awaits_limit=True).returning(*CLAIM_COLUMNS)
 
 
 def confirm_start(claim: Claim) -> bool:
     """Whether a claim that has grown old may still start. If so, its start window opens anew."""
-    return bool(execute_alone(_CONFIRM, {"run": claim.run_id, "by": claim.token}))
+    return len(execute_alone(_CONFIRM, fences(batch := claim.batch))) == len(batch)
 
 
 def record_starts(db: Session, started: Sequence[tuple[Claim, float]]) -> None:
@@ -111,7 +117,9 @@ def _unless_locked(candidates: Select[int]) -> ColumnElement[bool]:
     return runs.c.id.in_(select(unlocked.c.id))
 
 
-def _claiming(which: ColumnElement[bool], worker: str, prefetch: ColumnElement[bool] | None = None) -> Update:
+def _claiming(
+    which: ColumnElement[bool], worker: str | ColumnElement[str], prefetch: ColumnElement[bool] | None = None
+) -> Update:
     counted: dict[str, Any] = {"attempt": runs.c.attempt + 1}
     if prefetch is not None:
         counted = {"attempt": case((prefetch, runs.c.attempt), else_=runs.c.attempt + 1), "prefetched": prefetch}
@@ -149,4 +157,4 @@ _MAY_GO_BACK = runs.c.debounce_key.is_(None) | (ATTEMPT.element > 1) | ~_SUCCEED
 _UNCLAIM = _releasing(FENCED & _MAY_GO_BACK).returning(runs.c.token)
 #: For a keeper, which gives it `run` and the token, `by`.
 RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
-_CONFIRM = update(runs).where(_ONE, NOT_PAUSED, ~EXPIRED).values(**STARTED, started_at=db_now()).returning(runs.c.id)
+_CONFIRM = update(runs).where(FENCED, NOT_PAUSED, ~EXPIRED).values(**STARTED, started_at=db_now()).returning(runs.c.id)

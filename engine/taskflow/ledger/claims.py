@@ -5,6 +5,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from sqlalchemy import null
+
 from taskflow.database.schema import db_now
 from taskflow.hosting.keys import seal
 from taskflow.ledger.requests import Hook
@@ -27,6 +29,8 @@ class Claim(NamedTuple):
     hooks: list[Hook] | None
     gate: str | None
     rate_key: str | None
+    keys: str | None
+    order_key: str | None
     debounce_key: str | None
     message_options: str | None
     suspect: bool
@@ -41,6 +45,13 @@ class Claim(NamedTuple):
     schedule: str | None
     slot: datetime | None
     expires_at: datetime | None
+    #: The other runs of its batch.
+    members: "tuple[Claim, ...] | None"
+
+    @property
+    def batch(self) -> "tuple[Claim, ...]":
+        """All that its attempt is for."""
+        return (self._replace(members=None), *self.members) if self.members else (self,)
 
     @property
     def is_undo(self) -> bool:
@@ -51,7 +62,7 @@ class Claim(NamedTuple):
         return self.failures + 1 >= self.tries
 
 
-CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(runs.c[name] for name in Claim._fields[2:]))
+CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(runs.c[name] for name in Claim._fields[2:-1]), null().label("members"))
 
 
 class Ending(StrEnum):
@@ -139,6 +150,12 @@ class Outcome:
     #: Whether the run must have a process to itself next time, and whether its host must have no other such run then.
     suspect: bool = False
     quarantined: bool = False
+    #: The shared limit, with its key, under which nothing is to start during the delay.
+    postpones: tuple[str, str] | None = None
+    #: For a batch whose function has returned, how each of its runs has ended.
+    of_each: "tuple[Outcome, ...]" = ()
+    #: The run's new `keys`, once its batch has been split.
+    keys: str | None = None
 
 
 def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:

@@ -156,7 +156,7 @@ class Occupancy:
         self._threads: dict[str, Counter[str]] = defaultdict(Counter)
         self._async_runs = Counter[str]()
         by_id, kind = {each.id: each for each in workers}, runs.c["queue", "job", "suspect"]
-        running = select(runs.c.worker, *kind).where(state_is(RUNNING))
+        running = select(runs.c.worker, *kind).where(state_is(RUNNING), ~runs.c.awaits_limit)  # a batch counts once
         for worker, queue, job, suspect in db.execute(running.union_all(select(stopping.c.worker, *kind).join(runs))):
             if worker in by_id and by_id[worker].is_async(job, suspect):
                 self._async_runs[worker] += 1

@@ -29,6 +29,7 @@ from taskflow.hosting.keys import seal
 from taskflow.hosting.logs import printable
 from taskflow.ledger.claims import Claim, Ending, FailedStep, Outcome, Report, Timing
 from taskflow.ledger.requests import record
+from taskflow.ledger.shared_limits import postpone
 from taskflow.ledger.tables import (
     CANCELLED,
     DONE,
@@ -88,6 +89,7 @@ def end_attempts(db: Session, endings: Sequence[Ended], *, undo: bool = True) ->
     # Only now that the rows are locked: a sender that locked one first found the run running, and woke nothing.
     awaited = [{"run": it.claim.run_id, "names": names} for it, _ in mine if (names := it.outcome.wait.signals)]
     _for_each(db, _WAKE_IF_SENT, awaited)
+    postpone(db, dict(sorted((limit, it.outcome.delay) for it, _ in mine if (limit := it.outcome.postpones))))
     if hooks := [hook for each, state in mine for hook in hooks_due(each.claim, state)]:
         record(db, hooks)
     if undo:
@@ -160,6 +162,8 @@ def _waiting_again(claim: Claim, outcome: Outcome) -> dict[str, Any]:
     cut_short = outcome.ending is Ending.HANDED_BACK and (outcome.unstarted or not outcome.delay)
     suspect = outcome.suspect or (claim.suspect and (cut_short or outcome.cause in (Cause.TIMEOUT, Cause.MEMORY)))
     values: dict[str, Any] = {"suspect": suspect, "quarantined": suspect and (outcome.quarantined or claim.quarantined)}
+    if outcome.keys:
+        values["keys"] = outcome.keys
     if outcome.ending is Ending.FAILED:
         values["delay"] = backoff_after(claim.failures + 1, claim.backoff)
     elif outcome.ending is Ending.SUSPENDED:

@@ -37,7 +37,8 @@ from taskflow.ledger.tables import HOLDS_KEY, TAKES_NEWER_ARGUMENTS, runs, tags
 
 #: A run to insert when another one ends, as it is stored in that one's row.
 Hook = dict[str, Any]
-HOOK_FIELDS = ("job", "queue", "arguments", "tries", "backoff", "timeout", "priority", "gate", "rate_key", "hooks")
+_KEYS = ("gate", "rate_key", "keys", "order_key")
+HOOK_FIELDS = ("job", "queue", "arguments", "tries", "backoff", "timeout", "priority", "hooks", *_KEYS)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Request:
     gate: str | None = None
     hooks: list[Hook] = field(default_factory=list)
     rate_key: str | None = None
+    keys: str | None = None
+    order_key: str | None = None
     priority: int = 0
     tags: tuple[str, ...] = ()
     #: It is due after `delay` or at `at`, whichever is later. It expires by the later of the next two.

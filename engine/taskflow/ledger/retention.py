@@ -7,12 +7,15 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, delete, select
 from sqlalchemy.orm import Session
 
-from taskflow.database import transaction, upsert
+from taskflow.database import reading, transaction, upsert
 from taskflow.database.schema import among, db_now, later, metadata
+from taskflow.ledger import starts
 from taskflow.ledger.ancestry import IS_GATHERED, ended_parts, parts_of
 from taskflow.ledger.endings import OUTCOMES, keep_endings
 from taskflow.ledger.incident_tables import incidents
-from taskflow.ledger.tables import FAILED, forgotten, pruned_until, runs, starts, state_is
+from taskflow.ledger.order import HOLDS_OTHERS
+from taskflow.ledger.shared_limits import prune_postponements
+from taskflow.ledger.tables import FAILED, forgotten, pruned_until, runs, state_is
 from taskflow.ledger.tallies import prune_tallies, roll_up
 from taskflow.ledger.undos import IS_BEING_UNDONE
 
@@ -41,18 +44,28 @@ def prune_history(*, days: int, failed_days: int) -> int:
     # A part is kept for as long as its workflow, so a tree goes from its root down.
     while more := sum(_prune(state, failed_days if state == FAILED else days) for state in OUTCOMES):
         deleted += more
+    _prune_starts()
     with transaction() as db:
         pruned = select(pruned_until.c.slot).where(pruned_until.c.schedule == forgotten.c.schedule).scalar_subquery()
         db.execute(delete(forgotten).where(forgotten.c.slot <= pruned))
-        db.execute(delete(starts).where(starts.c.counts_until <= db_now()))
+        prune_postponements(db)
         db.execute(delete(incidents).where(incidents.c.ended_at < db_now(-failed_days * 86400)))
         prune_tallies(db)
     return deleted
 
 
+def _prune_starts() -> None:
+    """Admission does that only for the limits under which runs still come."""
+    with reading() as db:
+        limits = list(starts.limits_with_expired_starts(db))
+    while limits:
+        with transaction() as db:
+            limits = limits if starts.sum_up(db, limits[0]) else limits[1:]
+
+
 def _prune(state: str, days: int) -> int:
     old = select(runs.c.id).where(state_is(state), runs.c.finished_at < db_now(-days * 86400))
-    old = old.where(~IS_GATHERED, ~IS_BEING_UNDONE)
+    old = old.where(~IS_GATHERED, ~IS_BEING_UNDONE, *([~HOLDS_OTHERS] if state == FAILED else []))
     with transaction() as db:
         ids = db.scalars(old.order_by(runs.c.finished_at).limit(BATCH).with_for_update(skip_locked=True)).all()
         prune_runs(db, ids)

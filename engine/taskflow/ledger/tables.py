@@ -12,14 +12,17 @@ from sqlalchemy import (
     ColumnElement,
     Float,
     ForeignKey,
-    Identity,
+    FromClause,
+    Grouping,
     Index,
     Integer,
     SmallInteger,
     Table,
     Text,
+    case,
     cast,
     false,
+    func,
     literal_column,
     select,
 )
@@ -82,6 +85,8 @@ runs = Table(
     Column("message_options", Text),  # sealed: what Dramatiq middleware added as it was dispatched
     Column("rate_key", Text),  # runs with the same job and rate key share its rate
     Column("gate", Text),  # runs with the same job and gate share a limit
+    Column("keys", Text),  # its fair key and its shared limits, as `run_keys.py` spells them
+    Column("order_key", Text),  # runs with the same job and order key go one at a time
     _flag("in_turn"),  # waits for the earlier runs of its entry
     _flag("caught_up"),  # makes up for a slot that no beat saw in time
     _flag("needs_entry"),  # its entry's conditions and before hooks have yet to run
@@ -100,7 +105,8 @@ runs = Table(
     Column("blocked_by", Id),  # the run that they were skipped for. For an undo, the one before it
     # Where it stands.
     Column("state", Text, nullable=False, server_default=QUEUED),
-    _flag("awaits_limit"),  # has yet to pass its gate
+    _flag("awaits_limit"),  # has yet to pass its gate, or is in a batch whose first run has
+    _flag("has_turn"),  # has been admitted as the head of its order key, and stays that
     _flag("may_overlap"),  # no longer blocks the other runs of its entry
     _flag("suspect"),  # has lost a worker, and may be what killed it
     _flag("quarantined"),  # a suspect that has been lost with a whole host, and starts beside no other suspect
@@ -152,6 +158,18 @@ def _literal(state: str) -> ColumnElement[Any]:
     return literal_column(f"'{STATES[STATES.index(state)]}'", Text)
 
 
+def line_of(run: FromClause) -> ColumnElement[str]:
+    """Equal for the runs at a gate that wait in one line. Those with an order key have lines of their own."""
+    nothing, space = (literal_column(each, Text) for each in ("''", "' '"))
+    keys = func.coalesce(run.c.rate_key, nothing) + space + func.coalesce(run.c["keys"], nothing) + space + run.c.queue
+    return Grouping(case((run.c.order_key.is_(None), keys), else_=nothing))
+
+
+def keeps_order(run: FromClause) -> ColumnElement[bool]:
+    """True of the runs of order keys that others may have to wait for."""
+    return run.c.order_key.is_not(None) & (run.c.finished_at.is_(None) | (run.c.state == _literal(FAILED)))
+
+
 LIVE = runs.c.finished_at.is_(None)
 #: The number of its latest attempt that may have started.
 ATTEMPT = (runs.c.attempt + cast(runs.c.prefetched, Integer)).label("attempt")
@@ -177,8 +195,11 @@ Index("taskflow_runs_ended", runs.c.state, runs.c.finished_at, **where(runs.c.fi
 Index("taskflow_runs_suspect", runs.c.run_at, **where(IS_SUSPECT))
 Index(
     "taskflow_runs_gated",
-    *(runs.c.job, runs.c.awaits_limit, runs.c.gate, runs.c.priority.desc(), runs.c.run_at, runs.c.id),
+    *(runs.c.job, runs.c.awaits_limit, runs.c.gate, line_of(runs), runs.c.priority.desc(), runs.c.run_at, runs.c.id),
     **where(GATED),
+)
+Index(
+    "taskflow_runs_ordered", runs.c.job, runs.c.order_key, runs.c.has_turn.desc(), runs.c.id, **where(keeps_order(runs))
 )
 Index("taskflow_runs_unique", runs.c.job, runs.c.unique_key, unique=True, **where(HOLDS_KEY))
 Index("taskflow_runs_debounced", runs.c.job, runs.c.debounce_key, unique=True, **where(TAKES_NEWER_ARGUMENTS))
@@ -258,18 +279,6 @@ IS_STOPPING = runs.c.id.in_(select(stopping.c.run_id))
 # What an operator has paused: a queue, an entry, the schedule, or everything in maintenance mode.
 pauses = Table(
     "taskflow_switches", metadata, Column("name", Text, primary_key=True), Column("since", Instant, nullable=False)
-)
-
-# The recent starts of jobs that have a rate limit.
-starts = Table(
-    "taskflow_starts",
-    metadata,
-    Column("id", Id, Identity(), primary_key=True),  # a replicated table needs a key for its deletes
-    Column("job", Text, nullable=False),
-    Column("rate_key", Text),
-    Column("counts_until", Instant, nullable=False),
-    Column("claim", Text),  # its run's id and token, by which it is taken back if the run does not start
-    Index(None, "job", "counts_until"),
 )
 
 # For each entry, the latest slot whose record was deleted. What came before it is no longer known.

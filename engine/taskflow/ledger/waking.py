@@ -11,6 +11,7 @@ from taskflow.ledger.announcing import Queued
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.tables import (
     DONE,
+    FAILED,
     LIVE_STATES,
     QUEUED,
     SKIPPED,
@@ -93,7 +94,8 @@ def end_delay(db: Session, run_id: int) -> Queued:
 
 def queue_afresh(db: Session, which: ColumnElement[bool]) -> Queued:
     """Give runs that have ended all their tries again. `which` comes from `keep_endings`."""
-    cleared = {"suspect": False, "quarantined": False}
+    # One that was cancelled has given up its turn.
+    cleared = {"suspect": False, "quarantined": False, "has_turn": runs.c.has_turn & state_is(FAILED)}
     return _queue_again(db, which, failures=0, finished_at=None, expires_at=None, cause=None, **cleared)
 
 

@@ -24,7 +24,7 @@ from taskflow.database.local_settings import allow
 from taskflow.database.schema import PREFIX, Instant
 from taskflow.database.schema import metadata as metadata
 from taskflow.hosting import current_host
-from taskflow.ledger import incident_tables, tables, tally_tables, workflow_tables  # noqa: F401 - they fill `metadata`
+from taskflow.ledger import incident_tables, limit_tables, tables, tally_tables, workflow_tables  # noqa: F401 - they fill `metadata`
 from taskflow.schedule import tables as schedule_tables  # noqa: F401
 
 #: For each statement, and for the wait for another process that is migrating.
@@ -102,6 +102,11 @@ ENGINE = Scripts("taskflow:migrations", version_table=f"{PREFIX}alembic_version"
 def include_name(name: str | None, kind: str, _parents: object) -> bool:
     """Give this to the app's own Alembic, which would otherwise want to drop the engine's tables."""
     return not (kind == "table" and name and name.startswith(PREFIX))
+
+
+def can_be_compared(_item: object, name: str | None, *_: object) -> bool:
+    """Alembic cannot read this index's expression back. On SQLite, a migration that copies `runs` must make it anew."""
+    return name != "taskflow_runs_gated"
 
 
 def migrate() -> list[str]:

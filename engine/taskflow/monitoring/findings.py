@@ -16,6 +16,7 @@ from taskflow.hosting import current_host, settings
 from taskflow.hosting.extension import Finding
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.messages.redis_queues import redis_queues
+from taskflow.ledger.order import HOLDS_OTHERS
 from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
 from taskflow.ledger.undos import IS_AN_UNDO
@@ -54,6 +55,7 @@ def other_findings() -> list[Finding]:
             *webhook_findings(db),
             *_failures(db),
             *_workflows(db),
+            *_held_keys(db),
             *_blocked_entries(db, started_only=unserved),
             *current_host().findings(db),
         ]
@@ -174,6 +176,12 @@ def _workflows(db: Session) -> Iterator[Finding]:
         waiting = "Undos wait for a part of their workflow that has not ended, or behind an undo that was cancelled"
         remedy = "Cancel that part, or retry or forget that undo. The workflow's page lists both."
         yield from _by_job(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy)
+
+
+def _held_keys(db: Session) -> Iterator[Finding]:
+    what = "Runs have failed for good, and the later runs of their order keys wait behind them"
+    remedy = "Mend the cause, and retry the run. To go on without it, forget it."
+    return _by_job(db, ended_as(FAILED) & HOLDS_OTHERS, "order", "A failed run holds up its order key", what, remedy)
 
 
 def _by_job(db: Session, which: ColumnElement[bool], key: str, title: str, what: str, remedy: str) -> Iterator[Finding]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, or_, select, true
 from sqlalchemy.orm import Session
 
-from taskflow.admission.gates import admissible
-from taskflow.database.schema import db_now
+from taskflow.admission.gates import all_gates, jobs_at_gates
+from taskflow.database.schema import among, db_now
 from taskflow.hosting import settings
 from taskflow.ledger.backlog import MEETS_A_QUARANTINE, any_run, may_start, of_jobs, waiting_queues
 from taskflow.ledger.leases import WORKER, Occupancy, Process, live_processes
@@ -66,7 +66,13 @@ def _neglected(db: Session, worker: Process, overdue: ColumnElement[bool]) -> in
     if startable := db.scalar(select(runs.c.id).where(state_is(QUEUED), may_start(jobs), wanted).limit(1)):
         return int(startable)
     # A gate stands open for a moment after each run, and another worker may be the one that takes them all.
-    for job, run_id in admissible(db, wanted & runs.c.job.in_(jobs)):
-        if not _has_moved(db, runs.c.job == job.name, job.rate.seconds if job.rate else 0):
-            return run_id
+    for gates in all_gates(filter(jobs.__contains__, jobs_at_gates(db))):
+        gates.look(db)
+        admissible = among(runs.c.id, "ids", [each.id for each in gates.admissible(db)]) & runs.c.job.in_(jobs)
+        if run_id := db.scalar(select(runs.c.id).where(admissible, wanted).limit(1)):
+            policies = [job.policies for job in gates.jobs.values()]
+            rates = [*(it.rate for it in policies), *(each.rate for it in policies for each in it.limits)]
+            allowance = max([*(each.seconds for each in rates if each), *(each.batch_wait for each in policies)])
+            if not _has_moved(db, runs.c.job.in_(gates.jobs), allowance):
+                return int(run_id)
     return None

@@ -22,9 +22,11 @@ from taskflow.hosting import Host, adopt
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, EXPIRED, READY, of_jobs
+from taskflow.ledger.batches import outcomes_of
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.misfits import may_fit
+from taskflow.ledger.order import IS_NEXT
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import HOLDS, LIVE, QUEUED, runs, state_is
 from taskflow.ledger.waking import WAIT_IS_OVER, wake
@@ -42,7 +44,7 @@ Failure = Callable[[str], BaseException]
 
 
 class Ledger:
-    """Nothing is executed until the test says so, and then in the test's own thread. Limits are not applied."""
+    """Nothing is executed until the test says so, and then in its thread. Order and batches apply, and no limit."""
 
     def __init__(self, failure: Failure = AssertionError) -> None:
         self._failure = failure
@@ -82,9 +84,13 @@ class Ledger:
                     with reading() as db:
                         return [get_run(db, each) for each in ids]
                 ids[run_id] = None
-                outcome = (attempt := attempt_in_caller(run_id, monitor, one_step_a_pass=replay)) and attempt.outcome
-                if outcome and not allow_failures and (trouble := _trouble(run_id, outcome)):
-                    raise self._failure(trouble)
+                attempt = attempt_in_caller(run_id, monitor, one_step_a_pass=replay)
+                for claim, outcome in (
+                    outcomes_of(attempt.claim, attempt.outcome) if attempt and attempt.outcome else ()
+                ):
+                    ids[claim.run_id] = None
+                    if not allow_failures and (trouble := _trouble(claim.run_id, outcome)):
+                        raise self._failure(trouble)
         raise self._failure(f"Runs were still due after {MAX_ATTEMPTS:,} attempts.")
 
     def advance(self, *, allow_failures: bool = False, replay: bool = False, **duration: float) -> list[Run]:
@@ -170,7 +176,7 @@ def _use_the_engines_clock(_connection: Any, _cursor: Any, statement: str, param
 
 def _next_due() -> int | None:
     wake(WAIT_IS_OVER)
-    due = select(runs.c.id).where(state_is(QUEUED), (READY & NOT_PAUSED) | EXPIRED, of_jobs(known_jobs()))
+    due = select(runs.c.id).where(state_is(QUEUED), (READY & NOT_PAUSED & IS_NEXT) | EXPIRED, of_jobs(known_jobs()))
     due = due.where(may_fit(known_shapes()) | EXPIRED)
     with reading() as db:
         return next(iter(db.scalars(due.order_by(runs.c.priority.desc(), runs.c.run_at, runs.c.id).limit(1))), None)

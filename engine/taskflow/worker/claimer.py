@@ -12,7 +12,7 @@ from itertools import chain
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from taskflow.admission.limits import limited_jobs
+from taskflow.admission.starting import limited_jobs
 from taskflow.database import after_commit
 from taskflow.database.schema import among, unindexed
 from taskflow.ledger.backlog import of_jobs

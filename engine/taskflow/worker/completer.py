@@ -1,7 +1,7 @@
 """A worker's Complete stage: storing how attempts ended, together when that works, and else so that one fails alone."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -9,7 +9,7 @@ from typing import TypeVar
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from taskflow.admission.limits import take_back_starts
+from taskflow.admission.starting import take_back_starts
 from taskflow.database import cause_of, transaction
 from taskflow.database.errors import affects_every_row, is_contention
 from taskflow.database.service_loop import FailureLog
@@ -17,6 +17,7 @@ from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.cancelling import cancel_parts
 from taskflow.ledger.ancestry import parts_of
+from taskflow.ledger.batches import outcomes_of
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import Claim, Ending, Outcome, Report
 from taskflow.ledger.outcomes import Ended, end_attempt, end_attempts, finish_all, save_reports, save_results
@@ -134,12 +135,13 @@ def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
     """
     plain = [(it.claim, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
     finished = finish_all(db, plain) if plain else set()
-    others = {each: _outcome(each) for each in ended if (each.id, each.claim.token) not in finished}
+    others = [each for each in ended if (each.id, each.claim.token) not in finished]
     if not others:
         return [DONE] * len(ended)
-    states = _end(db, {each: outcome for each, outcome in others.items() if not each.stored})
-    _add_last_words(db, {each: outcome for each, outcome in others.items() if not states.get(each)})
-    return [states.get(each) or each.stored if each in others else DONE for each in ended]
+    endings = [(each, Ended(*it, each.timing)) for each in others for it in outcomes_of(each.claim, _outcome(each))]
+    states = dict.fromkeys(finished, DONE) | _end(db, [(each, it) for each, it in endings if not each.stored])
+    _add_last_words(db, [(each, it) for each, it in endings if not states.get(_fence(it))])
+    return [states.get((each.id, each.claim.token)) or each.stored for each in ended]
 
 
 def store_alone(attempt: Attempt) -> str | None:
@@ -167,7 +169,19 @@ def log_ending(attempt: Attempt, state: str | None) -> None:
     claim, reason = attempt.claim, attempt.outcome and attempt.outcome.reason
     fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
     extra = fields | ({"request_id": claim.request_id} if claim.request_id else {})
-    if state == DONE:
+    if claim.members and attempt.outcome:
+        counts = Counter(outcome.ending for _, outcome in outcomes_of(claim, attempt.outcome))
+        told = ", ".join(f"{count:,} {ending}" for ending, count in counts.items())
+        level = logging.INFO if counts.keys() == {Ending.DONE} else logging.WARNING
+        log.log(
+            level,
+            "A batch has ended after %.3f s: %s. %s",
+            (attempt.ended_at or 0) - attempt.began,
+            told,
+            reason or "",
+            extra=extra,
+        )
+    elif state == DONE:
         log.info("Done in %.3f s.", (attempt.ended_at or 0) - attempt.began, extra=extra)
     elif state is None:
         log.warning("The attempt was cancelled or taken over, so its result was dropped.", extra=extra)
@@ -178,9 +192,12 @@ def log_ending(attempt: Attempt, state: str | None) -> None:
 
 
 def _is_plain(attempt: Attempt, outcome: Outcome) -> bool:
-    hooked = any(DONE in hook["on"] for hook in attempt.claim.hooks or ())
-    bare = outcome.ending is Ending.DONE and not outcome.cause and outcome.report == _SILENT
-    return bare and not hooked and not attempt.stored
+    return _is_bare(attempt.claim, outcome) and not (attempt.stored or attempt.claim.members)
+
+
+def _is_bare(claim: Claim, outcome: Outcome) -> bool:
+    hooked = claim.hooks and any(DONE in hook["on"] for hook in claim.hooks)
+    return outcome.ending is Ending.DONE and not (outcome.cause or hooked) and outcome.report in (_SILENT, None)
 
 
 def _outcome(attempt: Attempt) -> Outcome:
@@ -188,27 +205,36 @@ def _outcome(attempt: Attempt) -> Outcome:
     return replace(attempt.outcome, still_running=attempt.running)
 
 
-def _end(db: Session, outcomes: dict[Attempt, Outcome]) -> dict[Attempt, str | None]:
-    unstarted = {each: outcome for each, outcome in outcomes.items() if outcome.unstarted}
-    traceless = [each.claim for each, outcome in unstarted.items() if not (outcome.still_running or outcome.delay)]
-    back = unclaim(db, traceless) if traceless else set()
-    states: dict[Attempt, str | None] = {each: QUEUED for each in unstarted if (each.id, each.claim.token) in back}
-    rest = {each: Ended(each.claim, outcome, each.timing) for each, outcome in outcomes.items() if each not in states}
-    states |= zip(rest, end_attempts(db, list(rest.values())), strict=True)
-    take_back_starts(db, [each.claim for each in unstarted if states[each]])
-    if undone := [each.id for each in rest if states[each] == FAILED and each.has_undos]:
+def _end(db: Session, endings: list[tuple[Attempt, Ended]]) -> dict[tuple[int, int], str | None]:
+    """By each run's id and token."""
+    quiet = [it for each, it in endings if each.claim.members and _is_bare(it.claim, it.outcome)]
+    states: dict[tuple[int, int], str | None] = {}
+    if results := [(it.claim, it.timing, it.outcome.result) for it in quiet if it.timing]:
+        states |= dict.fromkeys(finish_all(db, results), DONE)
+    unstarted = [it for _, it in endings if it.outcome.unstarted]
+    if traceless := [it.claim for it in unstarted if not (it.outcome.still_running or it.outcome.delay)]:
+        states |= dict.fromkeys(unclaim(db, traceless), QUEUED)
+    rest = [it for _, it in endings if _fence(it) not in states]
+    states |= zip(map(_fence, rest), end_attempts(db, rest), strict=True)
+    take_back_starts(db, [it.claim for it in unstarted if states[_fence(it)]])
+    if undone := [each.id for each, it in endings if states[_fence(it)] == FAILED and each.has_undos]:
         # Their undos would wait for their parts.
         for run_id in sorted(set(db.scalars(select(runs.c.parent_id).where(parts_of(db, undone), LIVE)))):
             cancel_parts(db, run_id, f"Run {run_id}, which it is a part of, has failed, and is being undone.")
     return states
 
 
-def _add_last_words(db: Session, over: dict[Attempt, Outcome]) -> None:
-    """To attempts that the ledger shows as over, by their own `completing()` or from outside."""
-    save_reports(db, [(each.claim, report) for each in over if (report := each.report()) != each.stored_report])
+def _add_last_words(db: Session, over: list[tuple[Attempt, Ended]]) -> None:
+    """To runs that the ledger shows as over, by their own `completing()` or from outside."""
+    firsts = (each for each, it in over if it.claim.run_id == each.id)
+    save_reports(db, [(each.claim, report) for each in firsts if (report := each.report()) != each.stored_report])
     # Even without `stored`, which a child may have died before it could tell of.
-    save_results(db, [(each.claim, outcome) for each, outcome in over.items() if each.may_return])
-    mark_stopped(db, [(it.id, it.claim.token) for it in over if not it.stored and not over[it].still_running])
+    save_results(db, [(it.claim, it.outcome) for each, it in over if each.may_return])
+    mark_stopped(db, [_fence(it) for each, it in over if not each.stored and not it.outcome.still_running])
+
+
+def _fence(ended: Ended) -> tuple[int, int]:
+    return ended.claim.run_id, ended.claim.token
 
 
 def _may_pass(error: Exception) -> bool:

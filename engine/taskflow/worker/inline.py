@@ -8,9 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
 
-from taskflow.admission.limits import note_starts
-from taskflow.database import reading, transaction
+from taskflow.admission.gates import lock_name
+from taskflow.admission.order import heads_by_key
+from taskflow.admission.starting import note_starts, with_its_batch
+from taskflow.base.errors import Refused
+from taskflow.database import lock, reading, transaction
 from taskflow.database.errors import outlast_outage
 from taskflow.database.pools import has_only_the_tests_connection
 from taskflow.database.transactions import set_aside
@@ -19,6 +23,7 @@ from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.middleware import process
 from taskflow.ledger.announcing import Queued
+from taskflow.ledger.batches import outcomes_of
 from taskflow.ledger.claiming import claim
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import INLINE, Lease
@@ -55,10 +60,14 @@ def run_in_caller(*ids: int) -> None:
 
 
 def _what_follows(attempt: Attempt) -> list[int]:
-    claim, outcome = attempt.claim, attempt.outcome
+    endings = outcomes_of(attempt.claim, attempt.outcome) if attempt.outcome else [(attempt.claim, None)]
+    return [run_id for each in endings for run_id in _what_follows_a_run(*each)]
+
+
+def _what_follows_a_run(claim: Claim, outcome: Outcome | None) -> list[int]:
     if outcome and outcome.cause is Cause.MISFIT:
         return []
-    if outcome and outcome.ending is Ending.FAILED and not claim.last_try:
+    if outcome and (outcome.keys or (outcome.ending is Ending.FAILED and not claim.last_try)):
         return [claim.run_id]
     if outcome and outcome.ending is Ending.SUSPENDED:
         parts = _queued(runs.c.step_id == outcome.wait.gathering) if outcome.wait.gathering else []
@@ -88,8 +97,8 @@ def attempt_in_caller(run_id: int, monitor: Timekeeper, *, one_step_a_pass: bool
     with transaction() as db:
         if (claimed := claim(db, run_id, monitor.lease.id)) is None:
             expire(db, runs.c.id == run_id)
-    if claimed is None:
-        return None
+            return None
+        claimed = with_its_batch(db, claimed, monitor.lease.id)
     attempt = Attempt(claimed, on_end=lambda _: None)
     attempt.one_step_a_pass = one_step_a_pass
     try:
@@ -115,7 +124,10 @@ def run_by_hand(job: Job[...], arguments: Mapping[str, Any], watch: Callable[[At
 def _attempt_by_hand(request: Request, watch: Callable[[Attempt], None]) -> Attempt:
     with monitored(may_kill=True) as monitor:
         with transaction() as db:
-            claimed: Claim | None = claim(db, record(db, [request], announced=False)[0], monitor.lease.id)
+            [run_id] = record(db, [request], announced=False)
+            if request.order_key:
+                _refuse_to_pass_others(db, request.job, request.order_key, run_id)
+            claimed = claim(db, run_id, monitor.lease.id)
             assert claimed is not None
             note_starts(db, [claimed])
         ended = threading.Event()
@@ -131,6 +143,14 @@ def _attempt_by_hand(request: Request, watch: Callable[[Attempt], None]) -> Atte
         _store(attempt)
         thread.join(UNWIND_SECONDS)
     return attempt
+
+
+def _refuse_to_pass_others(db: Session, job: str, order_key: str, run_id: int) -> None:
+    lock(db, lock_name(job))
+    if (head := heads_by_key(db, job, [order_key])[order_key].run.id) != run_id:
+        raise Refused(
+            f"Run {head} has this order key, and must end first. Queue this one with `taskflow enqueue {job}`."
+        )
 
 
 @contextmanager

@@ -97,7 +97,11 @@ class Monitor(Timekeeper):
         with reading() as db:
             rows = db.connection().execute(_OWNED, {"worker": self.lease.id})
             owned = {(run_id, token): prefetched for run_id, token, prefetched in rows}
-            over = [each for each in running if (each.id, each.claim.token) not in owned and not each.stored]
+            over = [
+                each
+                for each in running
+                if not (each.stored or any((it.run_id, it.token) in owned for it in each.claim.batch))
+            ]
             # By `completing()`, which the attempt itself may have yet to hear of.
             done = set(map(tuple, db.connection().execute(_DONE, {"ids": [each.id for each in over]}))) if over else ()
         for attempt in over:

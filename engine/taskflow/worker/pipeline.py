@@ -7,13 +7,15 @@ in whichever thread a runner calls from.
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 
 from taskflow.admission.admitter import Admitter
-from taskflow.admission.limits import note_starts
+from taskflow.admission.starting import start
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.definition import Job
 from taskflow.ledger.announcing import Queued
 from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
@@ -52,7 +54,7 @@ class Pipeline:
     ) -> None:
         self.admitting = ServiceLoop("look for runs that may start", plan_once=True)
         self.claiming = ServiceLoop("claim runs or store their outcomes", plan_once=True)
-        self.sweeper, self.waker, self.admitter = sweeper, Waker(), Admitter(scope.served, scope.weights)
+        self.sweeper, self.waker, self.admitter = sweeper, Waker(), Admitter(scope.weights, self._demand)
         self.claimer, self.prefetch = claimer, prefetch
         self.runners, self.monitor = runners, monitor
         runners.on_room = self.claiming.wake
@@ -91,6 +93,11 @@ class Pipeline:
         """From any thread: these queues have runs of these priorities to start."""
         if self.claimer.notice(queues):
             self.claiming.wake()
+
+    def _demand(self, job: Job[...]) -> int:
+        """How many of its runs this process could take now, with those that it would prefetch."""
+        places = self._scope.async_runs if job.is_async else self._scope.threads
+        return max(places - len(self._running[job.is_async]), 0) + 2 * self.prefetch.pace_of(job.name)
 
     def _offer_woken(self, woken: Queued) -> None:
         self._offer([Message(run.id, run.queue, run.run_at, run.priority) for run in woken if not run.awaits_limit])
@@ -133,7 +140,7 @@ class Pipeline:
                     states = store(db, ended)
                     asked_at, window = self._clock(), self._window.seconds()
                     at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
-                    note_starts(db, at_once)
+                    at_once = start(db, claimed := at_once, self.monitor.lease.id)
                     hold(prefetched, asked_at)
                 begun = self._begin(at_once, asked_at, window)  # before a prefetched run can take one's place
         except Exception as error:
@@ -143,6 +150,8 @@ class Pipeline:
             self.completer.set_apart(ended)
             self.claiming.wake()
             return
+        if self.admitter.note_claims(chain(claimed, prefetched)):
+            self.admitting.wake()
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
         for attempt, state in zip(ended, states, strict=True):
@@ -158,7 +167,8 @@ class Pipeline:
 
     def _audit(self) -> None:
         """Let go of what the ledger holds in this process's name, and this process knows nothing of."""
-        known = {(it.run_id, it.token) for it in (*self._busy(), *(each.claim for each in self.completer.attempts()))}
+        claims = (*self._busy(), *(each.claim for each in self.completer.attempts()))
+        known = {(it.run_id, it.token) for claim in claims for it in claim.batch}
         with reading() as db:
             started, prefetched, stopping = held_by(db, self.monitor.lease.id)
         for claim in (each for each in started if (each.run_id, each.token) not in known):
@@ -222,7 +232,7 @@ class Pipeline:
         """It may have made room at a gate, ended a workflow's wait, or queued a hook."""
         ended = attempt.claim
         if ended.gate:
-            self.admitter.note(ended.job, ended.gate)
+            self.admitter.note_an_end(ended)
         if attempt.outcome and attempt.outcome.cause is Cause.MISFIT:
             self.admitter.screener.note(ended.job, ended.run_id)
         if self.waker.note(attempt) or ended.gate or self.admitter.screener:

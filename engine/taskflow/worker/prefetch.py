@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from taskflow.admission.limits import limited_jobs
+from taskflow.admission.starting import limited_jobs
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.start_window import START_SECONDS
 from taskflow.worker.keeper.unstarted import Unstarted
@@ -22,6 +23,8 @@ MAX_WHEN_SHARED = 80
 SHARED_SECONDS = 2
 #: A job is short if its last attempt took less.
 SHORT_SECONDS = 0.1
+#: One that takes fair turns must be so many times shorter, since a key that comes later waits behind what is held.
+FAIR_SHORTER = 5
 #: A process holds work for this long, and for two rounds.
 AHEAD_SECONDS = 0.05
 #: A run that has not started by then goes back to the queue.
@@ -48,6 +51,7 @@ class Prefetch:
         self._ends: deque[float] = deque(maxlen=most)
         self._short: set[str] = set()
         self._counting_starts = limited_jobs(counting_starts=True)
+        self._fair = {name for name, job in known_jobs().items() if job.policies.fair_key}
         self._pace = 0
         self._last_queue: str | None = None
         self._shared_until = self._round_seconds = 0.0
@@ -65,7 +69,7 @@ class Prefetch:
         if self._last_queue not in (None, claim.queue):
             self._shared_until = now + SHARED_SECONDS
         self._last_queue = claim.queue
-        if ended.age > self._short_seconds:
+        if ended.age > (self._short_seconds / FAIR_SHORTER if claim.job in self._fair else self._short_seconds):
             self._short.discard(claim.job)
             return
         self._short.add(claim.job)
@@ -84,6 +88,10 @@ class Prefetch:
         most = MAX_WHEN_SHARED if now < self._shared_until else MAX_RUNS
         self._pace = min(len(ends) - bisect(ends, now - lately), most)
         return self._pace - len(self) if self.is_low() else 0
+
+    def pace_of(self, job: str) -> int:
+        """How many runs it would hold, if they were all of this job."""
+        return self._pace if job in self._short and job not in self._counting_starts else 0
 
     def is_low(self) -> bool:
         return len(self._held) <= self._pace // 2

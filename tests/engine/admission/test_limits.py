@@ -5,30 +5,17 @@ import pytest
 from sqlalchemy import update
 
 from taskflow import clock, job
-from taskflow.admission.gates import admit, open_gates
-from taskflow.admission.limits import note_starts
+from taskflow.admission.starting import note_starts
 from taskflow.base.options import Rate
-from taskflow.database import reading, transaction
-from taskflow.database.pools import Pool
+from taskflow.database import transaction
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Lease
-from taskflow.ledger.tables import runs, starts
-from tests.support.ledger import claim, end, run
-
-
-@pytest.fixture(autouse=True)
-def as_a_sweeper(request):
-    if "database" in request.fixturenames:
-        request.getfixturevalue("database")
-    with Pool(60, plan_once=True).in_use():
-        yield
+from taskflow.ledger.limit_tables import starts
+from tests.support.ledger import admit, claim, end, run
 
 
 def admitted(limited):
-    with reading() as db:
-        gates = open_gates(db, limited)
-    with transaction() as db:
-        return sorted(message.run_id for message in admit(db, limited, gates))
+    return sorted(admit(limited))
 
 
 def test_concurrency_holds_for_each_key_and_a_retry_gives_up_its_place(database):
@@ -85,15 +72,12 @@ def test_priority_holds_across_gates_that_share_a_rate(database):
     assert admitted(work) == urgent
 
 
-def queues_admitted(work, turns, *scope):
+def queues_admitted(work, turns, weights):
     random.seed(1)
-    with reading() as db:
-        open_gates(db, work, *scope[:1])
     for _ in range(turns):
-        with transaction() as db:
-            [message] = admit(db, work, ["all"], *scope)
-        end(claim(message.run_id))
-        yield run(message.run_id).queue
+        [run_id] = admit(work, weights=weights)
+        end(claim(run_id))
+        yield run(run_id).queue
 
 
 @pytest.fixture
@@ -105,12 +89,12 @@ def in_two_queues(database):
 
 
 def test_queues_share_a_limit_by_weight(in_two_queues):
-    order = list(queues_admitted(in_two_queues, 60, runs.c.queue.in_(["high", "low"]), {"high": 3, "low": 1}))
+    order = list(queues_admitted(in_two_queues, 60, {"high": 3, "low": 1}))
     assert 35 < order.count("high") < 55
 
 
 def test_worker_leaves_places_to_the_queues_of_other_workers(in_two_queues):
-    scope = (runs.c.queue == "high", {"high": 1})
-    assert set(queues_admitted(in_two_queues, 10, *scope)) == {"high"}
+    scope = {"high": 1}
+    assert set(queues_admitted(in_two_queues, 10, scope)) == {"high"}
     Lease(WORKER, {"queues": ["low"]}).renew()
-    assert set(queues_admitted(in_two_queues, 20, *scope)) == {"high", "low"}
+    assert set(queues_admitted(in_two_queues, 20, scope)) == {"high", "low"}

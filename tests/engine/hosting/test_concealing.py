@@ -6,18 +6,19 @@ import json
 
 import pytest
 from pydantic import SecretStr
-from sqlalchemy import insert, select, text, true, update
+from sqlalchemy import insert, select, text, update
 
 from shared.settings import settings
 from taskflow import clock, job
 from taskflow.admission.admitter import Admitter
-from taskflow.admission.limits import note_starts
+from taskflow.admission.starting import note_starts
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.hosting.keys import generate_key, seal, subkey
 from taskflow.ledger.claims import Ending
-from taskflow.ledger.tables import runs, starts, tags
+from taskflow.ledger.limit_tables import starts
+from taskflow.ledger.tables import runs, tags
 from taskflow.ledger.workflow_tables import signals, steps
 from taskflow.monitoring import stored_data
 from taskflow.operations import control
@@ -47,9 +48,9 @@ def bare_hash(key):
 def admitted():
     """By a worker that has just started."""
     messages = []
-    gates = Admitter(true(), {})
+    gates = Admitter({})
     for _ in range(3):
-        for state in gates._jobs.values():
+        for state in gates._groups.values():
             state.look_at = state.admit_at = 0
         gates.look()
         gates.admit(messages.extend)

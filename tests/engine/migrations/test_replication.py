@@ -5,12 +5,12 @@ from sqlalchemy import func, inspect, select, text
 
 from shared.migrations import migrate
 from taskflow import job
-from taskflow.admission.gates import admit
 from taskflow.database import engine, reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger import tallies
-from taskflow.ledger.tables import starts
+from taskflow.ledger.limit_tables import starts
 from taskflow.ledger.tally_tables import kept_endings
+from tests.support.ledger import admit
 from tests.support.release import on_second_release
 
 THEIR_ROWS = """
@@ -50,7 +50,7 @@ def test_published_database_is_upgraded_and_its_rows_can_be_deleted(empty_databa
         db.execute(starts.insert().values(job="limited", counts_until=db_now(-1)))
     assert counts() == [3, 2]
 
-    with transaction() as db:
-        admit(db, job("limited", rate="1/s")(lambda: None), ["all"])
+    (limited := job("limited", rate="1/s")(lambda: None)).dispatch()
+    admit(limited)
     tallies.roll_up(seconds=1)
     assert counts() == [0, 0]

@@ -1,7 +1,7 @@
 import pytest
 
 from taskflow import clock, job
-from taskflow.admission.gates import admit
+from taskflow.admission.gates import Gates
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading, transaction
 from taskflow.jobs.definition import known_jobs
@@ -16,7 +16,7 @@ from taskflow.schedule.planner import blockers
 from taskflow.schedule.registry import Schedule
 from taskflow.schedule.why import why
 from taskflow.worker.rescue import rescue
-from tests.support.ledger import all_runs, claim, end, expire_leases, run
+from tests.support.ledger import admit, all_runs, claim, end, expire_leases, run
 from tests.support.servers import sqlite_only
 
 
@@ -39,9 +39,7 @@ def finish_all():
 
 
 def admitted():
-    with transaction() as db:
-        ids = [message.run_id for message in admit(db, known_jobs()["work"], ["turn:it"])]
-    return [run(each) for each in ids]
+    return [run(each) for each in admit(known_jobs()["work"])]
 
 
 def at(text):
@@ -340,10 +338,11 @@ def test_a_longer_catch_up_makes_no_slot_dearer(no_entries, clockwork):
     def steps_of_sqlite():
         steps = []
         with transaction() as db:
+            (gates := Gates([known_jobs()["work"]])).look(db)
             driver = db.connection().connection.dbapi_connection
             driver.set_progress_handler(lambda: steps.append(1), 1)
             assert blockers(db, ["it"])["it"].catching_up
-            [first] = admit(db, known_jobs()["work"], ["turn:it"])
+            [first] = gates.admit(db)
             driver.set_progress_handler(None, 1)
         end(claim(first.run_id))
         return len(steps)

@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from taskflow import clock, job
-from taskflow.admission.gates import admit
 from taskflow.base.errors import Refused
 from taskflow.database import transaction
 from taskflow.schedule import operations, schedule
-from tests.support.ledger import all_runs
+from tests.support.ledger import admit, all_runs
 from tests.support.waiting import wait_for
 
 
@@ -46,8 +45,7 @@ def test_button_pressed_twice_queues_one_run_though_no_beat_has_stored_the_entry
 def test_triggered_run_does_not_start_beside_a_slot_that_is_being_queued(work, race, clockwork):
     def trigger_and_admit():
         operations.trigger("work")
-        with transaction() as db:
-            return admit(db, work, ["turn:work"])
+        return admit(work)
 
     clockwork.tick("00:30")
     assert race(lambda: clockwork.tick("01:00"), trigger_and_admit) == []

@@ -10,8 +10,9 @@ from taskflow import job
 from taskflow.database import reading, transaction
 from taskflow.database.postgresql import postgresql_engine
 from taskflow.ledger.claims import Ending, FailedStep, Outcome, not_started
+from taskflow.ledger.limit_tables import starts
 from taskflow.ledger.outcomes import Ended, end_attempts
-from taskflow.ledger.tables import runs, starts
+from taskflow.ledger.tables import runs
 from taskflow.ledger.workflow_tables import steps
 from taskflow.worker import completer
 from tests.support.jobs import poison, quick

@@ -8,6 +8,7 @@ from shared.tasks.tables import SEARCH_INDEX
 from shared.users.tables import User
 from taskflow.base.errors import Refused
 from taskflow.database import reading, transaction
+from taskflow.migrations import can_be_compared
 from taskflow.migrations import metadata as engine_tables
 from tests.support.people import person
 from tests.support.site import configure
@@ -17,11 +18,14 @@ def unversioned(name, *_):
     return name not in ("taskflow_alembic_version", SEARCH_INDEX)
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
 def test_migrations_build_the_declared_schema(database):
     with reading() as db:
         assert (
             compare_metadata(
-                MigrationContext.configure(db.connection(), opts={"include_name": unversioned}),
+                MigrationContext.configure(
+                    db.connection(), opts={"include_name": unversioned, "include_object": can_be_compared}
+                ),
                 [declared_schema(), engine_tables],
             )
             == []

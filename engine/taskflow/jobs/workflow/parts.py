@@ -23,6 +23,7 @@ from taskflow.jobs.cancelling import cancel_parts
 from taskflow.jobs.results import ENDINGS, failure_in, replayed_result
 from taskflow.jobs.tracing import trace_dispatch
 from taskflow.jobs.workflow.actions import Action
+from taskflow.jobs.workflow.deadlocks import refuse_to_wait_for_itself
 from taskflow.jobs.workflow.fingerprints import fingerprints
 from taskflow.jobs.workflow.journal import MANY_ROWS_SECONDS
 from taskflow.jobs.workflow.origins import Origin
@@ -147,6 +148,7 @@ class Gather(Action):
         with bounded_transaction(len(self._parts) / _SLOWEST_PARTS_A_SECOND) as db:
             if claim.step_id and len(ancestors(db, claim.run_id)) >= MAX_DEPTH:
                 raise Permanent(f"Parts may be nested {MAX_DEPTH} deep, and those of {step.name!r} would be deeper.")
+            refuse_to_wait_for_itself(db, claim.run_id, step.name, (each.request for each in self._parts))
             recorded = self.journal.record(db, step, allows_failures=self._allow_failures)
             for start in range(0, len(self._parts), BATCH):
                 batch = self._parts[start : start + BATCH]
@@ -205,6 +207,7 @@ class Undo(Action):
     def go_on(self) -> None:
         undo, position = stored_undo(self._request), self.replay.place(self.step)
         with bounded_transaction() as db:
+            refuse_to_wait_for_itself(db, self.journal.owner.claim.run_id, self.step.name, [self._request])
             self.journal.record(db, self.step, undo=undo, finished_at=db_now(), position=position)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from sqlalchemy.exc import SQLAlchemyError
 
-from taskflow.admission.limits import limited_jobs
+from taskflow.admission.starting import limited_jobs
 from taskflow.base.descriptors import readable
 from taskflow.base.errors import Interrupted, Refused, Suspended
 from taskflow.database import on_postgresql

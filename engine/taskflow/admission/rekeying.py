@@ -1,45 +1,59 @@
-"""Bringing the limits' keys that versions up to 0.2.0 stored into today's form, so that old and new runs share limits.
+"""Giving runs the keys that their job asks for now, worked out anew from their arguments.
 
-Each is worked out anew from its run's arguments: a secret in it had been digested with the installation's key.
+They may have been dispatched before it had one of its policies, or by a version up to 0.2.0, which stored bare hashes.
 """
 
 from typing import Any
 
-from sqlalchemy import Row, func, select, update
+from sqlalchemy import Row, func, literal, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.admission.reconcile import BATCH, limit_keys_of
+from taskflow.admission.reconcile import BATCH, UNREADABLE, limit_keys_of
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among, db_now
 from taskflow.jobs.definition import Job
-from taskflow.jobs.limit_keys import current_spelling, holds_a_bare_key
+from taskflow.jobs.limit_keys import current_spelling, holds_a_bare_key, is_bare
 from taskflow.ledger.gating import change_gates
-from taskflow.ledger.tables import GATED, runs, starts
+from taskflow.ledger.limit_tables import starts
+from taskflow.ledger.lines import IN_LINE_ORDER, Waiter, in_line
+from taskflow.ledger.tables import GATED, runs
 
 #: The run that a counted start belongs to is looked for among so many of its job's latest.
 RECENT_RUNS = 50_000
-_RUNS = select(runs.c.id, runs.c.arguments, runs.c.gate, runs.c.rate_key)
+_RUNS = select(
+    runs.c.id, runs.c.arguments, runs.c.gate, runs.c.rate_key, runs.c.order_key, runs.c["keys"].label("its_keys")
+)
 _BARE = holds_a_bare_key(runs.c.gate) | holds_a_bare_key(runs.c.rate_key)
 
 
-def convert_counted(job: Job[...]) -> bool:
+def rekey_counted(job: Job[...]) -> bool:
     """Convert a batch of what counts against the job's limits. Returns whether that was all."""
     with reading() as db:
         inside = db.execute(_RUNS.where(GATED, runs.c.job == job.name, ~runs.c.awaits_limit, _BARE).limit(BATCH)).all()
-        started = _started_lately(db, job) if job.has_rate_key else []
+        started = _started_lately(db, job) if job.policies.rate_key else []
     converted, starts_changed = _convert(job, [*inside, *started])
     return len(inside) < BATCH and converted >= {run.id for run in inside} and not starts_changed
 
 
-def convert_waiting(job: Job[...]) -> None:
+def is_outdated(job: Job[...], run: Waiter) -> bool:
+    lacks_keys = not job.policies.are_in(run.keys, run.order_key) and run.gate != UNREADABLE["gate"]
+    return lacks_keys or is_bare(run.gate) or is_bare(run.rate_key)
+
+
+def rekey_line(job: Job[...], front: Waiter) -> None:
+    """A batch from its front, of the runs that wait with this one."""
+    with_it = runs.c.id == front.id if front.order_key else in_line(literal(front.gate), literal(front.line))
     with reading() as db:
-        waiting = db.execute(_RUNS.where(GATED, runs.c.job == job.name, runs.c.awaits_limit, _BARE).limit(BATCH)).all()
+        given = {"name": job.name, "shape": job.signature.shape}
+        waiting = db.connection().execute(_RUNS.where(with_it).order_by(*IN_LINE_ORDER).limit(BATCH), given).all()
     _convert(job, list(waiting))
 
 
 def _started_lately(db: Session, job: Job[...]) -> list[Row[*tuple[Any, ...]]]:
     """A run for each bare key among the starts that still count."""
-    counted = select(starts.c.rate_key).where(starts.c.job == job.name, starts.c.counts_until > db_now())
+    counted = select(starts.c.rate_key).where(
+        starts.c.job == job.name, ~starts.c.summed, starts.c.counts_until > db_now()
+    )
     if not (keys := db.scalars(counted.where(holds_a_bare_key(starts.c.rate_key)).distinct().limit(BATCH)).all()):
         return []
     of_job = select(runs.c.id, runs.c.rate_key).where(runs.c.job == job.name)
@@ -64,12 +78,18 @@ def _convert(job: Job[...], rows: list[Row[*tuple[Any, ...]]]) -> tuple[set[int]
     with transaction() as db:
         unlocked = change_gates(db, keys)
         for old, new in sorted(changed.items()):
-            db.execute(update(starts).where(starts.c.job == job.name, starts.c.rate_key == old).values(rate_key=new))
+            db.execute(
+                update(starts)
+                .where(starts.c.job == job.name, starts.c.rate_key == old, ~starts.c.summed)
+                .values(rate_key=new)
+            )
     return unlocked, bool(changed)
 
 
 def _keys_of(job: Job[...], run: Row[*tuple[Any, ...]]) -> dict[str, str | None]:
     """If the job has lost a key, or the arguments no longer fit it, the run keeps the company that it had."""
     anew = limit_keys_of(job, run.arguments) or {}
-    stored = {"gate": run.gate, "rate_key": run.rate_key}
-    return {name: anew.get(name) or (key and current_spelling(key)) for name, key in stored.items()}
+    stored = {"gate": run.gate, "rate_key": run.rate_key, "order_key": run.order_key}
+    keys = {name: anew.get(name) or (key and current_spelling(key)) for name, key in stored.items()}
+    keys["keys"] = anew.get("keys") or run.its_keys
+    return keys if job.policies.are_in(keys["keys"], keys["order_key"]) else keys | {"gate": UNREADABLE["gate"]}

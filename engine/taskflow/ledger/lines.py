@@ -1,0 +1,136 @@
+"""The lines in which runs wait to be admitted. All the runs of a line count against the same limits.
+
+So only a line's front matters, and every question here steps from one front to the next, reading no backlog.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Integer, ScalarSelect, Select, Text, bindparam, func, literal_column, select
+from sqlalchemy.orm import Session
+
+from taskflow.database.for_each import ForEach
+from taskflow.database.schema import among, db_now, unindexed
+from taskflow.ledger.backlog import READY
+from taskflow.ledger.entry_order import ITS_TURN, at_the_front
+from taskflow.ledger.misfits import may_fit_shape
+from taskflow.ledger.pauses import NOT_PAUSED
+from taskflow.ledger.requests import TURN_GATE
+from taskflow.ledger.tables import GATED, QUEUED, keeps_order, line_of, runs, state_guard
+
+
+class Waiter(NamedTuple):
+    id: int
+    job: str
+    gate: str
+    rate_key: str | None
+    keys: str | None
+    order_key: str | None
+    queue: str
+    priority: int
+    run_at: datetime
+
+    @property
+    def line(self) -> str:
+        """Of those at its gate, as `line_of` spells it."""
+        return "" if self.order_key else f"{self.rate_key or ''} {self.keys or ''} {self.queue}"
+
+
+WAITERS = select(*runs.c[Waiter._fields])
+# A suspended run awaits its limit too, and so has given up its place.
+MAY_BE_ADMITTED = (
+    runs.c.awaits_limit & state_guard(QUEUED) & READY & NOT_PAUSED & may_fit_shape(bindparam("shape", type_=Text))
+)
+IN_LINE_ORDER = (runs.c.priority.desc(), runs.c.run_at, runs.c.id)
+_JOB, _ONE = bindparam("name", type_=Text), literal_column("1", Integer)
+_other = runs.alias("in_line")
+
+
+def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement[bool]:
+    """True of the runs of the job `name` that could be admitted from this line."""
+    return GATED & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line) & MAY_BE_ADMITTED
+
+
+def first_in_order(job: ColumnElement[str], *which: ColumnElement[bool]) -> ScalarSelect[int]:
+    """Of the first order key among these: the run that has its turn, or else the one that is next."""
+    theirs = select(_other.c.id).where(keeps_order(_other), _other.c.job == job, *which)
+    in_order = theirs.order_by(_other.c.order_key, _other.c.has_turn.desc(), _other.c.id)
+    return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()
+
+
+def head_of(job: ColumnElement[str], order_key: ColumnElement[str]) -> ScalarSelect[int]:
+    return first_in_order(job, _other.c.order_key == order_key)
+
+
+def fronts(db: Session, job: str) -> list[Waiter]:
+    """The first due run of each of the job's lines, and the head of each order key if that is waiting."""
+    found = _waiters(db, _FRONTS, job)
+    ordered = _waiters(db, _HEADS, job) if any(each.order_key for each in found) else []
+    return [*(each for each in found if not each.order_key), *ordered]
+
+
+def read_lines(
+    db: Session, job: str, shape: str, wanted: Sequence[tuple[Waiter, int]], *, locking: bool
+) -> list[Waiter]:
+    """From the line of each of these runs, so many of the first."""
+    found: list[Waiter] = []
+    for of_entries in (False, True):
+        keys = [
+            {"at_gate": run.gate, "line": run.line, "most": most}
+            for run, most in wanted
+            if run.gate.startswith(TURN_GATE) == of_entries
+        ]
+        found += map(Waiter._make, _reading(of_entries, locking).rows(db, keys, name=job, shape=shape))
+    return found
+
+
+@cache
+def _reading(of_entries: bool, locking: bool) -> ForEach:
+    def front(
+        at_gate: ColumnElement[str], line: ColumnElement[str], most: ColumnElement[int]
+    ) -> Select[*tuple[Any, ...]]:
+        here: ColumnElement[bool]
+        if of_entries:  # whose order is that of the slots, which the gate's index does not have
+            here = at_the_front(func.substr(at_gate, len(TURN_GATE) + 1)) & MAY_BE_ADMITTED
+            here &= (unindexed(runs.c.job) == _JOB) & (unindexed(runs.c.gate) == at_gate) & (line_of(runs) == line)
+        else:
+            here = in_line(at_gate, line)
+        first = WAITERS.where(here, ITS_TURN).order_by(*IN_LINE_ORDER).limit(most)
+        return first.with_for_update(skip_locked=True) if locking else first
+
+    return ForEach(front, at_gate=Text(), line=Text(), most=Integer())
+
+
+def _waiters(db: Session, ids: Select[*tuple[Any, ...]], job: str) -> list[Waiter]:
+    found = db.connection().scalars(ids, {"name": job}).all()
+    return list(map(Waiter._make, db.connection().execute(_WAITING, {"ids": found}))) if found else []
+
+
+def _stepping(first: ScalarSelect[int], following: Callable[[], ColumnElement[int]]) -> Select[*tuple[Any, ...]]:
+    """The ids that `following` leads to, which reads the last one's row as `runs`."""
+    found = select(first.label("id")).cte("found", recursive=True)
+    # Not a join, which a planner that takes the table for small would make by reading all of it.
+    step = select(following()).where(runs.c.id == found.c.id).correlate(found).scalar_subquery()
+    found = found.union_all(select(step).where(found.c.id.is_not(None)))
+    return select(found.c.id).where(found.c.id.is_not(None))
+
+
+def _first_due(*after: ColumnElement[bool]) -> ScalarSelect[int]:
+    it = _other.c
+    waiting = it.gate.is_not(None) & it.finished_at.is_(None) & (it.job == _JOB) & it.awaits_limit
+    due = select(it.id).where(waiting, unindexed(it.state) == QUEUED, it.run_at <= db_now(), *after)
+    in_order = due.order_by(it.gate, line_of(_other), it.priority.desc(), it.run_at, it.id)
+    return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()
+
+
+_FRONTS = _stepping(
+    _first_due(),
+    lambda: func.coalesce(
+        _first_due(_other.c.gate == runs.c.gate, line_of(_other) > line_of(runs)),
+        _first_due(_other.c.gate > runs.c.gate),
+    ),
+)
+_HEADS = _stepping(first_in_order(_JOB), lambda: first_in_order(_JOB, _other.c.order_key > runs.c.order_key))
+_WAITING = WAITERS.where(among(runs.c.id, "ids"), runs.c.awaits_limit, state_guard(QUEUED), runs.c.run_at <= db_now())

@@ -1,0 +1,158 @@
+from datetime import date
+
+import pytest
+from sqlalchemy import text
+
+from taskflow import BadInput, Permanent, Postpone, Skip, current_run, job, result_of
+from taskflow.database import reading, transaction
+from taskflow.database.schema import db_now
+from taskflow.ledger.claims import Ending, Outcome
+from taskflow.ledger.tables import Cause
+from taskflow.operations import control
+from tests.support.ledger import all_runs, attempts, change, output, run
+from tests.support.parts import Parts
+
+
+def dispatch(batched, items):
+    return batched.using().dispatch_many({"items": each} for each in items)
+
+
+def work(parts, rounds=12):
+    for _ in range(rounds):
+        parts.execute(*parts.take().values())
+    parts.settle()
+
+
+def cancel(run_id):
+    with transaction() as db:
+        control.cancel_tree(db, run_id, "No")
+
+
+def test_each_run_gives_one_item_and_gets_its_own_ending(database):
+    calls = []
+
+    @job("index", batch=5, backoff=60)
+    def index(items: list[int]) -> list[date | Exception]:
+        calls.append(items)
+        return [date(2030, 1, 1), ValueError("bad"), Permanent("worse"), Skip("no"), Postpone("later", seconds=60)]
+
+    ids = dispatch(index, range(5))
+    work(Parts(), 2)
+    assert (calls, result_of(ids[0])) == ([[0, 1, 2, 3, 4]], date(2030, 1, 1))
+    endings = [(each.state, each.failures) for each in all_runs()]
+    assert endings == [("done", 0), ("queued", 1), ("failed", 1), ("skipped", 0), ("queued", 0)]
+    with pytest.raises(TypeError, match="items"):
+        index.dispatch([1])
+
+
+def test_batch_starts_when_it_is_full_or_has_waited_and_takes_one_thread_and_one_place(database):
+    index = job("index", batch=3, batch_wait=60, concurrency=2)(lambda items: None)
+    ids, parts = dispatch(index, range(10)), Parts(threads=4)
+    running = parts.take() | parts.take() | parts.take()
+    assert [[it.run_id for it in each.args[0].claim.batch] for each in running.values()] == [ids[:3], ids[3:6]]
+    parts.execute(*running.values())
+    work(parts, 4)
+    assert [each.state for each in all_runs()] == ["done"] * 9 + ["queued"]
+    assert "for more items: its batch has 1 of 3" in run(ids[-1]).reason
+    change(ids[-1], run_at=db_now(-61))
+    work(parts, 1)
+    assert run(ids[-1]).state == "done"
+
+
+def test_batch_that_raises_is_split_until_the_bad_item_fails_alone(database):
+    done, failed = [], []
+
+    @job("index", batch=8, batch_wait=60, tries=1)
+    def index(items: list[int]):
+        assert 5 not in items
+        done.extend(items)
+
+    index.on_failure(lambda error, items: failed.append(items))
+    dispatch(index, range(8))
+    work(Parts())
+    assert (sorted(done), failed) == ([0, 1, 2, 3, 4, 6, 7], [5])
+    assert [each.failures for each in all_runs(job="index")] == [0, 0, 0, 0, 0, 1, 0, 0]
+    assert attempts(1)[0].reason == "Its batch of 8 was split. It raised AssertionError."
+
+
+def test_batch_that_times_out_is_split_at_no_cost_but_to_a_run_with_one_try(database):
+    index = job("index", batch=3)(lambda items: None)
+    dispatch(index, [1, 2])
+    index.using(tries=1).dispatch(3)
+    [message] = (parts := Parts()).take().values()
+    message.args[0].end(Outcome(Ending.FAILED, "It timed out.", cause=Cause.TIMEOUT))
+    parts.store()
+    assert [(each.state, each.failures) for each in all_runs()] == [("queued", 0), ("queued", 0), ("failed", 1)]
+
+
+@pytest.mark.parametrize("returned", [[1], {"a": 1}])
+def test_return_that_fits_no_item_fails_all_without_another_call(returned):
+    calls = []
+    dispatch(job("index", batch=2)(lambda items: calls.append(items) or returned), [1, 2])
+    work(Parts(), 3)
+    assert (calls, {each.state for each in all_runs()}) == ([[1, 2]], {"failed"})
+    assert "one for each item" in run(2).reason
+
+
+@pytest.mark.parametrize("cancelled", [0, 1])
+def test_completing_finishes_all_with_its_writes_and_keeps_none_for_a_cancelled_one(database, cancelled):
+    @job("index", batch=3)
+    def index(items: list[int]) -> list[int]:
+        with current_run().completing() as db:
+            db.execute(text("INSERT INTO seen VALUES (:item)"), [{"item": each} for each in items])
+        return [-each for each in items]
+
+    with transaction() as db:
+        db.execute(text("CREATE TABLE seen (item INTEGER)"))
+    ids = dispatch(index, [0, 1, 2])
+    running = (parts := Parts()).take()
+    cancel(ids.pop(cancelled))
+    parts.execute(*running.values())
+    work(parts, 3)
+    with reading() as db:
+        assert db.scalars(text("SELECT item FROM seen ORDER BY item")).all() == [1 - cancelled, 2]
+    assert [(result_of(each), run(each).failures) for each in ids] == [(cancelled - 1, 0), (-2, 0)]
+
+
+def test_cancel_of_the_first_run_lets_the_others_go_on(database):
+    first, second = dispatch(job("index", batch=2)(lambda items: None), [1, 2])
+    [message] = (parts := Parts()).take().values()
+    cancel(first)
+    parts.monitor._compare_with_the_ledger([message.args[0]])
+    parts.pipeline.audit_at = 0
+    parts.round()
+    parts.execute(message)
+    parts.store()
+    assert [(each.state, each.attempt) for each in all_runs()] == [("cancelled", 1), ("done", 1)]
+    assert run(second).reason is None
+
+
+def test_one_items_secret_does_not_show_on_anothers_page():
+    @job("index", batch=2, tries=1)
+    def index(items: list[dict[str, str]]):
+        print(seen := [each["password"] for each in items])
+        return [ValueError(seen), None]
+
+    first, _ = dispatch(index, [{"password": "first-secret"}, {"password": "other-secret"}])
+    work(Parts(), 1)
+    assert "other-secret" not in f"{output(first)} {run(first)} {attempts(first)}"
+    assert "ValueError" in attempts(first)[0].traceback
+
+
+def test_what_cannot_be_a_batch_is_refused():
+    def text_for_a_list(items: str): ...
+
+    with pytest.raises(BadInput, match="takes one parameter"):
+        job("two", batch=2)(lambda items, more: None)
+    with pytest.raises(BadInput, match="items is a list"):
+        job("text", batch=2)(text_for_a_list).signature.check()
+    dispatch(job("steps", batch=2)(lambda items: current_run().step("a", print)), [1])
+    work(Parts(), 1)
+    assert "has no steps" in run(1).reason
+
+
+@pytest.mark.processes
+def test_ledger_of_a_test_makes_batches(ledger):
+    calls = []
+    dispatch(job("index", batch=2, batch_wait=60)(lambda items: calls.append(items)), range(3))
+    assert (len(ledger.work()), calls) == (3, [[0, 1], [2]])
