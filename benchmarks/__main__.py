@@ -8,6 +8,7 @@ from dataclasses import replace
 import click
 
 from benchmarks import (
+    admitting,
     awaiting,
     crowding,
     draining,
@@ -39,6 +40,9 @@ SPEED = {
     "workflows": stepping.workflows,
     "fan-out": gathering.fan_out,
     "keys": crowding.concurrency_keys,
+    "policies": admitting.policies,
+    "tenant": admitting.small_tenant,
+    "window": admitting.full_window,
     "behind": crowding.behind_a_rate_limit,
     "queues": crowding.many_queues,
     "catch-up": planning.catching_up,

@@ -129,11 +129,15 @@ def _probed(rig: Rig, job: str, dispatch: Callable[[], object]) -> tuple[float, 
 
 @cache
 def _limited_backlog(rig: Rig) -> str:
-    """The name of a template database. One run is dispatched and its row copied, which is far quicker."""
+    """The name of a template database."""
     with rig.site(keep=True, **_DATABASE_DRIVER):
         jobs.limited.dispatch(0)
-        columns = ", ".join(each.name for each in runs.c if each.name != "id")
-        copies = f"SELECT {columns} FROM taskflow_runs, generate_series(2, {rig.sized(LIMITED)})"
-        rig.sql(f"INSERT INTO taskflow_runs ({columns}) {copies}")
-        rig.sql("VACUUM ANALYZE")
+        copy_the_run(rig, rig.sized(LIMITED))
     return rig.database
+
+
+def copy_the_run(rig: Rig, total: int) -> None:
+    """Which is far quicker than to dispatch each."""
+    columns = ", ".join(each.name for each in runs.c if each.name != "id")
+    rig.sql(f"INSERT INTO taskflow_runs ({columns}) SELECT {columns} FROM taskflow_runs, generate_series(2, {total})")
+    rig.sql("VACUUM ANALYZE")

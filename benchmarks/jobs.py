@@ -5,7 +5,7 @@ import time
 from benchmarks import work
 from taskflow import current_run, job
 
-LIMITED_PER_SECOND = 10
+LIMITED_PER_SECOND, DAILY = 10, 200_000
 
 stamp = job("bench:stamp")(work.stamp)
 write = job("bench:write")(work.write)
@@ -47,3 +47,26 @@ def echo(number: int) -> int:
 @job("bench:fan-out")
 def fan_out(parts: int) -> int:
     return sum(current_run().gather("parts", map(echo.part, range(parts))))
+
+
+@job("bench:ordered", order_key="key")
+def ordered(number: int, key: int) -> None:
+    work.stamp(number)
+
+
+@job("bench:fair", fair_key="key")
+def fair(number: int, key: int, seconds: float = 0) -> None:
+    work.stamp(number)
+    if seconds:
+        time.sleep(seconds)
+
+
+@job("bench:daily", rate=f"{DAILY}/day")
+def daily(number: int) -> None:
+    pass
+
+
+@job("bench:batched", batch=1000)
+def batched(number: list[int]) -> None:
+    for each in number:
+        work.stamp(each)
