@@ -89,7 +89,7 @@ _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
 _RUNS = select(
-    *runs.c[*_NAMES, "error", "awaits_limit", "in_turn", "in_maintenance", "suspect", "prefetched", "misfits", "gate"],
+    *runs.c[*_NAMES, "error", "awaits_limit", "in_maintenance", "suspect", "prefetched", "misfits", "gate"],
     (runs.c.run_at > db_now()).label("delayed"),
     ABANDONED.label("abandoned"),
     MEETS_A_QUARANTINE.label("meets_a_quarantine"),
@@ -242,11 +242,7 @@ class _Waits:
         if run.behind:
             return "Waits for the end of the run before it with its debounce key."
         if run.awaits_limit and run.gate != MISFIT_GATE:
-            return (
-                "Waits for the earlier runs of its entry."
-                if run.in_turn
-                else self._at_gates().get(run.id, "Waits to be admitted.")
-            )
+            return self._at_gates().get(run.id, "Waits to be admitted.")
         if run.meets_a_quarantine:
             return "Waits for the end of another run that has lost a worker, since either may be what ended it."
         kinds = [(worker, worker.is_async(run.job, run.suspect)) for worker in able]

@@ -19,6 +19,7 @@ from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job, find_job, known_jobs, public_jobs
 from taskflow.jobs.flags import arguments_from, parameters_of, parse_flags
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED
+from taskflow.operations.job_options import admission_options
 from taskflow.operations.results import result_of
 from taskflow.operations.run_values import strict_json
 from taskflow.worker.inline import run_by_hand
@@ -68,10 +69,9 @@ def jobs_list(internal_too: bool, as_json: bool) -> None:
     rows = [
         {
             **{name: getattr(job, name) for name in ("name", "tries", "backoff", "timeout", "summary")},
-            "concurrency": job.policies.concurrency,
             "queue": job.queue_name,
             "priority": job.run_priority,
-            "rate": job.policies.rate and str(job.policies.rate),
+            **admission_options(job),
             "flags": " ".join(
                 each.opts[0] if isinstance(each, click.Option) else each.opts[0].upper() for each in parameters_of(job)
             ),

@@ -8,7 +8,7 @@ import click
 from sqlalchemy.exc import DBAPIError
 
 from taskflow.base.errors import BadInput, Refused
-from taskflow.cli import dashboard, job_commands, processes, queue, runs, schedule
+from taskflow.cli import dashboard, job_commands, limits, processes, queue, runs, schedule
 from taskflow.database import cause_of
 from taskflow.hosting import current_host
 from taskflow.hosting.logs import printable
@@ -46,7 +46,7 @@ taskflow = Commands(
     help="Background work that never goes missing. Every job is a command too.",
     commands=[
         each
-        for module in (dashboard, job_commands, processes, queue, runs, schedule)
+        for module in (dashboard, job_commands, limits, processes, queue, runs, schedule)
         for each in vars(module).values()
         if isinstance(each, click.Command)
     ],

@@ -19,6 +19,7 @@ from taskflow.ledger.endings import OUTCOMES
 from taskflow.ledger.tables import DONE, FAILED, runs
 from taskflow.ledger.tallies import ALL_TIME, DAY, HOUR, MINUTE, SIX_HOURS, read_tallies
 from taskflow.monitoring.job_figures import Figures, Lengths, figures_by_job, figures_over_time
+from taskflow.operations.job_options import admission_in_words
 
 blueprint = Blueprint("jobs", __name__)
 #: By the name of its class in the style sheet, a value for each stretch.
@@ -64,7 +65,8 @@ def show() -> str:
     name, chosen = _job_named(request.args.get("name", "")), _period()
     whole, stretches = figures_over_time(name, clock.now(), PERIODS[chosen].width)
     charts = _charts(whole, list(stretches.values()), PERIODS[chosen].stretch)
-    about = {"name": name, "job": known_jobs().get(name), "as_table": request.args.get("view") == "table"}
+    job, as_table = known_jobs().get(name), request.args.get("view") == "table"
+    about = {"name": name, "job": job, "options": admission_in_words(job) if job else {}, "as_table": as_table}
     return _render("taskflow/job.html", chosen, whole=whole, stretches=stretches, charts=charts, **about)
 
 

@@ -9,6 +9,7 @@ from taskflow.dashboard.pages import render
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
 from taskflow.ledger.leases import BEAT, WORKER, live_processes
+from taskflow.ledger.limit_runs import paused_limits
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, queue_pause, set_pause
 from taskflow.monitoring import METRICS_CONTENT_TYPE
 from taskflow.monitoring.findings import current_findings
@@ -35,6 +36,7 @@ def index() -> str:
             needs_workers=settings().queue_connection != "sync",
             maintenance=pauses.get(MAINTENANCE),
             schedule_paused=pauses.get(SCHEDULE_PAUSE),
+            paused_limits=paused_limits(db),
             queues=queue_statuses(db),
             activity=recent_activity(db, width=width, buckets=buckets),
             now=clock.now(),

@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, or_, select, true
 from sqlalchemy.orm import Session
 
 from taskflow.admission.gates import all_gates, jobs_at_gates
+from taskflow.admission.policy import Situation
 from taskflow.database.schema import among, db_now
 from taskflow.hosting import settings
 from taskflow.ledger.backlog import MEETS_A_QUARANTINE, any_run, may_start, of_jobs, waiting_queues
@@ -71,7 +72,9 @@ def _neglected(db: Session, worker: Process, overdue: ColumnElement[bool]) -> in
         admissible = among(runs.c.id, "ids", [each.id for each in gates.admissible(db)]) & runs.c.job.in_(jobs)
         if run_id := db.scalar(select(runs.c.id).where(admissible, wanted).limit(1)):
             policies = [job.policies for job in gates.jobs.values()]
-            rates = [*(it.rate for it in policies), *(each.rate for it in policies for each in it.limits)]
+            situation = Situation(db, gates.jobs.values())  # an operator may have given a limit a longer window
+            shared = (situation.terms(name, is_shared=True) for name in situation.limits)
+            rates = [*(it.rate for it in policies), *(it.rate for it in shared)]
             allowance = max([*(each.seconds for each in rates if each), *(each.batch_wait for each in policies)])
             if not _has_moved(db, runs.c.job.in_(gates.jobs), allowance):
                 return int(run_id)

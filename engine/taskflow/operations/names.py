@@ -26,15 +26,15 @@ def proper_name(db: Session, typed: str) -> str | None:
 def known_name(db: Session, text: str) -> str:
     if name := proper_name(db, text):
         return name
-    raise NotFound(f"No job or entry is named {text[:80]!r}.{_suggestion(text, known_jobs())}")
+    raise NotFound(f"No job or entry is named {text[:80]!r}.{suggestion(text, known_jobs())}")
 
 
 def known_queue(db: Session, text: str) -> str:
     name, declared = queue_name(text), {job.queue_name for job in known_jobs().values()}
     if name in declared or any_run(db, runs.c.queue == name):
         return name
-    raise NotFound(f"No job or run has the queue {name!r}.{_suggestion(name, declared)}")
+    raise NotFound(f"No job or run has the queue {name!r}.{suggestion(name, declared)}")
 
 
-def _suggestion(typed: str, names: Iterable[str]) -> str:
+def suggestion(typed: str, names: Iterable[str]) -> str:
     return "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(typed.lower(), list(names), n=1))

@@ -24,6 +24,7 @@ _ENGINE_COMMANDS = re.compile(
     r"dashboard|doctor|down|enqueue|health|jobs:list|key:generate|migrate|up"
     r"|runs:(list|show|signal|forget-step|rename-step)"
     r"|queue:(cancel|failed|forget|pause|resume|retry|start|status)"
+    r"|limits:(list|pause|resume|set)"
     r"|schedule:(add|backfill|cancel-backfill|clear-cache|continue|history|interrupt|list|next"
     r"|pause|remove|trigger|why)"
 )
