@@ -46,7 +46,8 @@ def load_what_loads() -> Refused | None:
     try:
         load()
     except Refused as error:
-        click.echo(f"Warning: {printable(str(error))}", err=True)
+        if click.get_current_context().meta.setdefault("taskflow.warned_of", error) is error:
+            click.echo(f"Warning: {printable(str(error))}", err=True)
         return error
     return None
 

@@ -1,9 +1,11 @@
 """The queues, and acting on their runs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import partial
+from typing import Any
 
 import click
 from sqlalchemy.orm import Session
@@ -11,14 +13,14 @@ from sqlalchemy.orm import Session
 from taskflow.base.errors import Refused
 from taskflow.base.plurals import plural
 from taskflow.cli.base import ID, command, json_option, load_what_loads, progress_bar, show
-from taskflow.cli.runs import looked_up, show_runs, typed_filter
+from taskflow.cli.runs import filter_options, looked_up, show_runs, typed_filter
 from taskflow.database import reading, transaction
 from taskflow.history import RunFilter, get_run
 from taskflow.jobs.definition import find_job, known_jobs
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 from taskflow.ledger.start_window import waiting_once
-from taskflow.ledger.tables import FAILED
+from taskflow.ledger.tables import FAILED, LIVE_STATES
 from taskflow.monitoring.summaries import FailureGroup, QueueStatus, failure_groups, queue_statuses
 from taskflow.operations import bulk, control, step_control
 from taskflow.operations.names import known_queue, proper_name
@@ -90,9 +92,15 @@ def queue_forget(ids: tuple[str, ...]) -> int:
 
 
 @command("queue:cancel", needs_jobs=False)
-@click.argument("ids", metavar="ID...", type=ID, nargs=-1, required=True)
-def queue_cancel(ids: tuple[int, ...]) -> int:
-    """Cancel queued, running or suspended runs, with their parts."""
+@click.argument("ids", metavar="[ID...]", type=ID, nargs=-1)
+@filter_options
+@click.option("--yes", is_flag=True, help="With filters, do not ask first.")
+def queue_cancel(ids: tuple[int, ...], yes: bool, **typed: Any) -> int:
+    """Cancel queued, running or suspended runs, with their parts: these, or all that match."""
+    if bool(ids) == any(each is not None for each in typed.values()):
+        raise click.UsageError(f"Give the ids of runs, or filters such as --job{', but not both' if ids else ''}.")
+    if typed["state"] not in (None, *LIVE_STATES):
+        raise click.UsageError(f"A {typed['state']} run has ended. To cancel, --state is {' or '.join(LIVE_STATES)}.")
     broken = load_what_loads()
 
     def cancel(db: Session, run_id: int) -> None:
@@ -101,7 +109,9 @@ def queue_cancel(ids: tuple[int, ...]) -> int:
         if problem := control.cancel(db, run_id):
             click.echo(problem)
 
-    return _report("Cancelled", bulk.apply_to_each(cancel, ids))
+    if ids:
+        return _report("Cancelled", bulk.apply_to_each(cancel, ids))
+    return _cancel_matching(typed_filter(**typed), cancel, yes=yes)
 
 
 @command("queue:pause", needs_jobs=False)
@@ -143,12 +153,26 @@ def _retry_from(run_id: int, name: str, *, yes: bool) -> int:
         f"Run {run_id} will forget {plural(len(steps), 'step')}, with their parts and signals, and take them again:"
     )
     click.echo(text_table(["Name", "Kind"], [(each.name, each.kind) for each in steps]))
-    with suppress(click.Abort):  # there is nobody to ask
-        yes = yes or click.confirm("Go on?")
-    if not yes:
-        raise Refused("Nothing was changed. To retry without being asked, give --yes.")
+    _ask("Go on?", "retry", yes=yes)
     retry = partial(control.retry_from, name=name, previewed=[each.id for each in steps])
     return _report("Retried", bulk.apply_to_each(retry, [run_id]))
+
+
+def _cancel_matching(only: RunFilter, cancel: bulk.Action, *, yes: bool) -> int:
+    if not (found := bulk.live_runs(only)):
+        click.echo("No live run matches, so nothing was changed.")
+        return 0
+    groups = Counter((run.job, run.state) for run in found)
+    click.echo(text_table(["Job", "State", "Runs"], [(*group, f"{n:,}") for group, n in sorted(groups.items())]))
+    _ask(f"Cancel {plural(len(found), 'run')}, with their parts?", "cancel", yes=yes)
+    return _report("Cancelled", bulk.cancel_all(only, [run.id for run in found], cancel), counted=len(found))
+
+
+def _ask(question: str, verb: str, *, yes: bool) -> None:
+    with suppress(click.Abort):  # there is nobody to ask
+        yes = yes or click.confirm(question)
+    if not yes:
+        raise Refused(f"Nothing was changed. To {verb} without being asked, give --yes.")
 
 
 def _on_failed(action: bulk.Action, words: Sequence[str]) -> bulk.Results:
@@ -157,14 +181,16 @@ def _on_failed(action: bulk.Action, words: Sequence[str]) -> bulk.Results:
     return bulk.apply_to_each(action, [ID(word) for word in words])
 
 
-def _report(verb: str, results: bulk.Results) -> int:
+def _report(verb: str, results: bulk.Results, counted: int | None = None) -> int:
     done = refused = 0
     with waiting_once(), progress_bar(verb) as update:
         for refusal in results:
             done, refused = done + (refusal is None), refused + (refusal is not None)
-            update(done, None)
+            update(done, counted)
             if refusal:
                 click.echo(f"Error: {refusal}", err=True)
     if done or not refused:
         click.echo(f"{verb} {plural(done, 'run')}.")
+    if counted and (left := counted - done - refused):
+        click.echo(f"{left:,} had changed already, perhaps along with another run.")
     return int(refused > 0)

@@ -19,7 +19,7 @@ from taskflow.database.schema import MAX_ID
 from taskflow.history import PastAttempt, Run, RunFilter, attempts_of, get_run, list_runs, output_of, secrets_of
 from taskflow.jobs.workflow.step import step_name
 from taskflow.ledger.signals import deliver_signal
-from taskflow.ledger.tables import DONE, STATES
+from taskflow.ledger.tables import DONE, QUEUED, STATES
 from taskflow.ledger.workflow_tables import Kind
 from taskflow.operations import step_control
 from taskflow.operations.names import known_name, known_queue
@@ -27,19 +27,30 @@ from taskflow.operations.run_values import Result, as_text, masked_arguments, ma
 from taskflow.operations.step_history import Step, signals_of, steps_of
 from taskflow.operations.text_tables import cell, text_table
 
+_FILTERS = (
+    click.option("--job", metavar="NAME", help="A job's or an entry's."),
+    click.option("--queue"),
+    click.option("--tag"),
+    click.option("--request-id", metavar="ID", help="Only those that this request led to."),
+    click.option("--unique-key", metavar="KEY"),
+    click.option("--since", metavar="TIME", help="Only those created then or later. With no offset, it is UTC."),
+    click.option("--until", metavar="TIME", help="Only those created before then."),
+    click.option("--cause", help="As `queue:failed --grouped` gives it."),
+    click.option("--schedule", metavar="NAME", help="Only this entry's."),
+    click.option("--step", "step_id", metavar="ID", type=ID, help="Only this gather's parts. runs:show gives the id."),
+    click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
+)
+
+
+def filter_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """They go to `typed_filter`."""
+    for option in reversed(_FILTERS):
+        function = option(function)
+    return function
+
 
 @command("runs:list", needs_jobs=False)
-@click.option("--job", metavar="NAME", help="A job's or an entry's.")
-@click.option("--queue")
-@click.option("--tag")
-@click.option("--request-id", metavar="ID", help="Only those that this request led to.")
-@click.option("--unique-key", metavar="KEY")
-@click.option("--since", metavar="TIME", help="Only those created then or later. With no offset, it is UTC.")
-@click.option("--until", metavar="TIME", help="Only those created before then.")
-@click.option("--cause", help="As `queue:failed --grouped` gives it.")
-@click.option("--schedule", metavar="NAME", help="Only this entry's.")
-@click.option("--step", "step_id", metavar="ID", type=ID, help="Only this gather's parts. runs:show gives the id.")
-@click.option("--state", type=click.Choice(STATES, case_sensitive=False))
+@filter_options
 @click.option("--limit", type=ID, default=50, show_default=True)
 @json_option
 def runs_list(limit: int, as_json: bool, **typed: Any) -> None:
@@ -52,6 +63,7 @@ def runs_list(limit: int, as_json: bool, **typed: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def runs_show(run_id: int, as_json: bool) -> None:
     """Show a run, with its arguments, result, steps and signals, and each attempt's output and traceback."""
+    load_what_loads()  # whose limits say what it waits for
     with reading() as db:
         run = get_run(db, run_id)
         attempts, output = attempts_of(db, run), masked(output_of(db, run_id), secrets_of(db, run_id))
@@ -139,6 +151,8 @@ def looked_up(find: Callable[[Session, str], str], typed: str) -> str:
 
 
 def show_runs(only: RunFilter, limit: int, *, as_json: bool) -> None:
+    if only.state in (None, QUEUED):
+        load_what_loads()  # whose limits say what they wait for
     with reading() as db:
         rows = [asdict(run) for run in list_runs(db, only, limit=limit)]
     columns = ["id", "job", "state", "attempt", "schedule", "slot", "slots", "finished_at", "reason"]

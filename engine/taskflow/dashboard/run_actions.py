@@ -76,13 +76,15 @@ def act_on_all(verb: str) -> Response:
 def _question(verb: str, search: Search, listing: str) -> Question:
     with reading() as db:
         matching = select(runs.c.id, runs.c.finished_at).where(*search.filter.conditions(db))
-        ids = db.scalars(matching.order_by(runs.c.id).limit(MAX_COUNTED)).all()
+        # To cancel the oldest would let those behind them start.
+        end, order = ("newest", runs.c.id.desc()) if verb == "cancel" else ("oldest", runs.c.id.asc())
+        ids = sorted(db.scalars(matching.order_by(order).limit(MAX_COUNTED)))
         total, ended_by = db.execute(select(func.count(), func.max(matching.subquery().c.finished_at))).one()
     if not ids:
         abort(back("No run matches, so nothing was changed.", "bad", to=listing))
     these, consequence = plural(len(ids), f"{search.filter.state} run"), _ACTIONS[verb].consequence
     if total > len(ids) == MAX_COUNTED:
-        consequence += f" These are the oldest of the {total:,} that match."
+        consequence += f" These are the {end} of the {total:,} that match."
     return Question(
         f"{verb.capitalize()} {these}?",
         button=f"{verb.capitalize()} {plural(len(ids), 'run')}",
@@ -97,7 +99,10 @@ def _question(verb: str, search: Search, listing: str) -> Question:
 def _apply(action: Action, only: RunFilter, ids: Sequence[int]) -> Response:
     stop_at = time.monotonic() + BULK_SECONDS
     with waiting_once():
-        results = list(bulk.apply_to_all(action.apply, only, ids, stop_at=stop_at))
+        if action.apply is control.cancel:
+            results = list(bulk.cancel_all(only, ids, stop_at=stop_at))
+        else:
+            results = list(bulk.apply_to_all(action.apply, only, ids, stop_at=stop_at))
     done, refusals = results.count(None), list(filter(None, results))
     sentences = [f"{action.done} {plural(done, 'run')}."]
     if refusals:

@@ -4,18 +4,25 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import groupby, repeat
+from typing import Any
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import ColumnElement, Row, case, exists, select, union_all
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import Refused
 from taskflow.database import long_transactions, reading, transaction
-from taskflow.database.schema import among
+from taskflow.database.schema import among, unindexed
 from taskflow.history import RunFilter
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE, runs
-from taskflow.operations.control import requeue, retry, retry_parts
+from taskflow.jobs.definition import known_jobs
+from taskflow.ledger.cancelling import cancel_waiting
+from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
+from taskflow.ledger.requests import record
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE, LIVE_STATES, QUEUED, runs, state_guard, state_is
+from taskflow.ledger.transitions import hooks_due
+from taskflow.ledger.workflow_tables import steps
+from taskflow.operations.control import BY_AN_OPERATOR, cancel, requeue, retry, retry_parts
 from taskflow.operations.step_control import IS_ACTED_ON
 
 BATCH = 500
@@ -23,6 +30,9 @@ STATEMENT_SECONDS = 300
 Action = Callable[[Session, int], object]
 #: For each run, why it was refused, or None.
 Results = Iterator[Refused | None]
+Conditions = Sequence[ColumnElement[bool]]
+#: Acts on those of the runs that need no closer look, and returns them.
+Together = Callable[[Sequence[int], Conditions], set[int]]
 _IS_A_PART = runs.c.step_id.is_not(None) & runs.c.parent_id.is_not(None)
 
 
@@ -50,19 +60,66 @@ def apply_to_all(
         if counted is None:
             counted = db.scalars(select(runs.c.id).where(*conditions).order_by(runs.c.id)).all()
     one_by_one = partial(retry, ended_by=only.ended_by) if action is retry else action
-    for batch in (counted[start : start + BATCH] for start in range(0, len(counted), BATCH)):
+    return _in_batches(counted, conditions, _retry_together if action is retry else None, one_by_one, stop_at)
+
+
+def live_runs(only: RunFilter) -> Sequence[Row[*tuple[Any, ...]]]:
+    """The id, job and state of each that matches."""
+    with long_transactions(STATEMENT_SECONDS), reading() as db:
+        # One state at a time, since each has an index that spares reading the history.
+        states = [state for state in LIVE_STATES if only.state in (None, state)]
+        matching = select(runs.c.id, runs.c.job, runs.c.state).where(*only.conditions(db))
+        return db.execute(union_all(*(matching.where(state_is(each)) for each in states))).all() if states else []
+
+
+def cancel_all(
+    only: RunFilter, counted: Sequence[int], one_by_one: Action = cancel, *, stop_at: float = math.inf
+) -> Results:
+    """Those of the `counted` runs that are still live and still match, in an order that lets none of them start.
+
+    The runs that wait go first, and the newest first. Those that others wait for, by an order key or a limit, go last.
+    """
+    with long_transactions(STATEMENT_SECONDS), reading() as db:
+        conditions = [*only.conditions(db), LIVE]
+        holds_a_place = runs.c.has_turn | ~(runs.c.awaits_limit & state_guard(QUEUED))
+        rows = select(runs.c.id, case((_IS_A_PART, runs.c.parent_id)), holds_a_place)
+        found = db.execute(rows.where(among(runs.c.id, "ids", counted))).all()
+    ids = set(counted)
+    # A part goes with its workflow, which would otherwise wake and act on that part's end.
+    places = {run_id: (1, 0, run_id) if of in ids else (0, holds, -run_id) for run_id, of, holds in found}
+    for _, alike in groupby(sorted(places, key=places.__getitem__), lambda each: places[each][:2]):
+        yield from _in_batches(list(alike), conditions, _cancel_together, one_by_one, stop_at)
+
+
+def _in_batches(
+    ids: Sequence[int], conditions: Conditions, together: Together | None, one_by_one: Action, stop_at: float
+) -> Results:
+    for batch in (ids[start : start + BATCH] for start in range(0, len(ids), BATCH)):
         if time.monotonic() > stop_at:
             return
-        retried = _retry_together(batch, conditions) if action is retry else set()
-        yield from repeat(None, len(retried))
-        for run_id in _matching([each for each in batch if each not in retried], conditions):
+        done = together(batch, conditions) if together else set()
+        yield from repeat(None, len(done))
+        for run_id in _matching([each for each in batch if each not in done], conditions):
             if time.monotonic() > stop_at:
                 return
             # Acting on an earlier run can change this one: a retry cancels the run's hooks.
             yield from apply_to_each(one_by_one, _matching([run_id], conditions))
 
 
-def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> set[int]:
+def _cancel_together(ids: Sequence[int], conditions: Conditions) -> set[int]:
+    """The queued runs that have neither steps nor an `on_cancel`, with the same few statements for any number."""
+    jobs = [name for name, job in known_jobs().items() if not job.cancel_callback]
+    has_steps = select(steps.c.id).where(steps.c.run_id == runs.c.id).limit(1).scalar_subquery().is_not(None)
+    plain = (state_guard(QUEUED), among(unindexed(runs.c.job), "jobs", jobs), ~has_steps)
+    these = select(*CLAIM_COLUMNS).where(among(runs.c.id, "ids", ids), *conditions, *plain)
+    with transaction() as db:
+        claims = list(map(Claim._make, db.execute(these.order_by(runs.c.id).with_for_update(of=runs))))
+        cancel_waiting(db, among(runs.c.id, "ids", [each.run_id for each in claims]), BY_AN_OPERATOR)
+        record(db, [hook for each in claims for hook in hooks_due(each, CANCELLED)])
+    return {each.run_id for each in claims}
+
+
+def _retry_together(ids: Sequence[int], conditions: Conditions) -> set[int]:
     """With the same few statements for any number. It leaves out the runs that `retry` would have to look into."""
     these = (among(runs.c.id, "ids", ids), *conditions, runs.c.state.in_([FAILED, CANCELLED]))
     holder = runs.alias("holder")
@@ -91,6 +148,7 @@ def _retry_together(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]
     return set(retried)
 
 
-def _matching(ids: Sequence[int], conditions: Sequence[ColumnElement[bool]]) -> Sequence[int]:
+def _matching(ids: Sequence[int], conditions: Conditions) -> Sequence[int]:
     with reading() as db:
-        return db.scalars(select(runs.c.id).where(among(runs.c.id, "ids", ids), *conditions).order_by(runs.c.id)).all()
+        found = set(db.scalars(select(runs.c.id).where(among(runs.c.id, "ids", ids), *conditions)))
+    return [each for each in ids if each in found]

@@ -31,6 +31,7 @@ from taskflow.ledger.waking import end_delay, queue_afresh, wake_locked
 from taskflow.ledger.workflow_tables import OPEN, steps
 from taskflow.operations.step_control import forget_steps, refuse_a_part_that_was_acted_on, reopen_steps, steps_from
 
+BY_AN_OPERATOR = "Cancelled by an operator."
 #: A gather whose failures the workflow has not survived.
 _FAILS_ITS_RUN = (OPEN & ~steps.c.allows_failures) | steps.c.to_blame
 _FAILED_PART = runs.c.state.in_([FAILED, CANCELLED]) | (runs.c.cause == Cause.EXPIRED)
@@ -89,7 +90,7 @@ def retry_from(db: Session, run_id: int, name: str, *, previewed: Sequence[int] 
         retry(db, run_id)
 
 
-def cancel(db: Session, run_id: int, reason: str = "Cancelled by an operator.") -> str | None:
+def cancel(db: Session, run_id: int, reason: str = BY_AN_OPERATOR) -> str | None:
     """End a live run and its live parts. If one is running, its worker interrupts the job within a second.
 
     Returns what kept its `on_cancel` from doing its work.

@@ -112,11 +112,11 @@ def test_full_last_page_of_mail_leads_to_no_empty_one(press, monkeypatch):
 def test_large_action_says_what_it_leaves(press, monkeypatch):
     fail.using().dispatch_many([{}] * 3)
     monkeypatch.setattr(run_actions, "MAX_COUNTED", 2)
-    assert "the oldest of the 3 that match" in press.browser.get("/ops/runs/cancel?state=queued").text
+    assert "the newest of the 3 that match" in press.browser.get("/ops/runs/cancel?state=queued").text
     assert press("/ops/runs/cancel", state="queued") == "Cancelled 2 runs."
     monkeypatch.setattr(run_actions, "BULK_SECONDS", -1)
     assert "Time ran out with 1 to go" in press("/ops/runs/cancel", state="queued")
-    assert [each.state for each in all_runs()] == ["cancelled", "cancelled", "queued"]
+    assert [each.state for each in all_runs()] == ["queued", "cancelled", "cancelled"]
 
 
 def test_workflows_page_leads_to_its_failed_parts_and_takes_a_signal(press):
