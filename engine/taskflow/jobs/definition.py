@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 import dramatiq
 
@@ -33,6 +33,7 @@ from taskflow.ledger.tables import FAILED
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Item = TypeVar("Item")
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 
@@ -142,9 +143,7 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
 
         name = f"{self.name}:on_failure"
         self.failure_hook = Job(self.fn, name, queue=self.queue_name, priority=self.run_priority, internal=True)
-        self.failure_hook.signature = (
-            ItemSignature(name, self.fn) if self.policies.batch else self.failure_hook.signature
-        )
+        self.failure_hook.signature = type(self.signature)(name, self.fn)
         self.failure_hook.fn = tell  # the hook has the job's signature, and so reads its stored arguments
         return function
 
@@ -176,11 +175,8 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         #: Dramatiq's own `priority` only orders the runs that a process has claimed already.
         self.run_priority = options.priority(given.get("priority", 0))
         self.policies = Policies(given, self.signature.parameters)
-        refuse_other_terms(
-            [it for each in (*known_jobs().values(), self) for it in each.policies.limits]
-            if self.policies.limits
-            else []
-        )
+        if limits := self.policies.limits:
+            refuse_other_terms([*(it for each in known_jobs().values() for it in each.policies.limits), *limits])
         self._tagged = options.tags(given.get("tags", ()))
         if unknown := [name for name in self._tagged if name not in self.signature.parameters]:
             raise BadInput(f"its tags name parameters, and it has no {unknown[0]!r}. Give other tags with using().")
@@ -231,11 +227,42 @@ class JobDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Job[P, R]: ...
 
 
-def job(name: str, **given: Unpack[JobOptions]) -> JobDecorator:
+if TYPE_CHECKING:
+
+    class BatchOptions(JobOptions):
+        batch: int  # type: ignore[misc]  # required here, which chooses the overload
+
+    class BatchJob(Job[..., R_co], Generic[Item, R_co]):
+        """Its one parameter's name cannot be carried over from a list to an item, so any name passes."""
+
+        def dispatch(self, item: Item = ..., /, **named: Item) -> int: ...
+        async def adispatch(self, item: Item = ..., /, **named: Item) -> int: ...
+        def part(self, item: Item = ..., /, **named: Item) -> Part[R_co]: ...
+
+    _Results = Sequence[R | Exception]
+
+    class BatchDecorator(Protocol):
+        @overload
+        def __call__(self, function: Callable[[list[Item]], Awaitable[None] | None], /) -> BatchJob[Item, None]: ...
+        @overload
+        def __call__(self, function: Callable[[list[Item]], Awaitable[_Results[R]]], /) -> BatchJob[Item, R]: ...
+        @overload
+        def __call__(self, function: Callable[[list[Item]], _Results[R]], /) -> BatchJob[Item, R]: ...
+        @overload
+        def __call__(
+            self, function: Callable[[list[Item]], Awaitable[_Results[R] | None] | _Results[R] | None], /
+        ) -> BatchJob[Item, R | None]: ...
+
+
+@overload
+def job(name: str, **given: "Unpack[BatchOptions]") -> "BatchDecorator": ...  # type: ignore[overload-overlap]
+@overload
+def job(name: str, **given: Unpack[JobOptions]) -> JobDecorator: ...
+def job(name: str, **given: Any) -> Any:
     """Make a function a job. By default it has three tries of an hour each, 2 and 8 seconds apart."""
     if callable(name):
         raise BadInput('A job needs a name: write @job("area:verb").')
-    return cast(JobDecorator, lambda function: Job(function, name, **given))
+    return lambda function: Job(function, name, **given)
 
 
 def known_jobs() -> dict[str, Job[...]]:

@@ -19,6 +19,27 @@ def price(order: int, *, rush: bool = False) -> float: return 1.0
 @job("name")
 async def name(order: int) -> str: return ""
 
+@job("index", batch=500, batch_wait=2)
+def index(products: list[int]) -> list[str | Exception]: return []
+
+@job("embed", batch=9, queue="slow")
+async def embed(texts: list[str]) -> list[float]: return []
+
+@job("maybe", batch=9)
+def maybe(products: list[int]) -> list[int] | None: return None
+
+@job("count", batch=9)
+def count(products: list[int]) -> None: ...
+
+def batches() -> None:
+    assert_type(index.dispatch(7) + index.dispatch(products=7) + index.using(delay=1).dispatch(7), int)
+    assert_type(index.part(7), Part[str])
+    assert_type(embed.using(tries=1).part("a"), Part[float])
+    assert_type(maybe.part(7), Part[int | None])
+    assert_type(count.part(7), Part[None])
+    index.dispatch([7])  # wrong
+    embed.part(texts=7)  # wrong
+
 def double(number: int) -> int: return 2 * number
 async def fetch(url: str) -> bytes: return b""
 
@@ -44,7 +65,7 @@ async def async_flow() -> None:
     assert_type(await price.adispatch(1), int)
     await price.adispatch("one")  # wrong
 
-anything: tuple[Job[...], Part] = price, price.part(1)
+anything: tuple[Job[...], Job[...], Part] = price, index, price.part(1)
 """
 # A job's types depend on none of these, and reading them is most of mypy's work.
 SKIPPED = "alembic click cryptography django flask opentelemetry psycopg pydantic redis rich sqlalchemy"
