@@ -6,7 +6,7 @@ They keep `awaits_limit`, so a batch counts as one against limits and threads.
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Text, bindparam, func, select
+from sqlalchemy import ColumnElement, Select, Text, bindparam, case, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
@@ -27,13 +27,20 @@ _RAISED = (Ending.FAILED, Ending.PERMANENT, Ending.SKIPPED, Ending.LOST)
 
 
 def _gathered(at_gate: ColumnElement[str], line: ColumnElement[str]) -> Select[*tuple[Any, ...]]:
-    waiting = select(runs.c.run_at).where(in_line(at_gate, line)).order_by(*IN_LINE_ORDER).limit(bindparam("most"))
-    first = waiting.correlate_except(runs).subquery()
+    waiting = select(runs.c.run_at, case((_MAY_JOIN, 1), else_=bindparam("most")).label("fills")).where(
+        in_line(at_gate, line)
+    )
+    first = waiting.order_by(*IN_LINE_ORDER).limit(bindparam("most")).correlate_except(runs).subquery()
     named = (at_gate.label("its_gate"), line.label("its_line"))
-    return select(*named, func.count().label("waiting"), func.min(first.c.run_at).label("since"), db_now().label("now"))
+    return select(
+        *named,
+        func.coalesce(func.sum(first.c.fills), 0).label("waiting"),
+        func.min(first.c.run_at).label("since"),
+        db_now().label("now"),
+    )
 
 
-#: For each line: how many of a batch it has, and since when.
+#: For each line: how many of a batch it has, and since when. A run that must go alone is a whole batch.
 GATHERED = ForEach(_gathered, at_gate=Text(), line=Text())
 
 

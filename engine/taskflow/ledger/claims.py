@@ -152,7 +152,7 @@ class Outcome:
     quarantined: bool = False
     #: The shared limit, with its key, under which nothing is to start during the delay.
     postpones: tuple[str, str] | None = None
-    #: For a batch whose function has returned, how each of its runs has ended.
+    #: For a batch that is not to be split, how each of its runs has ended.
     of_each: "tuple[Outcome, ...]" = ()
     #: The run's new `keys`, once its batch has been split.
     keys: str | None = None
@@ -160,6 +160,9 @@ class Outcome:
 
 def cut_short(claim: Claim, reason: str, *, suspect: bool = False) -> Outcome:
     """For an attempt that may have started, and is ended through no fault of its own. That costs no try."""
+    if claim.members:  # which may differ in their tries
+        of_each = tuple(cut_short(each, reason, suspect=suspect) for each in claim.batch)
+        return replace(of_each[0], of_each=of_each)
     if claim.tries == 1:
         return Outcome(Ending.LOST, f"{reason} A run with one try never starts twice.", cause=Cause.LOST)
     return Outcome(Ending.HANDED_BACK, reason, suspect=suspect)

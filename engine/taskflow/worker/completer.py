@@ -152,6 +152,8 @@ def store_alone(attempt: Attempt) -> str | None:
     except Exception as error:
         if attempt.stored and not _may_pass(error):
             return attempt.stored  # only its last words are lost
+        if attempt.claim.members and not _may_pass(error):
+            return [store_or_fail(*each) for each in outcomes_of(attempt.claim, _outcome(attempt))][0]  # noqa: RUF015
         return _fail(attempt.claim, _outcome(attempt), error)
 
 

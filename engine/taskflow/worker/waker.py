@@ -7,7 +7,7 @@ from collections import Counter
 from taskflow.database.schema import among
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
-from taskflow.ledger.claims import Ending
+from taskflow.ledger.claims import Claim, Ending
 from taskflow.ledger.tables import HOLDS, runs
 from taskflow.ledger.waking import BATCH, OTHERS_HAVE_ENDED, TIME_IS_UP, wake, wake_after, wake_undos
 
@@ -26,15 +26,20 @@ class Waker:
 
     def note(self, ended: Attempt) -> bool:
         """From any thread, once the outcome has committed. Returns whether there is news for `follow_up`."""
-        if ended.claim.is_undo and ended.claim.hook_of:
-            self._undone.add(ended.claim.hook_of)
         if ended.outcome and ended.outcome.cause in HOLDS:
             self._tries[ended.id] = HELD_TRIES
         # A run's parts may have ended before it had suspended.
-        suspended = ended.outcome and ended.outcome.ending is Ending.SUSPENDED
-        run_id = ended.id if suspended else ended.claim.step_id and ended.claim.parent_id
+        has_news = self._note(ended.claim, bool(ended.outcome and ended.outcome.ending is Ending.SUSPENDED))
+        for member in ended.claim.members or ():
+            has_news |= self._note(member, False)
+        return has_news
+
+    def _note(self, claim: Claim, has_suspended: bool) -> bool:
+        if claim.is_undo and claim.hook_of:
+            self._undone.add(claim.hook_of)
+        run_id = claim.run_id if has_suspended else claim.step_id and claim.parent_id
         if not run_id or run_id in self._concerned:
-            return ended.claim.is_undo
+            return claim.is_undo
         self._concerned.add(run_id)
         return True
 
