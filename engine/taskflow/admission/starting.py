@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from taskflow.admission.policy import Situation
 from taskflow.admission.rate import Rate
 from taskflow.admission.stops import Stops
+from taskflow.database.bounded import bounded_reading
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger import starts
 from taskflow.ledger.batches import filled
@@ -32,14 +33,20 @@ def start(db: Session, claims: list[Claim], worker: str) -> list[Claim]:
         return claims
     situation = Situation(db, counted.values())
     # Their limit was paused or postponed after they were admitted.
-    buckets = {it.run_id: list(Stops.buckets(counted[it.job], _as_waiter(it))) for it in claims if it.job in counted}
-    rooms = Stops(situation).rooms({each for its_own in buckets.values() for each in its_own})
-    if stopped := [it for it in claims if not all(rooms[each] for each in buckets.get(it.run_id, ()))]:
+    if stopped := _stopped(situation, claims):
         back = unclaim(db, stopped)
         send_back(db, stopped)
         claims = [each for each in claims if (each.run_id, each.token) not in back]
     note_starts(db, claims, situation)
     return [with_its_batch(db, each, worker) if each.job in counted else each for each in claims]
+
+
+def is_stopped(claim: Claim) -> bool:
+    """For a start that is late: whether one of its limits has been paused or postponed since its claim."""
+    if not (keys_in(claim.keys).limits and (counted := _counted([claim]))):
+        return False
+    with bounded_reading() as db:
+        return bool(_stopped(Situation(db, counted.values()), [claim]))
 
 
 def with_its_batch(db: Session, claim: Claim, worker: str) -> Claim:
@@ -68,6 +75,13 @@ def take_back_starts(db: Session, claims: Sequence[Claim]) -> None:
         shared = {shared_name(name) for each in counted for name, _ in keys_in(each.keys).limits}
         starts.take_back(db, {*jobs, *shared}, counted)
         send_back(db, counted)  # since others may have been let in on their places while they waited to start
+
+
+def _stopped(situation: Situation, claims: Sequence[Claim]) -> list[Claim]:
+    jobs = situation.jobs
+    buckets = {it.run_id: list(Stops.buckets(jobs[it.job], _as_waiter(it))) for it in claims if it.job in jobs}
+    rooms = Stops(situation).rooms({each for its_own in buckets.values() for each in its_own})
+    return [it for it in claims if not all(rooms[each] for each in buckets.get(it.run_id, ()))]
 
 
 def _counted(claims: Sequence[Claim]) -> dict[str, Job[...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from taskflow.admission.starting import is_stopped
 from taskflow.database import cause_of
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claiming import confirm_start
@@ -31,7 +32,8 @@ class StartCheck:
         if (asked_at := self._clock()) > self.until:
             self._seconds = self._window.seconds()
             try:
-                self.until = asked_at + self._seconds if confirm_start(self._claim) else self.until
+                if not is_stopped(self._claim) and confirm_start(self._claim):
+                    self.until = asked_at + self._seconds
             except Exception as error:
                 log.warning("The claim of run %d could not be confirmed: %s", self._claim.run_id, cause_of(error))
         return self._clock() <= self.until
