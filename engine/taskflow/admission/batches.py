@@ -21,6 +21,8 @@ _LEADERS = select(runs.c.gate, line_of(runs), runs.c.id).where(
 
 class Batches(Policy):
     counts_until_claimed = True
+    #: False in a worker that has nothing else to do, and is to stop then.
+    waits_for_more = True
 
     def __init__(self, situation: Situation) -> None:
         super().__init__(situation)
@@ -34,7 +36,8 @@ class Batches(Policy):
         for name in {each.name for each in buckets}:
             for gate, line, leader in self.db.connection().execute(_LEADERS, {"name": name}):
                 self._why[Bucket(Batches, name, f"{gate}\n{line}")] = f"Waits for a batch, behind run {leader}"
-            self._wait_for_more(name, [each for each in buckets if each.name == name and each not in self._why])
+            if self.waits_for_more:
+                self._wait_for_more(name, [each for each in buckets if each.name == name and each not in self._why])
         return {each: int(each not in self._why) for each in buckets}
 
     def explain(self, bucket: Bucket) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from sqlalchemy import ColumnElement, func, literal
+
 _LIMIT = "limit:"
 
 
@@ -26,3 +28,11 @@ def keys_in(text: str | None) -> Keys:
     pairs = [word.partition("=")[::2] for word in (text or "").split()]
     limits = tuple((name.removeprefix(_LIMIT), key) for name, key in pairs if name.startswith(_LIMIT))
     return Keys(dict(pairs).get("fair"), limits, dict(pairs).get("half"))
+
+
+def is_under(
+    text: ColumnElement[str], limit: ColumnElement[str], key: ColumnElement[str] | str = ""
+) -> ColumnElement[bool]:
+    """The same in SQL. With no key, it is true for any. Not LIKE, in which a name's `_` would match anything."""
+    words = literal(" ") + func.coalesce(text, "")
+    return func.replace(words, literal(f" {_LIMIT}") + limit + "=" + key, "") != words

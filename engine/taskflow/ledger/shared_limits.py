@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import ColumnElement, bindparam, delete, exists, literal, or_, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import upsert
 from taskflow.database.schema import among, db_now, later
 from taskflow.ledger.limit_tables import keys, limits, shared_name
+from taskflow.ledger.run_keys import is_under
+from taskflow.ledger.tables import runs
 
 
 class Standing(NamedTuple):
@@ -39,6 +41,22 @@ def postponed(db: Session, name: str, of_keys: Collection[str] | None = None) ->
     """Until when, among these keys or all. The empty key stands for the whole limit."""
     given = {"limit": shared_name(name), "keys": list(of_keys or ())}
     return dict(db.connection().execute(_POSTPONED if of_keys is None else _POSTPONED_AMONG, given).all())
+
+
+def stopped_for(seconds: float, names: Collection[str]) -> ColumnElement[bool]:
+    """True of a run under one of these limits that is paused, or postponed for longer than this."""
+    paused = exists().where(
+        limits.c.name.in_(names), limits.c.paused_at.is_not(None), is_under(runs.c["keys"], limits.c.name)
+    )
+    put_off = (
+        exists().where(
+            keys.c.name == shared_name(name),
+            keys.c.postponed_until > db_now(seconds),
+            is_under(runs.c["keys"], literal(name), keys.c.key),
+        )
+        for name in names
+    )
+    return or_(paused, *put_off)
 
 
 def postpone(db: Session, seconds: Mapping[tuple[str, str], float]) -> None:
