@@ -8,10 +8,23 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, Float, bindparam, delete, func, insert, select, union_all, update
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Executable,
+    Float,
+    bindparam,
+    cast,
+    delete,
+    func,
+    insert,
+    select,
+    union_all,
+    update,
+)
 from sqlalchemy.orm import Session
 
-from taskflow.database import upsert
+from taskflow.database import try_lock, upsert
 from taskflow.database.schema import among, db_now
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.limit_tables import keys, starts
@@ -41,6 +54,17 @@ _DROP_EMPTY = delete(keys).where(
     keys.c.starts == 0,
     keys.c.postponed_until.is_(None) | (keys.c.postponed_until <= db_now()),
 )
+_both = union_all(
+    select(keys.c.name, keys.c.key, keys.c.starts).where(keys.c.starts != 0),
+    select(starts.c.job, _KEY, -func.count()).where(starts.c.summed).group_by(starts.c.job, starts.c.rate_key),
+).subquery()
+_excess = cast(func.sum(_both.c.starts), BigInteger)
+_EXCESS = select(_both.c.name, _both.c.key, _excess).group_by(_both.c.name, _both.c.key).having(_excess != 0)
+_SUBTRACT = (
+    update(keys)
+    .where(keys.c.name == bindparam("limit"), keys.c.key == bindparam("of_key"))
+    .values(starts=keys.c.starts - bindparam("excess"))
+)
 
 
 def note(db: Session, started: Sequence[tuple[Claim, str, str | None, float]]) -> None:
@@ -69,6 +93,13 @@ def sum_up(db: Session, limit: str) -> bool:
     if dropped:
         connection.execute(_DROP_EMPTY, given | {"keys": list(dropped)})
     return BATCH in (added.total(), dropped.total())
+
+
+def mend_sums(db: Session) -> None:
+    """A worker of an earlier version deletes expired starts without subtracting them, and they would count for ever."""
+    # What one statement finds stays true while others sum up, so only this needs a lock.
+    if try_lock(db, "sums of starts") and (wrong := db.connection().execute(_EXCESS.limit(BATCH)).all()):
+        db.connection().execute(_SUBTRACT, [{"limit": name, "of_key": key, "excess": by} for name, key, by in wrong])
 
 
 def counted(db: Session, limit: str, of_keys: Collection[str] | None) -> Counter[str]:

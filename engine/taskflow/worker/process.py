@@ -17,6 +17,7 @@ from taskflow.ledger.backlog import TO_EXPIRE
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.messages.redis_queues import AT_A_GATE
+from taskflow.ledger.starts import mend_sums
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
 from taskflow.worker.claimer import Claimer
@@ -35,6 +36,7 @@ from taskflow.worker.supervisor import Role
 from taskflow.worker.sweeper import Sweeper
 
 RESCUE_SECONDS = 0.5
+MEND_SECONDS = 120
 #: How long the first claim waits for every loop and the keeper to have their connections.
 CONNECT_SECONDS = 5
 _ANY_OVERDUE = select(ANYTHING_TO_RESCUE, exists().where(TO_EXPIRE))
@@ -56,6 +58,7 @@ class WorkerProcess:
         self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
         self._new_jobs: list[str] = []
+        self._mend_at = time.monotonic() + MEND_SECONDS
 
     @property
     def draining(self) -> bool:
@@ -171,6 +174,10 @@ class WorkerProcess:
         if any_abandoned and rescue(lambda: self.lease.may_judge):
             self._pipeline.hurry()
             return 0
+        if time.monotonic() >= self._mend_at:
+            self._mend_at = time.monotonic() + MEND_SECONDS
+            with transaction() as db:
+                mend_sums(db)
         if any_expired:
             with transaction() as db:
                 return 0 if expire(db) == EXPIRY_BATCH else RESCUE_SECONDS
