@@ -8,15 +8,17 @@ from typing import Any
 from sqlalchemy import Row, func, literal, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.admission.reconcile import BATCH, UNREADABLE, limit_keys_of
+from taskflow.admission.reconcile import BATCH, UNREADABLE, awaits_its_gate, limit_keys_of
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among, db_now
-from taskflow.jobs.definition import Job
+from taskflow.jobs.definition import Job, known_shapes
 from taskflow.jobs.limit_keys import current_spelling, holds_a_bare_key, is_bare
+from taskflow.ledger.backlog import any_run
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.limit_tables import starts
 from taskflow.ledger.lines import IN_LINE_ORDER, Waiter, in_line
-from taskflow.ledger.tables import GATED, runs
+from taskflow.ledger.misfits import may_fit
+from taskflow.ledger.tables import GATED, QUEUED, runs, state_is
 
 #: The run that a counted start belongs to is looked for among so many of its job's latest.
 RECENT_RUNS = 50_000
@@ -30,6 +32,10 @@ def rekey_counted(job: Job[...]) -> bool:
     """Convert a batch of what counts against the job's limits. Returns whether that was all."""
     with reading() as db:
         inside = db.execute(_RUNS.where(GATED, runs.c.job == job.name, ~runs.c.awaits_limit, _BARE).limit(BATCH)).all()
+        # Those from before the job had an order key are not in any line yet, and would be passed.
+        ungated = state_is(QUEUED), runs.c.job == job.name, awaits_its_gate(), may_fit(known_shapes())
+        if job.policies.order_key and any_run(db, *ungated):
+            return False
         started = _started_lately(db, job) if job.policies.rate_key else []
     converted, starts_changed = _convert(job, [*inside, *started])
     return len(inside) < BATCH and converted >= {run.id for run in inside} and not starts_changed

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Text, bindparam, exists, select
+from sqlalchemy import ColumnElement, Select, Text, bindparam, exists, select, update
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
 from taskflow.database.schema import unindexed
 from taskflow.ledger.lines import MAY_BE_ADMITTED, WAITERS, Waiter, head_of
-from taskflow.ledger.tables import keeps_order, runs, stopping
+from taskflow.ledger.tables import FAILED, keeps_order, runs, state_guard, stopping
 
 _behind = runs.alias("behind")
 #: True of a run that no other of its order key is ahead of.
@@ -44,6 +44,12 @@ _STOPPING = select(_ITS_KEY.scalar_subquery(), stopping.c.run_id)
 def heads(db: Session, job: str, keys: Collection[str], shape: str = "") -> list[Head]:
     rows = _HEADS.rows(db, [{"key": key} for key in keys], name=job, shape=shape)
     return [Head(Waiter._make(row[:-3]), *row[-3:]) for row in rows]
+
+
+def give_up_turn(db: Session, run_id: int) -> bool:
+    """For a failed run that cannot be deleted. If it is retried after all, admission works its key out anew."""
+    holding = update(runs).where(runs.c.id == run_id, state_guard(FAILED), runs.c.order_key.is_not(None))
+    return bool(db.connection().execute(holding.values(order_key=None, has_turn=False)).rowcount)
 
 
 def still_stopping(db: Session, job: str) -> dict[str, int]:

@@ -28,7 +28,7 @@ from taskflow.ledger.claiming import claim
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import INLINE, Lease
 from taskflow.ledger.requests import Request, record
-from taskflow.ledger.tables import QUEUED, TAKES_NEWER_ARGUMENTS, Cause, runs, state_guard
+from taskflow.ledger.tables import LIVE, QUEUED, TAKES_NEWER_ARGUMENTS, Cause, runs, state_guard
 from taskflow.ledger.transitions import expire
 from taskflow.ledger.waking import wake_after, wake_undos
 from taskflow.schedule.loading import load
@@ -54,14 +54,30 @@ def run_in_caller(*ids: int) -> None:
         return
     with monitored(may_kill=False) as monitor:
         while stack:
-            run_id = stack.pop()
+            if (run_id := _in_order(stack.pop())) is None:
+                continue
             attempt = attempt_in_caller(run_id, monitor)
             stack += (_what_follows(attempt) if attempt else _woken_by(run_id))[::-1]
 
 
+def _in_order(run_id: int) -> int | None:
+    """It, or else the head of its order key. None if that is running, suspended or has failed."""
+    with reading() as db:
+        its = db.execute(select(runs.c.job, runs.c.order_key).where(runs.c.id == run_id, LIVE)).first()
+    return next(iter(_queued_head(*its)), None) if its and its.order_key else run_id
+
+
+def _queued_head(job: str, order_key: str) -> list[int]:
+    with reading() as db:
+        return [head.run.id for head in heads_by_key(db, job, [order_key]).values() if head.state == QUEUED]
+
+
 def _what_follows(attempt: Attempt) -> list[int]:
     endings = outcomes_of(attempt.claim, attempt.outcome) if attempt.outcome else [(attempt.claim, None)]
-    return [run_id for each in endings for run_id in _what_follows_a_run(*each)]
+    following, it = [run_id for each in endings for run_id in _what_follows_a_run(*each)], attempt.claim
+    return following + [
+        each for each in (it.order_key and _queued_head(it.job, it.order_key)) or () if each != it.run_id
+    ]
 
 
 def _what_follows_a_run(claim: Claim, outcome: Outcome | None) -> list[int]:
