@@ -15,18 +15,21 @@ from taskflow.base.errors import Refused
 from taskflow.database import long_transactions, reading, transaction
 from taskflow.database.schema import among, unindexed
 from taskflow.history import RunFilter
+from taskflow.jobs.cancelling import call_back
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.cancelling import cancel_waiting
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.requests import record
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, LIVE, LIVE_STATES, QUEUED, runs, state_guard, state_is
-from taskflow.ledger.transitions import hooks_due
+from taskflow.ledger.transitions import end_unstarted, hooks_due
 from taskflow.ledger.workflow_tables import steps
 from taskflow.operations.control import BY_AN_OPERATOR, cancel, requeue, retry, retry_parts
 from taskflow.operations.step_control import IS_ACTED_ON
 
 BATCH = 500
 STATEMENT_SECONDS = 300
+#: One commit calls hooks for no longer than this, since on SQLite the workers wait meanwhile.
+CALLBACK_SECONDS = 0.25
 Action = Callable[[Session, int], object]
 #: For each run, why it was refused, or None.
 Results = Iterator[Refused | None]
@@ -95,11 +98,13 @@ def _in_batches(
     ids: Sequence[int], conditions: Conditions, together: Together | None, one_by_one: Action, stop_at: float
 ) -> Results:
     for batch in (ids[start : start + BATCH] for start in range(0, len(ids), BATCH)):
+        left = batch
+        while together and left and time.monotonic() <= stop_at and (done := together(left, conditions)):
+            yield from repeat(None, len(done))
+            left = [each for each in left if each not in done]
         if time.monotonic() > stop_at:
             return
-        done = together(batch, conditions) if together else set()
-        yield from repeat(None, len(done))
-        for run_id in _matching([each for each in batch if each not in done], conditions):
+        for run_id in _matching(left, conditions):
             if time.monotonic() > stop_at:
                 return
             # Acting on an earlier run can change this one: a retry cancels the run's hooks.
@@ -107,16 +112,25 @@ def _in_batches(
 
 
 def _cancel_together(ids: Sequence[int], conditions: Conditions) -> set[int]:
-    """The queued runs that have neither steps nor an `on_cancel`, with the same few statements for any number."""
-    jobs = [name for name, job in known_jobs().items() if not job.cancel_callback]
+    """The queued runs that have no steps, in one commit. Only an `on_cancel` takes statements for each."""
+    jobs, until = known_jobs(), time.monotonic() + CALLBACK_SECONDS
     has_steps = select(steps.c.id).where(steps.c.run_id == runs.c.id).limit(1).scalar_subquery().is_not(None)
-    plain = (state_guard(QUEUED), among(unindexed(runs.c.job), "jobs", jobs), ~has_steps)
+    plain = (state_guard(QUEUED), among(unindexed(runs.c.job), "jobs", list(jobs)), ~has_steps)
     these = select(*CLAIM_COLUMNS).where(among(runs.c.id, "ids", ids), *conditions, *plain)
-    with transaction() as db:
-        claims = list(map(Claim._make, db.execute(these.order_by(runs.c.id).with_for_update(of=runs))))
-        cancel_waiting(db, among(runs.c.id, "ids", [each.run_id for each in claims]), BY_AN_OPERATOR)
-        record(db, [hook for each in claims for hook in hooks_due(each, CANCELLED)])
-    return {each.run_id for each in claims}
+    try:
+        with transaction() as db:
+            found = db.execute(these.order_by(runs.c.id).with_for_update(of=runs)).all()
+            ended = [Claim._make(run) for run in found if not jobs[run.job].cancel_callback]
+            cancel_waiting(db, among(runs.c.id, "ids", [each.run_id for each in ended]), BY_AN_OPERATOR)
+            record(db, [hook for each in ended for hook in hooks_due(each, CANCELLED)])
+            for run in reversed(found):
+                if (callback := jobs[run.job].cancel_callback) and time.monotonic() < until:
+                    ended.append(Claim._make(run))
+                    end_unstarted(db, ended[-1], CANCELLED, BY_AN_OPERATOR)
+                    call_back(db, jobs[run.job], callback, run)
+    except Refused:  # one by one, that run is cancelled all the same, and says why
+        return set()
+    return {each.run_id for each in ended}
 
 
 def _retry_together(ids: Sequence[int], conditions: Conditions) -> set[int]:

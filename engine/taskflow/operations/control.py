@@ -22,6 +22,7 @@ from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.cancelling import cancel_stale_hooks
 from taskflow.ledger.endings import keep_endings
+from taskflow.ledger.order import give_up_turn
 from taskflow.ledger.retention import delete_trees
 from taskflow.ledger.start_window import outwait_cancels
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, IS_STOPPING, LIVE, QUEUED, SKIPPED, Cause, forgotten, runs
@@ -108,6 +109,8 @@ def forget(db: Session, run_id: int) -> None:
     if any_run(db, runs.c.id == run_id, IS_STOPPING):
         raise Refused(f"Run {run_id} cannot be forgotten until its thread has stopped.")
     if ancestors(db, run_id) and get_run(db, run.parent_id).state not in (DONE, SKIPPED):
+        if give_up_turn(db, run_id):  # or the later runs of its order key would wait for as long as it is needed
+            return
         raise Refused(f"Run {run_id} is a part of run {run.parent_id}, which still needs it.")
     if run.hook_of and run.step_id:
         pass_over_undo(db, run.hook_of, run_id, get_run(db, run_id).blocked_by)

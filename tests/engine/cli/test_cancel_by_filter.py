@@ -4,6 +4,7 @@ from sqlalchemy import Engine, event
 
 from taskflow import current_run, job
 from taskflow.history import RunFilter
+from taskflow.ledger.claims import Ending
 from taskflow.ledger.requests import hook
 from taskflow.operations import bulk
 from tests.support.ledger import admit, all_runs, change, claim, end, run
@@ -78,6 +79,14 @@ def test_parts_go_with_their_workflow_and_hooks_are_called(database, taskflow, m
     assert (told, [each.hook_of for each in all_runs(state="queued")]) == (["cancelled"], [hooked])
 
 
+def test_hook_that_raises_stops_no_cancel_and_doubles_no_others_writes(database, taskflow, mail):
+    careful = job("careful")(lambda number: None)
+    careful.on_cancel(lambda db, number: mail.dispatch(1 // number))
+    careful.using().dispatch_many({"number": each} for each in (1, 0, 1))
+    said = taskflow("queue:cancel", "--job", "careful", "--yes")
+    assert ("raised ZeroDivisionError for run 2" in said, states()) == (True, ["cancelled"] * 3 + ["queued"] * 2)
+
+
 def test_statements_do_not_grow_with_the_runs(taskflow, mail):
     def statements_for(count):
         mail.using().dispatch_many([{}] * count)
@@ -90,3 +99,15 @@ def test_statements_do_not_grow_with_the_runs(taskflow, mail):
         return len(seen)
 
     assert statements_for(2) >= statements_for(200)
+
+
+def test_forgetting_a_failed_part_that_its_workflow_needs_frees_its_order_key(database, taskflow):
+    apply = job("apply", order_key="account")(lambda account: None)
+    job("flow")(lambda: current_run().gather("all", [apply.part(1), apply.part(1)])).dispatch()
+    (parts := Parts()).execute(*parts.take().values())
+    parts.store()
+    [first] = admit(apply)
+    end(claim(first), Ending.PERMANENT, "Broken")
+    assert admit(apply) == []
+    taskflow("queue:forget", first)
+    assert (admit(apply), run(first).state) == ([first + 1], "failed")
