@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, case, exists, select
+from sqlalchemy import ColumnElement, Row, case, exists, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import NotFound, RunFailed
@@ -23,7 +23,19 @@ from taskflow.ledger.misfits import MISFIT_GATE, may_take
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, queue_pause
 from taskflow.ledger.run_filter import RunFilter as RunFilter
 from taskflow.ledger.run_secrets import secrets_by_run, secrets_in_sealed
-from taskflow.ledger.tables import DONE, IS_STOPPING, LIVE, QUEUED, RUNNING, SUSPENDED, Cause, attempts, runs, tags
+from taskflow.ledger.tables import (
+    DEBOUNCED,
+    DONE,
+    IS_STOPPING,
+    LIVE,
+    QUEUED,
+    RUNNING,
+    SUSPENDED,
+    Cause,
+    attempts,
+    runs,
+    tags,
+)
 
 #: For each of these runs, which policy keeps it waiting.
 waits_at_gates: Seam[Callable[[Session, Sequence[int]], dict[int, str]]] = Seam()
@@ -88,6 +100,12 @@ _LAST_ATTEMPT = (attempts.c.run_id == runs.c.id) & (attempts.c.attempt == runs.c
 _MAY_QUOTE_ARGUMENTS = (
     (runs.c.state == SUSPENDED) | runs.c.unique_key.is_not(None) | exists().where(tags.c.run_id == runs.c.id)
 )
+_earlier = runs.alias("predecessor")
+_PREDECESSOR = select(func.min(_earlier.c.id)).where(
+    *(_earlier.c[name] == runs.c[name] for name in ("job", "debounce_key")),
+    _earlier.c.id < runs.c.id,
+    _earlier.c.finished_at.is_(None),
+)
 _RUNS = select(
     *runs.c[*_NAMES, "error", "awaits_limit", "in_maintenance", "suspect", "prefetched", "misfits", "gate"],
     (runs.c.run_at > db_now()).label("delayed"),
@@ -96,6 +114,7 @@ _RUNS = select(
     IS_STOPPING.label("stopping"),
     EXPIRED.label("expired"),
     (LIVE & BEHIND_ITS_PREDECESSOR).label("behind"),
+    case((LIVE & DEBOUNCED, _PREDECESSOR.scalar_subquery())).label("predecessor"),
     select(attempts.c.finished_at).where(_LAST_ATTEMPT).scalar_subquery().label("attempt_ended_at"),
     case((_MAY_QUOTE_ARGUMENTS, runs.c.arguments)).label("arguments"),
 )
@@ -240,7 +259,8 @@ class _Waits:
         if run.stopping:
             return f"Waits until the thread of its last attempt has stopped, on {run.worker}."
         if run.behind:
-            return "Waits for the end of the run before it with its debounce key."
+            which = f" That is run {run.predecessor}." if run.predecessor else ""
+            return f"Waits for the end of the run before it with its debounce key.{which}"
         if run.awaits_limit and run.gate != MISFIT_GATE:
             return self._at_gates().get(run.id, "Waits to be admitted.")
         if run.meets_a_quarantine:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Text, func, literal, select
 from sqlalchemy.orm import Session
 
+from taskflow.admission.gates import sharing_limits_with
 from taskflow.admission.order import heads_by_key
-from taskflow.admission.places import Places
+from taskflow.admission.places import Places, buckets_of
 from taskflow.admission.policy import Bucket, Situation
 from taskflow.admission.stops import Stops
 from taskflow.database.schema import among
@@ -52,8 +53,10 @@ def _for_limits(db: Session, name: str, waiting: list[Waiter]) -> dict[int, str]
 
 
 def _by_its_policies(db: Session, job: Job[...], waiting: list[Waiter]) -> list[str]:
-    (places := Places(Situation(db, [job]))).count(waiting)
-    return [places.obstacle(run) or "Waits to be admitted" for run in waiting]
+    (places := Places(Situation(db, sharing_limits_with(job)))).count(
+        theirs := [buckets_of(job, run) for run in waiting]
+    )
+    return [places.obstacle(each) or "Waits to be admitted" for each in theirs]
 
 
 def _by_the_ledger(db: Session, job: str, waiting: list[Waiter]) -> Iterator[str]:
@@ -69,8 +72,9 @@ def _by_the_ledger(db: Session, job: str, waiting: list[Waiter]) -> Iterator[str
             yield stops.explain(stopped[0])
         else:
             shared = "".join(f" or the limit {name}" for name in sorted({each.name for each in buckets[run]}))
+            turn = " or its key's turn" if keys_in(run.keys).fair else ""
             behind = f", behind run {ahead[run.gate]}" if run.gate in ahead else ""
-            yield f"Waits for its job's limit{shared}{behind}. A process that has loaded {job} can say more"
+            yield f"Waits for its job's limit{shared}{turn}{behind}. A process that has loaded {job} can say more"
 
 
 def _for_order(db: Session, name: str, waiting: list[Waiter]) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """What operators see of the runs that wait to be admitted."""
 
 import json
+from pathlib import Path
 
 import pytest
 from sqlalchemy import update
@@ -8,11 +9,12 @@ from sqlalchemy import update
 from taskflow import Limit, job
 from taskflow.admission.limit_control import pause_limit
 from taskflow.database import transaction
+from taskflow.database.schema import db_now
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.tables import runs
 from taskflow.schedule import operations, schedule
-from tests.support.ledger import admit, claim, end, run
+from tests.support.ledger import admit, change, claim, end, run
 from tests.support.parts import Parts
 from tests.support.people import PASSWORD, client, csrf, person
 
@@ -58,6 +60,25 @@ def test_run_of_an_entry_says_which_one_it_waits_behind(database, no_entries, op
     assert run(third).reason == f"Waits for the earlier runs of its entry, behind run {second}."
     assert run(second).reason.startswith("Waits for its job's limit of 1/" if options else "Waits to be admitted")
     parts.lease.release()
+
+
+def test_debounced_run_says_which_one_it_waits_behind(database):
+    save = job("save")(lambda: None).using(debounce="a", delay=0.001)
+    Lease(WORKER, {"queues": None, "jobs": ["save"]}).renew()
+    claim(first := save.dispatch())
+    change(second := save.dispatch(), run_at=db_now(-1))
+    assert run(second).reason.endswith(f"debounce key. That is run {first}.")
+
+
+def test_command_loads_the_job_to_say_what_its_run_waits_for(site):
+    source = "from taskflow import job\nsync = job('sync', concurrency=1)(lambda: None)"
+    Path("limited.py").write_text(source)
+    exec(source, names := {})
+    Lease(WORKER, {"queues": None, "jobs": ["sync"]}).renew()
+    first, second = names["sync"].dispatch(), names["sync"].dispatch()
+    admit(names["sync"])
+    shown = site.run("taskflow", "runs:show", second, TASKFLOW_MODULES="limited")
+    assert f"Waits for its job's limit of 1 at once, behind run {first}." in shown.stdout, shown
 
 
 def test_queues_figures_count_each_run_of_a_batch_and_those_at_gates(taskflow):
