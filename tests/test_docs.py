@@ -25,7 +25,7 @@ from taskflow.ledger.leases import BEAT, Lease
 from taskflow.schedule import schedule
 from taskflow.schedule.registry import Schedule
 from taskflow.testing import fresh_ledger
-from tests.support.ledger import all_runs, output, run, work_off
+from tests.support.ledger import admit, all_runs, output, run, work_off
 from tests.support.people import person
 from tests.support.release import release_folder, with_moved_imports
 from tests.support.site import ROOT
@@ -116,10 +116,41 @@ def test_runners_example_ends_the_hungry_attempt_alone(site):
     assert [each.state for each in all_runs()] == ["done", "failed", "done"]
 
 
-@pytest.mark.parametrize(("page", "runs"), [("dispatching", 14), ("transactions", 1), ("concurrency", 6)])
+@pytest.mark.parametrize(("page", "runs"), [("dispatching", 14), ("transactions", 1), ("concurrency", 15)])
 def test_script_that_opens_a_guide_queues_its_runs(page, runs):
     load(ENGINE / f"{page}.md", __name__="__main__")
     assert len(all_runs(state="queued")) == runs
+
+
+def test_limits_examples(ledger, taskflow):
+    push = load(page := ENGINE / "concurrency.md")["push"]
+    push.dispatch(1)
+    ledger.work()
+    assert "postponed until" in taskflow("limits:list")
+    said = [taskflow(*shlex.split(line, comments=True)[1:]) for line in examples(page, "sh")[-1].splitlines()]
+    assert [each.removeprefix("The limit crm ") for each in said] == [
+        "is paused.\n",
+        "is resumed.\n",
+        "allows 2 at once and a rate of 20/60s.\n",
+        "allows 5 at once and a rate of 100/60s.\n",
+    ]
+
+
+def test_order_example_holds_one_account_and_gives_the_small_tenant_a_turn(ledger):
+    names = load(ENGINE / "order.md", __name__="__main__")
+    assert sorted(admit(names["build"], demand=1)) == [7, 27]
+    names["time"] = SimpleNamespace(sleep=lambda _: None)
+    ledger.work(allow_failures=True)
+    assert [each.state for each in all_runs(job="account:apply")] == ["queued"] * 3 + ["done"] * 3
+    ledger.advance(seconds=2)
+    assert {each.state for each in all_runs()} == {"done"}
+
+
+def test_batch_example_makes_one_call(ledger):
+    load(ENGINE / "batches.md", __name__="__main__")
+    ledger.work(allow_failures=True)
+    assert (output(1), result_of(1), result_of(2)) == ("One call for 3 products.\n", "Indexed 7", "Indexed 8")
+    assert run(3).reason == "Permanent: No such product."
 
 
 def test_transactions_example_credits_once(ledger):
