@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from taskflow.admission.gates import MAX_LINES, Gates, jobs_at_gates, sharing_limits_with
 from taskflow.admission.reconcile import gate_older_runs, hold_stranded
@@ -14,6 +15,7 @@ from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.claims import Claim
+from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.
@@ -22,6 +24,13 @@ RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
 QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
+
+
+class Demand(NamedTuple):
+    """How many runs of a job a process could start now, and how many it prefetches."""
+
+    free: int = 0
+    pace: int = 0
 
 
 @dataclass(eq=False)
@@ -40,9 +49,10 @@ class _Group:
 
 
 class Admitter:
-    def __init__(self, weights: Mapping[str, int], demand: Callable[[Job[...]], int] = lambda _: 0) -> None:
-        """`weights` are those of the worker's queues. `demand` says how many runs of a job it could take now."""
+    def __init__(self, weights: Mapping[str, int], demand: Callable[[Job[...]], Demand] = lambda _: Demand()) -> None:
+        """`weights` are those of the worker's queues."""
         self._weights, self._demand = weights, demand
+        self._workers = 1
         self._ended: set[tuple[str, str, str | None, str | None, str | None, str]] = set()
         self._claimed: set[str] = set()
         self._groups: dict[str, _Group] = {}
@@ -67,12 +77,14 @@ class Admitter:
     def look(self) -> None:
         """Find the lines. That takes a step for each, so while it rests, the same ones are tried."""
         with reading() as db:
+            if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
+                self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):
                 if (began := time.monotonic()) >= group.look_at:
                     group.gates.look(db)
                     group.look_at, group.has_more = _rested(began, 20), len(group.gates.fronts) >= MAX_LINES
                 group.gates.forget_what_is_full()
-                group.is_pending = bool(group.gates.fronts)
+                group.is_pending = group.gates.may_admit()
 
     def admit(self, offer: Callable[[list[Message]], None]) -> None:
         self.screener.screen()
@@ -121,8 +133,10 @@ class Admitter:
         group.converted = group.converted or all([rekey_counted(job) for job in gates.jobs.values()])  # noqa: C419
         if not (group.converted and gates.may_admit()):
             return []  # until the next look
+        # Twice what the workers prefetch, if the others go at this one's pace. Less would run dry between two rounds.
+        demand = max(it.free + 2 * self._workers * it.pace for it in map(self._demand, gates.jobs.values()))
         with transaction() as db:
-            admitted = gates.admit(db, max(map(self._demand, gates.jobs.values())))
+            admitted = gates.admit(db, demand)
         if admitted is None:
             group.retries += 1
             group.admit_at, group.is_pending = began + RETRY_SECONDS, bool(group.retries % RETRIES)

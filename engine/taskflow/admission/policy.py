@@ -3,7 +3,6 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from sqlalchemy.orm import Session
@@ -46,10 +45,14 @@ class Situation:
         self.limits: dict[str, Limit] = {it.name: it for each in self.jobs.values() for it in each.policies.limits}
         #: In how many seconds a bucket gets room by itself, where a policy knows that.
         self.opens_in: float | None = None
+        self._standings: dict[str, Standing] | None = None
 
-    @cached_property
+    @property
     def standings(self) -> dict[str, Standing]:
-        return standings(self.db, self.limits)
+        # Not a `cached_property`, which in Python 3.11 would hold one lock for all threads while it asks the database.
+        if self._standings is None:
+            self._standings = standings(self.db, self.limits)
+        return self._standings
 
     def terms(self, name: str, *, is_shared: bool) -> Terms:
         if not is_shared:

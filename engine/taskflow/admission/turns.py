@@ -1,24 +1,19 @@
 """Who goes first: queues are drawn by weight, and within one it is priority, then fair turns, and then time."""
 
 import random
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from functools import cache, partial
 
-from sqlalchemy import select
+from sqlalchemy import Insert, select
 
+from taskflow.admission.fronts import Front, Fronts, Source
 from taskflow.admission.policy import Situation
-from taskflow.database import upsert
+from taskflow.database import on_postgresql, upsert
 from taskflow.database.schema import among
-from taskflow.hosting import settings
-from taskflow.jobs.limit_keys import PREFIX, current_spelling
 from taskflow.ledger.limit_tables import keys
-from taskflow.ledger.lines import Waiter
-from taskflow.ledger.run_keys import keys_in
 
 _LAST_TURNS = select(keys.c.name, keys.c.key, keys.c.last_turn).where(among(keys.c.name, "names"))
-#: A job, a queue and a priority.
-Lane = tuple[str, str, int]
 
 
 class Turns:
@@ -26,52 +21,39 @@ class Turns:
 
     def __init__(self, situation: Situation) -> None:
         self._db = situation.db
-        self._fair = {name for name, job in situation.jobs.items() if job.policies.fair_key}
-        self._is_rotating = bool(self._fair and settings().app_previous_keys)
-        self._last: dict[Lane, str] = {}
-        given = {"names": [f"turns {each}" for each in self._fair]}
-        for name, lane, last in self._db.connection().execute(_LAST_TURNS, given) if self._fair else ():
-            self._last[name.split()[1], lane.split()[0], int(lane.split()[1])] = last
+        names = [_name(name) for name, job in situation.jobs.items() if job.policies.fair_key]
+        rows = self._db.connection().execute(_LAST_TURNS, {"names": names}) if names else ()
+        self._last: dict[tuple[str, str], str] = {(name, lane): last for name, lane, last in rows}
 
-    def by_source(self, runs: Iterable[Waiter]) -> dict[tuple[str, str], list[Waiter]]:
-        """For each job and queue, in their order."""
-        sources: dict[tuple[str, str], list[Waiter]] = defaultdict(list)
-        for run in sorted(runs, key=lambda run: (-run.priority, run.run_at, run.id)):
-            sources[run.job, run.queue].append(run)
-        return {source: self._in_turns(them) if source[0] in self._fair else them for source, them in sources.items()}
+    def last(self, source: Source, priority: int) -> str:
+        return self._last.get((_name(source[0]), f"{source[1]} {priority}"), "")
 
-    def in_order(self, runs: Iterable[Waiter], weights: Mapping[str, int]) -> Iterator[Waiter]:
+    def in_order(self, fronts: Fronts, weights: Mapping[str, int]) -> Iterator[Front]:
         """Each turn is drawn, which needs no record of those that other workers have given."""
-        lines = [deque(each) for each in self.by_source(runs).values()]
+        lines = [deque(fronts.in_order(each, partial(self.last, each))) for each in fronts.sources()]
         while len(lines := [each for each in lines if each]) > 1:
-            queues = sorted({each[0].queue for each in lines})
+            queues = sorted({each[0].run.queue for each in lines})
             [queue] = random.choices(queues, [weights.get(each, 1) for each in queues])
-            theirs = [each for each in lines if each[0].queue == queue]
-            highest = max(each[0].priority for each in theirs)
-            yield random.choice([each for each in theirs if each[0].priority == highest]).popleft()
+            theirs = [each for each in lines if each[0].run.queue == queue]
+            highest = max(each[0].run.priority for each in theirs)
+            yield random.choice([each for each in theirs if each[0].run.priority == highest]).popleft()
         yield from lines[0] if lines else ()
 
-    def note(self, admitted: Iterable[Waiter]) -> None:
-        last = {(run.job, run.queue, run.priority): run for run in admitted if run.job in self._fair}
+    def note(self, admitted: Iterable[Front]) -> None:
+        last = {(it.run.job, it.run.queue, it.run.priority): it.fair_key for it in admitted if it.fair_key}
         rows = [
-            {"name": f"turns {job}", "key": f"{queue} {priority}", "last_turn": self.key_of(run)}
-            for (job, queue, priority), run in last.items()
+            {"name": _name(job), "key": f"{queue} {priority}", "last_turn": key}
+            for (job, queue, priority), key in last.items()
         ]
         if rows:
-            new = upsert(keys)
-            noting = new.on_conflict_do_update(
-                index_elements=["name", "key"], set_={"last_turn": new.excluded.last_turn}
-            )
-            self._db.connection().execute(noting, rows)
+            self._db.connection().execute(_noting(on_postgresql()), rows)
 
-    def key_of(self, run: Waiter) -> str:
-        key = keys_in(run.keys).fair or ""
-        return (current_spelling(key) if self._is_rotating else key).removeprefix(PREFIX)  # it need never be read
 
-    def _in_turns(self, runs: list[Waiter]) -> list[Waiter]:
-        rounds, places = Counter[tuple[int, str]](), list[tuple[Any, ...]]()
-        for run in runs:
-            rounds[its := (run.priority, key := self.key_of(run))] += 1
-            was_served = key <= self._last.get((run.job, run.queue, run.priority), "")
-            places.append((-run.priority, rounds[its], was_served, key, run))
-        return [each[-1] for each in sorted(places)]
+def _name(job: str) -> str:
+    return f"turns {job}"
+
+
+@cache
+def _noting(_on_postgresql: bool) -> Insert:
+    new = upsert(keys)
+    return new.on_conflict_do_update(index_elements=["name", "key"], set_={"last_turn": new.excluded.last_turn})

@@ -50,7 +50,8 @@ class Window(Policy):
             for bucket in (each for each in buckets if each.name == name):
                 queue, priority = _lane_of(bucket)
                 ahead = [lane for lane in lanes if lane.queue == queue and lane.priority >= priority]
-                rooms[bucket] = size - sum(lane[2] for lane in ahead)
+                admitted = sum(lane[2] for lane in ahead)
+                rooms[bucket] = size - admitted if admitted <= size // 2 else 0  # so that each round is worth its cost
                 self._ahead[bucket] = min((lane[4] for lane in ahead), default=None)
         return rooms
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, Table, func, select, true
+from sqlalchemy import ColumnElement, Connection, Engine, Table, Text, bindparam, func, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
@@ -32,6 +32,11 @@ _aside = ContextVar("aside", default=False)
 #: The session of each `transaction` block that is open, with its thread.
 _threads: dict[Session, int] = {}
 os.register_at_fork(after_in_child=_threads.clear)
+# Advisory locks are the whole database's, where another installation may have a schema. In the usual one the key
+# depends on the name alone, so that processes of any release take turns.
+_OF_THE_SCHEMA = func.coalesce(func.hashtextextended(func.nullif(LEDGER_SCHEMA, "public"), 0), 0)
+_KEY = func.hashtextextended(bindparam("name", type_=Text), _OF_THE_SCHEMA)
+_LOCK, _TRY_LOCK = select(func.pg_advisory_xact_lock(_KEY)), select(func.pg_try_advisory_xact_lock(_KEY))
 NOT_THE_CHILDS = "A forked child cannot end its parent's transaction. Fork outside it, or call sys.exit() inside."
 
 
@@ -155,18 +160,12 @@ def autocommit() -> Connection:
 def lock(db: Session, name: str) -> None:
     """Let one transaction at a time past this point for `name`. SQLite's write lock already does."""
     if on_postgresql():
-        db.execute(select(func.pg_advisory_xact_lock(_lock_key(name))))
+        db.connection().execute(_LOCK, {"name": name})
 
 
 def try_lock(db: Session, name: str) -> bool:
     """`lock` without the wait. False means that another transaction has it."""
-    return not on_postgresql() or bool(db.scalar(select(func.pg_try_advisory_xact_lock(_lock_key(name)))))
-
-
-def _lock_key(name: str) -> ColumnElement[int]:
-    """Advisory locks are the whole database's, where another installation may have a schema."""
-    # In the usual schema the key depends on the name alone, so that processes of any release take turns.
-    return func.hashtextextended(name, func.coalesce(func.hashtextextended(func.nullif(LEDGER_SCHEMA, "public"), 0), 0))
+    return not on_postgresql() or bool(db.connection().scalar(_TRY_LOCK, {"name": name}))
 
 
 def ended_if_idle_for(seconds: float) -> ColumnElement[bool]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
-from taskflow.admission.admitter import Admitter
+from taskflow.admission.admitter import Admitter, Demand
 from taskflow.admission.starting import start
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
@@ -94,10 +94,9 @@ class Pipeline:
         if self.claimer.notice(queues):
             self.claiming.wake()
 
-    def _demand(self, job: Job[...]) -> int:
-        """How many of its runs this process could take now, with those that it would prefetch."""
+    def _demand(self, job: Job[...]) -> Demand:
         places = self._scope.async_runs if job.is_async else self._scope.threads
-        return max(places - len(self._running[job.is_async]), 0) + 2 * self.prefetch.pace_of(job.name)
+        return Demand(max(places - len(self._running[job.is_async]), 0), self.prefetch.pace_of(job.name))
 
     def _offer_woken(self, woken: Queued) -> None:
         self._offer([Message(run.id, run.queue, run.run_at, run.priority) for run in woken if not run.awaits_limit])
