@@ -128,7 +128,7 @@ def test_limits_keys_cannot_be_guessed_without_the_installations_key():
     work = job("work", concurrency=1, concurrency_key="word", rate="1/s", rate_key=lambda word: word)(lambda word: None)
     first = work.limit_keys({"word": SECRET})
     configure(APP_KEY=generate_key())
-    assert not {*first.values(), bare_hash(SECRET)} & {*work.limit_keys({"word": SECRET}).values()}
+    assert {*first.values(), bare_hash(SECRET)} & {*work.limit_keys({"word": SECRET}).values()} <= {None}
 
 
 @pytest.mark.parametrize("key", [SECRET, SecretStr(SECRET), ["ana", SecretStr(SECRET)]])

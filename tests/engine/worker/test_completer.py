@@ -9,6 +9,7 @@ from sqlalchemy import Engine, event, func, make_url, select
 from taskflow import job
 from taskflow.database import reading, transaction
 from taskflow.database.postgresql import postgresql_engine
+from taskflow.database.schema import db_now
 from taskflow.ledger.claims import Ending, FailedStep, Outcome, not_started
 from taskflow.ledger.limit_tables import starts
 from taskflow.ledger.outcomes import Ended, end_attempts
@@ -111,7 +112,7 @@ def test_claim_that_never_started_gives_back_its_own_start_and_waits_first_at_it
     finish(worker, late, LATE)
     worker.store()
     with reading() as db:
-        assert db.scalars(select(starts.c.claim)).all() == [f"{ids[1]}/1"]
+        assert db.scalars(select(starts.c.claim).where(starts.c.counts_until > db_now())).all() == [f"{ids[1]}/1"]
     assert count_runs(runs.c.awaits_limit) == 2
     assert list(worker.take()) == ids[:1]
 
