@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 TICK, WAIT, HOUR = 700, 600, 6
 TRIES, THREADS, BATCH = 2, 2, 4
 #: Each limit's concurrency and hourly rate. The last two are shared, and the others are a job's own.
-LIMITS = {"build": (3, None), "render": (1, 6), "index": (2, None), "crm": (2, None), "mail": (2, 5)}
+LIMITS = {"render": (1, 6), "index": (2, None), "crm": (2, None), "mail": (2, 5)}
 #: For each job, its limits, and the argument by which each is kept apart.
 JOBS = {
     "plain": {},
     "apply": {},
-    "build": {"build": None},
+    "build": {},
     "render": {"render": "tenant"},
     "push": {"crm": None},
     "sync": {"crm": None, "mail": "tenant"},

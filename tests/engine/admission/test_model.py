@@ -37,7 +37,7 @@ CRM, MAIL = Limit("crm", **terms("crm")), Limit("mail", **terms("mail")).by("ten
 OPTIONS = {
     "plain": {},
     "apply": {"order_key": "account"},
-    "build": {"fair_key": "tenant", **terms("build")},
+    "build": {"fair_key": "tenant"},
     "render": {"concurrency_key": "tenant", "rate_key": "tenant", **terms("render")},
     "push": {"limits": [CRM]},
     "sync": {"order_key": "account", "fair_key": "tenant", "limits": [CRM, MAIL]},
@@ -86,6 +86,8 @@ class World:
     def _ending(self, run):
         stops = [name for name in JOBS[run.job] if name in ("crm", "mail")]
         bad = ["fails"] * 3 + ["postponed", *stops] + ["fails for good"] * (not run.naps)
+        if run.is_poison:
+            return "fails for good"
         return "done" if self.is_calm or self.dice.random() < 0.7 else self.dice.choice(bad)
 
     def _value(self, run, ending):
@@ -103,7 +105,7 @@ class World:
         for _ in range(dice.choice([1, 14] if name == "build" else [1, 2, 5])):
             account = dice.randrange(3)
             run_id = how.dispatch(tenant) if name == "index" else how.dispatch(tenant, account)
-            odd = {"is_poison" if name == "index" else "naps": dice.random() < 0.12}
+            odd = {"is_poison" if name == "index" else dice.choice(["is_poison", "naps"]): dice.random() < 0.2}
             self.model.add(Run(run_id, name, tenant, account, queue, priority, self.model.now + delay, **odd))
 
     def take(self, worker=None):
