@@ -18,9 +18,11 @@ from sqlalchemy import func, select
 
 from benchmarks import soak_jobs
 from benchmarks.rig import Rig, rig
+from benchmarks.soak_policies import Policies
 from taskflow import result_of, send_signal
 from taskflow.database import engine, reading, transaction
 from taskflow.ledger.messages.redis_queues import Message, redis_queues
+from taskflow.ledger.order import IS_NEXT
 from taskflow.ledger.tables import LIVE, RUNNING, SUSPENDED, attempts, runs, state_is
 from taskflow.ledger.waking import OTHERS_HAVE_ENDED
 from tests.support import generated_flows
@@ -79,6 +81,7 @@ class Soak:
         #: The seed of each generated workflow, by its run.
         self.generated: dict[int, int] = {}
         self._signalled = 0
+        self.policies = Policies(self.dice)
         self.frozen: list[Process] = []
         self.address = Address(servers.postgres, servers.database)
         self.workers = [self._start(number) for number in range(WORKERS)]
@@ -98,8 +101,9 @@ class Soak:
         ]
 
     def dispatch(self, count: int) -> None:
+        self.accepted += (with_policies := self.policies.dispatch(count // 3))
         with transaction():
-            for _ in range(count):
+            for _ in range(count - len(with_policies)):
                 [chosen] = self.dice.choices(list(WEIGHTS), list(WEIGHTS.values()))
                 assert chosen is not None
                 how = chosen.using(queue=self.dice.choice([None, "undeclared"]), delay=self.dice.choice([0, 0, 0, 2]))
@@ -198,9 +202,11 @@ class Soak:
 
     def job_kills_worker(self) -> None:
         self.accepted.append(soak_jobs.plain.dispatch(0, "kill"))
+        self.accepted += self.policies.dispatch_trouble("kill")
 
     def job_blocks(self) -> None:
         self.accepted.append(soak_jobs.plain.dispatch(0, "block"))
+        self.accepted += self.policies.dispatch_trouble("block")
 
     def flush_redis(self) -> None:
         self.servers.redis.client.flushall()
@@ -264,7 +270,7 @@ class Progress:
 
     def look(self) -> None:
         place = func.row_number().over(partition_by=(runs.c.job, runs.c.queue, runs.c.state), order_by=runs.c.run_at)
-        its_own_wait = LIVE & (~state_is(SUSPENDED) | runs.c.gathering.is_(None) | OTHERS_HAVE_ENDED)
+        its_own_wait = LIVE & IS_NEXT & (~state_is(SUSPENDED) | runs.c.gathering.is_(None) | OTHERS_HAVE_ENDED)
         live = select(runs.c.id, runs.c.attempt, runs.c.state, place.label("place")).where(its_own_wait).subquery()
         watched = select(live.c.id, live.c.attempt, live.c.state).where((live.c.place == 1) | (live.c.state == RUNNING))
         with reading() as db:
@@ -322,6 +328,7 @@ def main(total: int, seed: int, programs: int) -> None:
         for worker in soak.workers if progress.stalled else ():
             print(*[line for line in worker.log.splitlines() if " INFO " not in line][-15:], "", sep="\n")
         ledger, applied = {each.id: each for each in all_runs()}, effects()
+        broken = soak.policies.broken_promises(ledger)
         with reading() as db:
             endings = dict(db.execute(select(attempts.c.ending, func.count()).group_by(attempts.c.ending)).all())
         recorded = {each: result_of(each) for each in soak.flows if ledger[each].state == "done"}
@@ -338,12 +345,13 @@ def main(total: int, seed: int, programs: int) -> None:
         "not done": [each for each in expected if each not in ledger or ledger[each].state != "done"],
         "stalled": sorted(progress.stalled),
         "never accepted": sorted({each.id for each in ledger.values() if not each.hook_of} - set(expected)),
-        "effect not applied once": [each for each in expected if times[each] != 1],
+        "effect not applied once": [each for each in expected if times[each] != 1 and each not in soak.policies.ids],
         "effect of another attempt": [id for id, at in applied if ledger[id].attempt != at and id not in soak.flows],
         "parts doubled or missing": [each for each in soak.flows if sizes[each] != 3],
         "not what the plain function gives": [id for id in plain if (generated.get(id), times[id]) != plain[id][::2]],
         "differences at a point": differences,
         "recorded step called again": [id for id, at in called if at > recorded.get(id, at)],
+        **broken,
     }
     work = f"{len(expected):,} runs, {len(soak.flows):,} of them workflows, {len(plain):,} generated workflows,"
     print(f"Seed {seed}: {work} and {struck.total()} faults in {time.monotonic() - began:.0f} s.")

@@ -8,9 +8,10 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
+from sqlalchemy import text
 from sqlalchemy.exc import OperationalError
 
-from taskflow import Permanent, current_run, job
+from taskflow import Limit, Permanent, current_run, job
 from taskflow.database import engine
 from taskflow.jobs.definition import JobOptions
 from tests.support.crashes import eat, segfault
@@ -19,6 +20,7 @@ from tests.support.jobs import note, write_effect
 
 # Tries to spare: the soak asks whether runs get lost, and a run may meet many faults.
 PERSISTENT: JobOptions = {"tries": 25, "backoff": 0.5}
+BATCH = 5
 
 
 def _raise() -> None:
@@ -68,7 +70,36 @@ plain = job("soak:plain", timeout=2, **PERSISTENT)(effect)
 limited = job("soak:limited", timeout=2, concurrency=3, **PERSISTENT)(effect)
 newer = None if os.environ.get("SOAK_OLD_WORKER") else job("soak:newer", timeout=2, **PERSISTENT)(effect)
 isolated = job("soak:isolated", timeout=2, max_memory="400MB", **PERSISTENT)(effect)
+SHARED = Limit("soak", concurrency=4, rate="20/s")
 hook = job("soak:hook")(lambda seconds, trouble: None)
+
+
+def _under_a_policy(items: list[int], seconds: float, trouble: str) -> None:
+    """An attempt that commits has had its places from `began` until then."""
+    run, began = current_run(), time.time()
+    time.sleep(seconds)
+    if run.attempt == 1 and trouble:
+        TROUBLES[trouble]()
+    with run.completing() as db:
+        db.execute(
+            text("INSERT INTO spans VALUES (:id, :items, :began, :ended)"),
+            {"id": run.id, "items": items, "began": began, "ended": time.time()},
+        )
+
+
+@job("soak:ordered", timeout=2, order_key="key", limits=[SHARED], **PERSISTENT)
+def ordered(item: int, key: int, seconds: float, trouble: str) -> None:
+    _under_a_policy([item], seconds, trouble)
+
+
+@job("soak:fair", timeout=2, fair_key="key", concurrency=2, **PERSISTENT)
+def fair(item: int, key: int, seconds: float, trouble: str) -> None:
+    _under_a_policy([item], seconds, trouble)
+
+
+@job("soak:batch", timeout=2, batch=BATCH, batch_wait=0.3, limits=[SHARED], **PERSISTENT)
+def batched(items: list[tuple[int, str]]) -> None:
+    _under_a_policy([item for item, _ in items], 0.02, max(trouble for _, trouble in items))
 
 
 @job("soak:async", timeout=2, **PERSISTENT)
