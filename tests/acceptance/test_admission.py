@@ -28,6 +28,6 @@ def test_order_a_shared_limit_and_a_batch_hold_through_a_kill(deployed):
     release("crm")
 
     assert second.wait(60) == 0
-    assert [(each.state, each.attempt) for each in all_runs()] == [("done", it) for it in (2, 1, 1, 2, 2, 2, 1, 1)]
+    assert [(each.state, each.failures) for each in all_runs()] == [("done", it) for it in (1, 0, 0, 1, 1, 1, 0, 0)]
     assert [item for item, _ in effects()] == [1, 2, 3, 4, 5, 6, 7, 8]
     assert [each for each in notes("crm") if each in ("[1]", "[2]", "[3]")] == ["[1]", "[1]", "[2]", "[3]"]
