@@ -23,7 +23,7 @@ MAX_WHEN_SHARED = 80
 SHARED_SECONDS = 2
 #: A job is short if its last attempt took less.
 SHORT_SECONDS = 0.1
-#: One that takes fair turns must be so many times shorter, since a key that comes later waits behind what is held.
+#: A fair job's run sets the pace only if it is so many times shorter, since a new key waits behind what is held.
 FAIR_SHORTER = 5
 #: A process holds work for this long, and for two rounds.
 AHEAD_SECONDS = 0.05
@@ -69,11 +69,11 @@ class Prefetch:
         if self._last_queue not in (None, claim.queue):
             self._shared_until = now + SHARED_SECONDS
         self._last_queue = claim.queue
-        if ended.age > (self._short_seconds / FAIR_SHORTER if claim.job in self._fair else self._short_seconds):
+        if ended.age > self._short_seconds:
             self._short.discard(claim.job)
             return
         self._short.add(claim.job)
-        if self.may_hold(claim):
+        if self.may_hold(claim) and (claim.job not in self._fair or ended.age <= self._short_seconds / FAIR_SHORTER):
             self._ends.append(now)
 
     def may_hold(self, claim: Claim) -> bool:
