@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from taskflow.base.errors import BadInput, Interrupted, Permanent, Suspended
@@ -60,7 +60,8 @@ class Replay:
         self.latest = 0
         self._taken = 0
         self._repeats: dict[str, int] = {}
-        self._placing = threading.Lock()
+        self._placing, self._reading = threading.Lock(), threading.Lock()
+        self._records: Records | None = None
 
     def __enter__(self) -> None:
         if self.stopped:
@@ -76,9 +77,13 @@ class Replay:
         elif isinstance(error, Exception):
             self.stop(Permanent(str(error)) if isinstance(error, BadInput) else error)
 
-    @cached_property
+    @property
     def records(self) -> Records:
-        return Records(self.journal.read_all())
+        if self._records is None:
+            with self._reading:  # not a `cached_property`, whose lock in Python 3.11 all workflows would share
+                if self._records is None:
+                    self._records = Records(self.journal.read_all())
+        return self._records
 
     # A step's way.
 
