@@ -2,7 +2,9 @@
 
 import math
 from types import SimpleNamespace
+from unittest.mock import patch
 
+from taskflow.admission import admitter
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.worker.claimer import Claimer
@@ -48,7 +50,8 @@ class Parts:
         self.pipeline.waker._gatherers_at = self.pipeline.waker._held_at = 0
         for of_job in self.pipeline.admitter._groups.values():
             of_job.look_at = of_job.admit_at = 0
-        with self.pipeline.admitting.pool.in_use():
+        # However slow the machine, the admitter takes no rest between its two tries.
+        with self.pipeline.admitting.pool.in_use(), patch.object(admitter, "QUICK_SECONDS", math.inf):
             self.pipeline.admit()
 
     def round(self):
