@@ -3,7 +3,7 @@ UV := $(shell command -v uv || echo .tools/bin/uv)
 # .python-version is for hosts that read the Procfile. Here, any Python that is new enough will do.
 SYNC := $(UV) sync --quiet --frozen --inexact --python '>=3.11'
 
-.PHONY: dev check test test-installs test-lowest test-newest lint bench soak
+.PHONY: dev check test test-slow test-lowest test-newest lint bench soak
 
 dev: $(UV)
 	@$(SYNC) --no-default-groups
@@ -12,7 +12,7 @@ dev: $(UV)
 # The quick tier. tests/support/tiers.py knows which tests start a process.
 check: export PYTHONDONTWRITEBYTECODE =
 check: lint
-	.venv/bin/pytest -m 'not processes and not installs' --numprocesses auto --maxprocesses 6 --dist worksteal $(ARGS)
+	.venv/bin/pytest -m 'not processes and not slow' --numprocesses auto --maxprocesses 6 --dist worksteal $(ARGS)
 
 # Most tests start and wait on other processes, so more run at once than there are cores.
 # The code is compiled once beforehand, and collecting does that for the tests and their libraries.
@@ -22,16 +22,16 @@ test: $(UV)
 	@$(SYNC)
 	@.venv/bin/python -m compileall -q engine/taskflow api beat cli shared workers tests/support
 	@.venv/bin/pytest --collect-only >/dev/null || true
-	.venv/bin/pytest -m 'not installs' --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest -m 'not slow' --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# Those that build a wheel or an environment.
-test-installs: export PYTHONDONTWRITEBYTECODE =
-test-installs: $(UV)
+# Those that build an environment, run an earlier release, fuzz the API or restart `make dev`.
+test-slow: export PYTHONDONTWRITEBYTECODE =
+test-slow: $(UV)
 	@$(SYNC)
-	.venv/bin/pytest -m installs --numprocesses 3 --dist worksteal $(ARGS)
+	.venv/bin/pytest -m slow --numprocesses 4 --dist worksteal $(ARGS)
 
 # What runs on other versions too: every host, on PostgreSQL and with real workers.
-OF_EVERY_HOST := -m 'not installs' --numprocesses 4 --dist loadfile --no-loadscope-reorder \
+OF_EVERY_HOST := -m 'not slow' --numprocesses 4 --dist loadfile --no-loadscope-reorder \
 	$(addprefix tests/engine/,asgi django operations test_*.py dashboard/test_asgi.py dashboard/test_django.py) \
 	$(addprefix tests/engine/,dashboard/test_loopback.py jobs/test_values.py jobs/workflow/test_parts.py) \
 	tests/acceptance/test_lifespan.py tests/acceptance/test_beats.py::test_schedule_run_with_work_needs_no_daemon

@@ -108,7 +108,7 @@ OLDER_PINS = """
 LIBRARIES = ["flask-sqlalchemy>=3.1", "flask-migrate>=4.1", "flask-login>=0.6.3", "pytest>=8"]
 
 
-@pytest.mark.installs
+@pytest.mark.slow
 @pytest.mark.parametrize(("age", "first"), [("new", "the engine's"), ("old", "the shop's")])
 def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, age, first):
     folder = tmp_path_factory.mktemp("installed")
@@ -163,7 +163,7 @@ def test_shop_adopts_the_engine_by_its_guide(site, postgres, tmp_path_factory, a
     assert {re.split(r"[/_]", line)[0] for line in record.read_text().splitlines()} == {"..", "taskflow"}
 
 
-@pytest.mark.installs
+@pytest.mark.slow
 def test_engine_installs_from_the_repository(site, tmp_path_factory):
     programs = install(tmp_path_factory.mktemp("installed"), "git", part="engine")
     assert len(site.run(programs / "taskflow", "key:generate", PYTHONPATH=None).stdout.strip()) >= 43

@@ -40,7 +40,7 @@ def programs(tmp_path_factory):
     return install(tmp_path_factory.mktemp("installed"), "wheel", part="engine", also=libraries)
 
 
-@pytest.mark.installs
+@pytest.mark.slow
 def test_example_runs_as_it_is_written(programs, site, database, request):
     Path("shop.py").write_text(EXAMPLE)
     variables = dict.fromkeys(["PYTHONPATH", "TASKFLOW_MODULES", "APP_KEY", "DATABASE_URL"])

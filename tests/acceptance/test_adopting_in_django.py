@@ -14,7 +14,7 @@ from tests.support.site import ROOT, answers
 from tests.support.waiting import free_port, wait_for
 
 GUIDE = (ROOT / "engine/docs/django.md").read_text()
-pytestmark = pytest.mark.installs
+pytestmark = pytest.mark.slow
 
 
 def test_project_adopts_the_engine_by_its_guide(site, database, request, tmp_path_factory):

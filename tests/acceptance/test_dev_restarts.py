@@ -19,7 +19,7 @@ def printed(name, word):
     return any(output(each.id) == f"{word}\n" for each in all_runs(schedule=name, state="done"))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_dev_follows_new_changed_broken_and_deleted_files(site):
     Path("mine.py").write_text(ENTRY.format(name="first"))
     dev = site.start("taskflow", "dev", PORT=free_port(), TASKFLOW_MODULES="mine")

@@ -4,12 +4,15 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.support.jobs import notes, release
 from tests.support.ledger import all_runs, attempts, output, reaches, run
 from tests.support.release import on_first_release, release_folder
 from tests.support.site import ROOT, configure
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
 THEIR_JOBS = """
 import time
 from pathlib import Path

@@ -3,7 +3,7 @@ import pytest
 from tests.support.people import bearer, client, person, task
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_document(deployed):
     api, root = deployed.web("--workers", 1), person(admin=True)
     person("Ben")

@@ -58,6 +58,7 @@ def download(name, export_id):
     [("sqlite", None), ("postgres", None), ("postgres", SECOND), ("sqlite", BEFORE_0010)],
     indirect=["database"],
 )
+@pytest.mark.slow
 def test_runs_hooks_and_exports_open_whole(empty_database, site, since):
     on_first_release(EXPORTS + RUNS)
     if since:
