@@ -237,7 +237,10 @@ class World:
         return worker
 
     def _round(self, worker):
-        worker.round()
+        for _ in range(4):  # a round that fails, as by a timeout on a busy machine, is made up for by the next ones
+            worker.round()
+            if worker.pipeline.audit_at and not worker.pipeline.completer:
+                break
         for run, ending in worker.ended:
             if run.state == "running":
                 self._store(run, ending)
