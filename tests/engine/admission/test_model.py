@@ -10,7 +10,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import bindparam, select, update
 
-from taskflow import Limit, Permanent, Postpone, Refused, current_run, job, result_of
+from taskflow import Limit, Permanent, Postpone, Refused, broker, current_run, job, result_of
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.ledger import shared_limits
@@ -237,10 +237,7 @@ class World:
         return worker
 
     def _round(self, worker):
-        for _ in range(4):  # a round that fails, as by a timeout on a busy machine, is made up for by the next ones
-            worker.round()
-            if worker.pipeline.audit_at and not worker.pipeline.completer:
-                break
+        worker.round()
         for run, ending in worker.ended:
             if run.state == "running":
                 self._store(run, ending)
@@ -284,6 +281,7 @@ class World:
 def test_every_policy_keeps_its_promise_and_all_runs_end(database, parts, seed):
     # No start is late, and no lease runs out, however slow the machine.
     configure(LEASE_SECONDS=600)
+    broker.actors.clear()  # beside another file's async job, a worker would prefetch, which the model does not know
     world = World(parts, 2 * seed + (database == "postgres"))
     world.wander()
     world.finish()
