@@ -141,9 +141,10 @@ def test_order_example_holds_one_account_and_gives_the_small_tenant_a_turn(ledge
     assert sorted(admit(names["build"], demand=1)) == [7, 27]
     names["time"] = SimpleNamespace(sleep=lambda _: None)
     ledger.work(allow_failures=True)
-    assert [each.state for each in all_runs(job="account:apply")] == ["queued"] * 3 + ["done"] * 3
     ledger.advance(seconds=2)
     assert {each.state for each in all_runs()} == {"done"}
+    ended = [each.id for each in sorted(all_runs(job="account:apply"), key=lambda it: it.finished_at) if each.id <= 3]
+    assert (run(1).attempt, ended) == (2, [1, 2, 3])
 
 
 def test_batch_example_makes_one_call(ledger):
