@@ -24,7 +24,7 @@ test: $(UV)
 	@.venv/bin/pytest --collect-only >/dev/null || true
 	.venv/bin/pytest -m 'not slow' --numprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# Those that build an environment, run an earlier release, fuzz the API or restart `make dev`.
+# Those that take far longer than most.
 test-slow: export PYTHONDONTWRITEBYTECODE =
 test-slow: $(UV)
 	@$(SYNC)

@@ -63,6 +63,7 @@ def test_engines_first_example_runs_as_it_stands(site):
     assert '"Hello, Ana"' in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_tutorial_builds_a_shop_whose_own_tests_pass(site):
     page = ENGINE / "tutorial.md"
     for example in examples(page):
@@ -239,6 +240,7 @@ def test_services_own_job_and_entry(ledger):
     assert "exports:prune" not in schedule.entries()
 
 
+@pytest.mark.slow
 def test_services_test_passes_in_a_project_of_its_own_whatever_its_env_file_says(site):
     Path("test_welcome.py").write_text(examples(SERVICE / "jobs.md")[-1])
     Path(".env").write_text("APP_ENV=production\nDATABASE_URL=sqlite:///production.db\nQUEUE_CONNECTION=sync\n")
