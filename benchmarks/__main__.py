@@ -10,6 +10,7 @@ import click
 from benchmarks import (
     admitting,
     awaiting,
+    bloating,
     crowding,
     draining,
     exporting,
@@ -52,6 +53,8 @@ SPEED = {
 }
 GROWTH = {
     "history": draining.drain_with_history,
+    "snapshot": bloating.old_snapshot,
+    "delayed": bloating.delayed_runs,
     "cost": draining.cost_of_a_job,
     "idle": starting.idling,
     "in-flight": running.in_flight,

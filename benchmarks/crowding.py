@@ -21,7 +21,7 @@ QUEUES = 2_000
 #: A run is sent to another queue this often, in seconds, and at most this many times.
 PROBE_EVERY, PROBES = 0.1, 6_000
 
-_DATABASE_DRIVER = {"QUEUE_CONNECTION": "database", "REDIS_URL": None}
+DATABASE_DRIVER = {"QUEUE_CONNECTION": "database", "REDIS_URL": None}
 _OVERLAPS = """
     SELECT count(*) FROM (
         SELECT started_at < lag(finished_at) OVER (PARTITION BY gate ORDER BY started_at) AS early
@@ -53,7 +53,7 @@ def behind_a_rate_limit(rig: Rig) -> Iterator[Row]:
     total = rig.sized(2 * RUNS)
 
     def rate(template: str) -> float:
-        with rig.site(template, **_DATABASE_DRIVER) as site:
+        with rig.site(template, **DATABASE_DRIVER) as site:
             rig.sql("CHECKPOINT")
             tally, began = Tally(total), time.monotonic()
             site.worker(processes=2, threads=8)
@@ -130,7 +130,7 @@ def _probed(rig: Rig, job: str, dispatch: Callable[[], object]) -> tuple[float, 
 @cache
 def _limited_backlog(rig: Rig) -> str:
     """The name of a template database."""
-    with rig.site(keep=True, **_DATABASE_DRIVER):
+    with rig.site(keep=True, **DATABASE_DRIVER):
         jobs.limited.dispatch(0)
         copy_the_run(rig, rig.sized(LIMITED))
     return rig.database

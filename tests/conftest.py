@@ -20,8 +20,11 @@ from playwright.sync_api import sync_playwright
 from shared.migrations import migrate
 from shared.settings import Settings, settings
 from taskflow import broker
+from taskflow.admission import admitter
+from taskflow.database import on_postgresql
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger import start_window
+from taskflow.ledger.bookmarks import Bookmarks
 from taskflow.schedule import schedule
 from tests.support.browser import log_in_as, running_chromium, served_app
 from tests.support.forking import EngineForkServer, ForkServer, Popen
@@ -337,3 +340,11 @@ def webhook():
         configure(ALERT_WEBHOOK_URL=url, HEARTBEAT_URL=url)
         yield received
         server.shutdown()
+
+
+@pytest.fixture
+def bookmarks_only(monkeypatch):
+    """As under an old snapshot: on PostgreSQL, only the first scan starts at an index's head."""
+    monkeypatch.setattr(Bookmarks, "dead_rows_are_many", property(lambda _: on_postgresql()))
+    monkeypatch.setattr(Bookmarks, "may_scan_again", lambda it, last: last < 0 or not it.dead_rows_are_many)
+    monkeypatch.setattr(admitter, "WATERMARK_SECONDS", 0)

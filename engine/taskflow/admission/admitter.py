@@ -14,9 +14,11 @@ from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
+from taskflow.ledger.bookmarks import bookmarks
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.watermarks import raise_watermarks
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.
 RETRY_SECONDS = 0.005
@@ -24,6 +26,7 @@ RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
 QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
+WATERMARK_SECONDS = 1
 
 
 class Demand(NamedTuple):
@@ -56,7 +59,9 @@ class Admitter:
         self._ended: set[tuple[str, str, str | None, str | None, str | None, str]] = set()
         self._claimed: set[str] = set()
         self._groups: dict[str, _Group] = {}
-        self._reconcile_at = 0.0
+        self._reconcile_at = self._watermarks_at = 0.0
+        #: Whether every queued run has been checked for a missing gate, and not only those that are due.
+        self._has_checked_all = False
         self._windowed = {name for name, job in known_jobs().items() if job.policies.has_a_window}
         self.screener = Screener()
 
@@ -77,6 +82,9 @@ class Admitter:
     def look(self) -> None:
         """Find the lines. That takes a step for each, so while it rests, the same ones are tried."""
         with reading() as db:
+            if bookmarks().dead_rows_are_many and (began := time.monotonic()) >= self._watermarks_at:
+                raise_watermarks(db, known_jobs())
+                self._watermarks_at = max(began + WATERMARK_SECONDS, _rested(began, 50))
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
                 self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):
@@ -108,8 +116,10 @@ class Admitter:
         if time.monotonic() >= self._reconcile_at:
             self._reconcile_at = time.monotonic() + settings().lease_seconds / 3
             hold_stranded()
-            if gate_older_runs():
+            if gate_older_runs(only_due=self._has_checked_all):
                 self._reconcile_at = 0.0
+            else:
+                self._has_checked_all = True
 
     def _take_notes(self) -> None:
         concerned = set()
@@ -131,6 +141,7 @@ class Admitter:
     def _admit(self, group: _Group) -> list[Message]:
         gates, group.is_pending, began = group.gates, False, time.monotonic()
         group.converted = group.converted or all([rekey_counted(job) for job in gates.jobs.values()])  # noqa: C419
+        self._has_checked_all &= group.converted  # which may be waiting for a delayed run's key
         if not (group.converted and gates.may_admit()):
             return []  # until the next look
         # Twice what the workers prefetch, if the others go at this one's pace. Less would run dry between two rounds.

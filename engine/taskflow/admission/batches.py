@@ -12,10 +12,11 @@ from taskflow.ledger.backlog import DUE
 from taskflow.ledger.batches import GATHERED
 from taskflow.ledger.lines import Waiter
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import GATED, QUEUED, line_of, runs, state_guard
+from taskflow.ledger.tables import QUEUED, line_of, runs, state_guard
+from taskflow.ledger.watermarks import ADMITTED, watermarks
 
 _LEADERS = select(runs.c.gate, line_of(runs), runs.c.id).where(
-    GATED, runs.c.job == bindparam("name"), ~runs.c.awaits_limit, state_guard(QUEUED), DUE, ~runs.c.suspect
+    ADMITTED, runs.c.job == bindparam("name"), state_guard(QUEUED), DUE, ~runs.c.suspect
 )
 
 
@@ -34,7 +35,7 @@ class Batches(Policy):
 
     def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]:
         for name in {each.name for each in buckets}:
-            for gate, line, leader in self.db.connection().execute(_LEADERS, {"name": name}):
+            for gate, line, leader in self.db.connection().execute(_LEADERS, {"name": name, **watermarks([name])}):
                 self._why[Bucket(Batches, name, f"{gate}\n{line}")] = f"Waits for a batch, behind run {leader}"
             if self.waits_for_more:
                 self._wait_for_more(name, [each for each in buckets if each.name == name and each not in self._why])
@@ -49,7 +50,7 @@ class Batches(Policy):
         lines = [dict(zip(("at_gate", "line"), each.key.split("\n"), strict=True)) for each in buckets if patience]
         unsplit = [each for each in lines if not keys_in(each["line"]).half]
         for gate, line, waiting, since, now in GATHERED.rows(
-            self.db, unsplit, name=name, shape=job.signature.shape, most=size
+            self.db, unsplit, name=name, shape=job.signature.shape, most=size, **watermarks([name])
         ):
             if 0 < waiting < size and (left := (since + patience - now).total_seconds()) > 0:
                 why = f"Waits until {iso(since + patience)} for more items: its batch has {waiting:,} of {size:,}"

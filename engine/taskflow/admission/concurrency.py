@@ -14,7 +14,8 @@ from taskflow.ledger.lines import Waiter
 from taskflow.ledger.misfits import MISFIT_GATE
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import GATED, runs, stopping
+from taskflow.ledger.tables import runs, stopping
+from taskflow.ledger.watermarks import ADMITTED, watermarks
 
 #: How many runs that do not fit some worker are let back into their queue at once.
 MAX_MISFITS = 500
@@ -22,7 +23,7 @@ MAX_MISFITS = 500
 
 def _inside(column: ColumnElement[str], *only: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     """For each value, how many runs of `jobs` have it, and the first. One statement counts a cancelled run once."""
-    admitted = select(column.label("value"), runs.c.id).where(GATED, ~runs.c.awaits_limit, among(runs.c.job, "jobs"))
+    admitted = select(column.label("value"), runs.c.id).where(ADMITTED, among(runs.c.job, "jobs"))
     # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
     its = select(column).where(runs.c.id == stopping.c.run_id, among(unindexed(runs.c.job), "its_jobs"))
     inside = admitted.where(*only).union_all(select(its.scalar_subquery(), stopping.c.run_id)).subquery()
@@ -62,13 +63,14 @@ class Concurrency(Policy):
 
     def under_a_limit(self, name: str) -> Iterator[tuple[Bucket, int, int]]:
         jobs = self.situation.jobs_under(name)
-        for keys, count, first in self.db.connection().execute(_BY_KEYS, {"jobs": jobs, "its_jobs": jobs}):
+        given = {"jobs": jobs, "its_jobs": jobs, **watermarks(jobs)}
+        for keys, count, first in self.db.connection().execute(_BY_KEYS, given):
             for key in (key for limit, key in keys_in(keys).limits if limit == name):
                 yield Bucket(Concurrency, name, key and current_spelling(key), is_shared=True), count, first
 
     def _at_gates(self, job: str, gates: list[str]) -> Iterator[tuple[Bucket, int, int]]:
         given = {"jobs": [job], "its_jobs": [job], "gates": [each for gate in gates for each in spellings(gate)]}
-        for gate, count, first in self.db.connection().execute(_AT_GATES, given):
+        for gate, count, first in self.db.connection().execute(_AT_GATES, given | watermarks([job])):
             if gate:
                 yield Bucket(Concurrency, job, current_spelling(gate)), count, first
 

@@ -30,7 +30,8 @@ from taskflow.ledger.lines import Waiter, fronts, read_lines
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import GATED, runs
+from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
+from taskflow.ledger.watermarks import above_watermark, watermarks
 
 BATCH = 1000
 MAX_LINES = 5000
@@ -39,13 +40,22 @@ PAGE = 256
 SPARE_LINES = 20
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _ANY_WAITING = ForEach(
-    lambda name: select(runs.c.job).where(GATED, runs.c.job == name, runs.c.awaits_limit).limit(1), name=Text()
+    lambda name, mark: (
+        select(runs.c.job)
+        .where(
+            GATED, runs.c.job == name, runs.c.awaits_limit, state_guard(QUEUED), above_watermark("waiting", mark=mark)
+        )
+        .limit(1)
+    ),
+    name=Text(),
+    mark=Text(),
 )
 
 
 def jobs_at_gates(db: Session) -> list[str]:
     """Those known here of which any run waits at a gate."""
-    return [name for (name,) in _ANY_WAITING.rows(db, [{"name": name} for name in known_jobs()])]
+    keys = [{"name": name, "mark": watermarks([name])["waiting_mark"]} for name in known_jobs()]
+    return [name for (name,) in _ANY_WAITING.rows(db, keys)]
 
 
 def sharing_limits_with(job: Job[...]) -> list[Job[...]]:

@@ -14,13 +14,12 @@ from taskflow.ledger import starts
 from taskflow.ledger.limit_tables import shared_name
 from taskflow.ledger.lines import Waiter
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
+from taskflow.ledger.tables import QUEUED, runs, state_guard
+from taskflow.ledger.watermarks import ADMITTED, watermarks
 
 _KEYS = runs.c["rate_key", "keys"]
 _ADMITTED: Select[*tuple[Any, ...]] = (
-    select(*_KEYS, func.count())
-    .where(GATED, among(runs.c.job, "jobs"), ~runs.c.awaits_limit, state_guard(QUEUED))
-    .group_by(*_KEYS)
+    select(*_KEYS, func.count()).where(ADMITTED, among(runs.c.job, "jobs"), state_guard(QUEUED)).group_by(*_KEYS)
 )
 
 
@@ -59,7 +58,7 @@ class Rate(Policy):
         """
         used, job = Counter[str](), None if is_shared else self.situation.jobs[name]
         jobs = self.situation.jobs_under(name) if is_shared else [name]
-        for rate_key, its_keys, count in self.db.connection().execute(_ADMITTED, {"jobs": jobs}):
+        for rate_key, its_keys, count in self.db.connection().execute(_ADMITTED, {"jobs": jobs, **watermarks(jobs)}):
             for key in [rate_key] if job else (key for limit, key in keys_in(its_keys).limits if limit == name):
                 used[_own_key(job, key)] += count
         is_for_all = keys is None or (job and not job.policies.rate_key)

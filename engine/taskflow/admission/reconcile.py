@@ -2,20 +2,22 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, select
+from sqlalchemy import ColumnElement, Row, select, true
 
 from taskflow.admission.starting import limited_jobs
 from taskflow.database import reading, transaction
+from taskflow.database.for_each import ForEach
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, of_jobs
+from taskflow.ledger.bookmarks import LANE_KEY, bookmarks, in_lane
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.misfits import MISFIT_GATE, any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
-from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard, state_is
+from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
 
 BATCH = 1000
 #: Its attempt will say what is wrong with such a run.
@@ -25,7 +27,10 @@ _WAITS = {"awaits_limit": True}
 
 def hold_stranded() -> None:
     """Take back the places of admitted runs whose queue has since been paused, or lost the workers that they fit."""
-    admitted = GATED & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE
+    marks = bookmarks()
+    if not (heads := [marks.lanes[lane].run_at for lane in marks.due_lanes() if not lane.awaits_limit]):
+        return
+    admitted = GATED & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE & (runs.c.run_at >= min(heads))
     with reading() as db:
         rows = db.execute(
             select(*runs.c["id", "job", "queue", "misfits"], NOT_PAUSED.label("goes_on"))
@@ -51,11 +56,15 @@ def awaits_its_gate() -> ColumnElement[bool]:
     )
 
 
-def gate_older_runs() -> bool:
+def gate_older_runs(*, only_due: bool) -> bool:
     """Put a batch of such runs behind their gates. Returns whether there were any."""
+    marks = bookmarks()
+    if not limited_jobs() or (only_due and not marks.due_lanes()):
+        return False
+    older = select(*runs.c["id", "job", "arguments"]).where(awaits_its_gate(), may_fit(known_shapes())).limit(BATCH)
     with reading() as db:
-        older = select(runs.c.id, runs.c.job, runs.c.arguments).where(state_is(QUEUED), awaits_its_gate())
-        rows = db.execute(older.where(may_fit(known_shapes())).limit(BATCH)).all()
+        in_each = ForEach(lambda **key: older.where(in_lane(**key), DUE if only_due else true()), **LANE_KEY)
+        rows = in_each.rows(db, list(map(marks.of_lane, marks.due_lanes() if only_due else marks.lanes)))[:BATCH]
     gates = {run_id: (limit_keys_of(known_jobs()[job], sealed) or UNREADABLE) | _WAITS for run_id, job, sealed in rows}
     if not gates:
         return False

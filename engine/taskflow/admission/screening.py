@@ -16,7 +16,7 @@ from taskflow.hosting.keys import unseal
 from taskflow.jobs.arguments import Misfit, Signature
 from taskflow.jobs.definition import known_jobs, known_shapes
 from taskflow.ledger.misfits import forget_misfits, may_fit, may_fit_shape, note_queued_misfits
-from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
+from taskflow.ledger.tables import MISFITS, QUEUED, runs, state_guard
 
 BATCH = 250
 RECHECK_SECONDS = 300
@@ -52,7 +52,7 @@ class Screener:
 
 
 def _passed_by() -> list[int]:
-    noted = select(runs.c.id).where(state_is(QUEUED), runs.c.misfits.is_not(None), ~may_fit(known_shapes()))
+    noted = select(runs.c.id).where(MISFITS, state_guard(QUEUED), ~may_fit(known_shapes()))
     with reading() as db:
         return sorted(db.scalars(noted))
 

@@ -13,7 +13,8 @@ from taskflow.admission.policy import Bucket, Policy, Situation
 from taskflow.jobs.definition import Job
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.lines import Waiter
-from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
+from taskflow.ledger.tables import QUEUED, runs, state_guard
+from taskflow.ledger.watermarks import ADMITTED, watermarks
 
 MOST = 1000
 #: Redis tells no closer times apart.
@@ -21,7 +22,7 @@ TICK = timedelta(milliseconds=1)
 _LANE = runs.c["queue", "priority"]
 _ADMITTED = (
     select(*_LANE, func.count(), func.max(runs.c.run_at), func.min(runs.c.id))
-    .where(GATED, runs.c.job == bindparam("name"), ~runs.c.awaits_limit, state_guard(QUEUED), DUE, ~runs.c.suspect)
+    .where(ADMITTED, runs.c.job == bindparam("name"), state_guard(QUEUED), DUE, ~runs.c.suspect)
     .group_by(*_LANE)
 )
 
@@ -43,7 +44,7 @@ class Window(Policy):
     def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]:
         rooms = {}
         for name in {each.name for each in buckets}:
-            lanes = self.db.connection().execute(_ADMITTED, {"name": name}).all()
+            lanes = self.db.connection().execute(_ADMITTED, {"name": name, **watermarks([name])}).all()
             size = min(1 + self.situation.demand, MOST) if self.situation.jobs[name].policies.fair_key else MOST
             if lanes:
                 self.backs[name] = max(lane[3] for lane in lanes) + TICK

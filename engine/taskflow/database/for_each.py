@@ -27,6 +27,10 @@ def for_one(query: Query, **key: TypeEngine[Any]) -> Select[*tuple[Any, ...]]:
     return query(**{name: bindparam(name, None, type_=kind) for name, kind in key.items()})
 
 
+def as_keys(keys: Sequence[Mapping[str, Any]]) -> str:
+    return json.dumps(keys, default=str)
+
+
 class ForEach:
     def __init__(self, query: Query, **key: TypeEngine[Any]) -> None:
         self._for_all, self._for_one = for_all(query, **key), for_one(query, **key)
@@ -34,6 +38,6 @@ class ForEach:
     def rows(self, db: Session, keys: Sequence[Mapping[str, Any]], **parameters: Any) -> list[Row[*tuple[Any, ...]]]:
         connection = db.connection()
         if keys and connection.dialect.name == "postgresql":
-            return list(connection.execute(self._for_all, {"keys": json.dumps(keys), **parameters}).all())
+            return list(connection.execute(self._for_all, {"keys": as_keys(keys), **parameters}).all())
         # SQLite has no LATERAL, and no trips to save.
         return [row for key in keys for row in connection.execute(self._for_one, {**key, **parameters})]

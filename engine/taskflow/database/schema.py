@@ -63,7 +63,7 @@ class Instant(TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
-def _spelled(kind: TypeEngine[Any], *, on_postgresql: str, on_sqlite: str) -> Callable[..., ColumnElement[Any]]:
+def spelled(kind: TypeEngine[Any], *, on_postgresql: str, on_sqlite: str) -> Callable[..., ColumnElement[Any]]:
     """An SQL function that each database spells in its own way. `{0}` is its first argument, of the SQL `{type}`."""
 
     class Spelled(FunctionElement[Any]):
@@ -80,22 +80,22 @@ def _spelled(kind: TypeEngine[Any], *, on_postgresql: str, on_sqlite: str) -> Ca
     return Spelled
 
 
-_now = _spelled(
+_now = spelled(
     Instant(),
     on_postgresql="(statement_timestamp() + ({0}) * interval '1 second')",  # which is planned faster than make_interval
     on_sqlite="taskflow_now({0})",  # which `sqlite.py` defines on every connection that needs it
 )
-epoch_milliseconds = _spelled(
+epoch_milliseconds = spelled(
     BigInteger(),
     on_postgresql="CAST(date_part('epoch', {0}) * 1000 AS BIGINT)",
     on_sqlite="CAST((julianday({0}) - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
 )
-_among = _spelled(
+_among = spelled(
     NullType(),
     on_postgresql="({0} = ANY ((SELECT CAST({1} AS {type}[]))::{type}[]))",  # as a subquery, it is parsed once
     on_sqlite="({0} IN (SELECT value FROM json_each({1})))",
 )
-_look_up = _spelled(
+_look_up = spelled(
     Text(),
     on_postgresql="((SELECT CAST({1} AS JSONB)) ->> ({0}))",  # as a subquery, it is parsed once for all rows
     on_sqlite="json_extract({1}, '$.' || {0})",

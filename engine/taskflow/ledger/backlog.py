@@ -1,9 +1,8 @@
 """What waits in the ledger, as workers and operators ask about it."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, ScalarSelect, Select, exists, false, func, literal_column, select
+from sqlalchemy import ColumnElement, exists, false, literal_column, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
@@ -42,47 +41,6 @@ def may_start(jobs: Collection[str]) -> ColumnElement[bool]:
 def of_jobs(names: Collection[str], job: ColumnElement[str] = runs.c.job) -> ColumnElement[bool]:
     # Written into the statement, which is prepared once. A job's name has no character that needs quoting.
     return job.in_([literal_column(f"'{name}'") for name in sorted(names)]) if names else false()
-
-
-class Lane(NamedTuple):
-    """The queued runs that have these in common wait in the order of their times."""
-
-    queue: str
-    priority: int
-    awaits_limit: bool
-
-
-def _heads() -> Select[*tuple[Any, ...]]:
-    """Steps through the index from the oldest run of one lane to that of the next, reading no backlog."""
-    other = runs.alias("other")
-    order = [other.c[name] for name in (*Lane._fields, "run_at", "id")]
-
-    def first(*after: ColumnElement[bool]) -> ScalarSelect[int]:
-        queued = select(other.c.id).where(other.c.state == literal_column(f"'{QUEUED}'"), *after)
-        return queued.order_by(*order).limit(literal_column("1")).scalar_subquery()
-
-    heads = select(first().label("id")).cte("heads", recursive=True)
-    same_queue = other.c.queue == runs.c.queue
-    following = func.coalesce(
-        first(same_queue, other.c.priority == runs.c.priority, other.c.awaits_limit > runs.c.awaits_limit),
-        first(same_queue, other.c.priority > runs.c.priority),
-        first(other.c.queue > runs.c.queue),
-    )
-
-    def of_the_head(value: ColumnElement[Any]) -> ScalarSelect[Any]:
-        """Not a join, which a planner that takes the table for small would make by reading all of it."""
-        return select(value).where(runs.c.id == heads.c.id).correlate(heads).scalar_subquery()
-
-    heads = heads.union_all(select(of_the_head(following)).where(heads.c.id.is_not(None)))
-    return select(*(of_the_head(runs.c[name]) for name in Lane._fields)).select_from(heads).where(of_the_head(DUE))
-
-
-#: The lanes that hold a run which is due.
-DUE_LANES = _heads()
-
-
-def waiting_queues(db: Session) -> set[str]:
-    return set(db.connection().scalars(DUE_LANES))
 
 
 def any_run(db: Session, *conditions: ColumnElement[bool]) -> bool:

@@ -17,6 +17,7 @@ from taskflow.ledger.claims import Claim, Ending, Outcome, cut_short
 from taskflow.ledger.lines import IN_LINE_ORDER, in_line
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import Cause, runs
+from taskflow.ledger.watermarks import watermarks
 
 # A suspect may kill its process, and an entry's run has conditions of its own.
 _MAY_JOIN = ~runs.c.suspect & runs.c.schedule.is_(None)
@@ -50,6 +51,7 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
         return first
     line = f"{first.rate_key or ''} {first.keys or ''} {first.queue}"
     given = {"name": first.job, "at_gate": first.gate, "line": line, "shape": shape, "most": size - 1}
+    given |= watermarks([first.job])
     rows = db.connection().execute(_CLAIM, given | {"by": worker, "of_a_test": first.request_id == OF_A_TEST})
     return first._replace(members=tuple(sorted(map(Claim._make, rows))))
 

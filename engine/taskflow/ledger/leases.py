@@ -28,6 +28,8 @@ WORKER, BEAT, INLINE = "worker", "beat", "inline"
 MAX_SKEW_SECONDS = 2
 
 ALIVE = leases.c.expires_at > db_now()
+#: Unless one has lapsed, a run can be abandoned only by a claim that has committed after its lease was deleted.
+ANY_LAPSED = exists().where(~ALIVE)
 ABANDONED = state_is(RUNNING) & ~exists().where(leases.c.id == runs.c.worker, ALIVE)
 HAS_RUNS = exists().where(state_is(RUNNING), runs.c.worker == leases.c.id)
 

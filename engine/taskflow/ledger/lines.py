@@ -19,6 +19,7 @@ from taskflow.ledger.misfits import may_fit_shape
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.tables import GATED, QUEUED, keeps_order, line_of, runs, state_guard
+from taskflow.ledger.watermarks import above_watermark, watermarks
 
 
 class Waiter(NamedTuple):
@@ -50,12 +51,14 @@ _other = runs.alias("in_line")
 
 def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement[bool]:
     """True of the runs of the job `name` that could be admitted from this line."""
-    return GATED & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line) & MAY_BE_ADMITTED
+    here = GATED & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line)
+    return here & above_watermark("waiting") & MAY_BE_ADMITTED
 
 
 def first_in_order(job: ColumnElement[str], *which: ColumnElement[bool]) -> ScalarSelect[int]:
     """Of the first order key among these: the run that has its turn, or else the one that is next."""
     theirs = select(_other.c.id).where(keeps_order(_other), _other.c.job == job, *which)
+    theirs = theirs.where(above_watermark("ordered", _other))
     in_order = theirs.order_by(_other.c.order_key, _other.c.has_turn.desc(), _other.c.id)
     return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()
 
@@ -82,7 +85,9 @@ def read_lines(
             for run, most in wanted
             if run.gate.startswith(TURN_GATE) == of_entries
         ]
-        found += map(Waiter._make, _reading(of_entries, locking).rows(db, keys, name=job, shape=shape))
+        found += map(
+            Waiter._make, _reading(of_entries, locking).rows(db, keys, name=job, shape=shape, **watermarks([job]))
+        )
     return found
 
 
@@ -104,7 +109,7 @@ def _reading(of_entries: bool, locking: bool) -> ForEach:
 
 
 def _waiters(db: Session, ids: Select[*tuple[Any, ...]], job: str) -> list[Waiter]:
-    found = db.connection().scalars(ids, {"name": job}).all()
+    found = db.connection().scalars(ids, {"name": job, **watermarks([job])}).all()
     return list(map(Waiter._make, db.connection().execute(_WAITING, {"ids": found}))) if found else []
 
 
@@ -120,6 +125,7 @@ def _stepping(first: ScalarSelect[int], following: Callable[[], ColumnElement[in
 def _first_due(*after: ColumnElement[bool]) -> ScalarSelect[int]:
     it = _other.c
     waiting = it.gate.is_not(None) & it.finished_at.is_(None) & (it.job == _JOB) & it.awaits_limit
+    waiting &= above_watermark("waiting", _other)
     due = select(it.id).where(waiting, unindexed(it.state) == QUEUED, it.run_at <= db_now(), *after)
     in_order = due.order_by(it.gate, line_of(_other), it.priority.desc(), it.run_at, it.id)
     return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()

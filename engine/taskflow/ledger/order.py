@@ -10,6 +10,7 @@ from taskflow.database.for_each import ForEach
 from taskflow.database.schema import unindexed
 from taskflow.ledger.lines import MAY_BE_ADMITTED, WAITERS, Waiter, head_of
 from taskflow.ledger.tables import FAILED, keeps_order, runs, state_guard, stopping
+from taskflow.ledger.watermarks import watermarks
 
 _behind = runs.alias("behind")
 #: True of a run that no other of its order key is ahead of.
@@ -42,7 +43,7 @@ _STOPPING = select(_ITS_KEY.scalar_subquery(), stopping.c.run_id)
 
 
 def heads(db: Session, job: str, keys: Collection[str], shape: str = "") -> list[Head]:
-    rows = _HEADS.rows(db, [{"key": key} for key in keys], name=job, shape=shape)
+    rows = _HEADS.rows(db, [{"key": key} for key in keys], name=job, shape=shape, **watermarks([job]))
     return [Head(Waiter._make(row[:-3]), *row[-3:]) for row in rows]
 
 

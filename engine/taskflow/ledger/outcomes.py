@@ -34,6 +34,7 @@ from taskflow.ledger.tables import (
     CANCELLED,
     DONE,
     FAILED,
+    IN_PLACE,
     LIVE_STATES,
     QUEUED,
     RUNNING,
@@ -191,7 +192,8 @@ def _ending(given: frozenset[str], is_live: bool, unstarted: bool) -> Update:
 def _saving_a_report(interim: bool) -> Update:
     in_its_state = state_guard(RUNNING) if interim else state_guard(DONE) | state_guard(CANCELLED)
     row = select(runs.c.id).where(runs.c.id == _RUN, runs.c.token == _TOKEN, in_its_state)
-    return update(runs).where(runs.c.id == row.with_for_update(skip_locked=interim).correlate(None).scalar_subquery())
+    locked = row.with_for_update(skip_locked=interim).correlate(None).scalar_subquery()
+    return update(runs).where(runs.c.id == locked).values(IN_PLACE)
 
 
 def _kept(ended: Ended) -> dict[str, Any]:
@@ -262,7 +264,7 @@ _FINISH_ALL = (
     .returning(runs.c.id, runs.c.token)
 )
 _LOCK_RUNNING = select(runs.c.id, runs.c.token).where(among(runs.c.id, "ids"), state_guard(RUNNING)).with_for_update()
-_SAVE_RESULT = update(runs).where(runs.c.id == _RUN, runs.c.token == _TOKEN, runs.c.awaits_result)
+_SAVE_RESULT = update(runs).where(runs.c.id == _RUN, runs.c.token == _TOKEN, runs.c.awaits_result).values(IN_PLACE)
 _SENT = exists().where(signals.c.run_id == _RUN, among(signals.c.name, "names"))
 _WAKE_IF_SENT = update(runs).where(runs.c.id == _RUN, _SENT).values(run_at=db_now(), gathering=None)
 _COPIED = ("attempt", "worker", "reason", "cause", "error", "output", "started_at")

@@ -112,7 +112,7 @@ _NOTICE = (runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority, runs.c.creat
 _OF_JSON = [name for name in _NAMES if isinstance(runs.c[name].type, JSON)]
 _OF_A_MISFIT = ("misfits", "reason", "cause", "error")
 #: What a run that is waiting takes from a newer dispatch with its debounce key.
-_NEWEST = [name for name in (*_NAMES, "expires_at", *_OF_A_MISFIT) if name not in ("job", "debounce_key")]
+_NEWEST = [name for name in (*_NAMES, "expires_at", "written_in", *_OF_A_MISFIT) if name not in ("job", "debounce_key")]
 
 
 def _times(given: Callable[[str], ColumnElement[Any]]) -> dict[str, ColumnElement[Any]]:

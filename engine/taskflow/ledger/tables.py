@@ -28,6 +28,7 @@ from sqlalchemy import (
 )
 
 from taskflow.database.schema import Id, Instant, metadata, unindexed, where
+from taskflow.database.snapshots import THIS_TRANSACTION
 
 QUEUED, RUNNING, SUSPENDED = LIVE_STATES = ("queued", "running", "suspended")
 DONE, FAILED, SKIPPED, CANCELLED = "done", "failed", "skipped", "cancelled"
@@ -129,6 +130,7 @@ runs = Table(
     Column("run_at", Instant, nullable=False),
     Column("started_at", Instant),
     Column("finished_at", Instant),
+    Column("written_in", BigInteger, nullable=False, server_default=THIS_TRANSACTION, onupdate=THIS_TRANSACTION),
     CheckConstraint(f"state IN {STATES}", name="state"),
     CheckConstraint(f"(state IN {LIVE_STATES}) = (finished_at IS NULL)", name="finished"),
     CheckConstraint("state <> 'running' OR worker IS NOT NULL", name="worker"),
@@ -180,6 +182,11 @@ TAKES_NO_SLOT = runs.c.schedule.is_not(None) & (runs.c.slot.is_(None) | state_is
 IS_SUSPECT = (runs.c.suspect == literal_column("true")) & LIVE
 MAY_EXPIRE = runs.c.expires_at.is_not(None) & LIVE
 GATED = runs.c.gate.is_not(None) & LIVE
+MISFITS = runs.c.misfits.is_not(None) & LIVE
+#: Spelled so that its index fits no other question.
+WAITS = runs.c.state.in_([_literal(QUEUED), _literal(SUSPENDED)]) & (runs.c.written_in > literal_column("0"))
+#: For a write that leaves a run where it is, which then needs no new entry in any index.
+IN_PLACE = {"written_in": runs.c.written_in}
 HOLDS_KEY = runs.c.unique_key.is_not(None) & LIVE
 DEBOUNCED = runs.c.debounce_key.is_not(None)
 #: Only a run that has never started holds its debounce key, so a retry cannot collide with its successor.
@@ -196,11 +203,16 @@ Index("taskflow_runs_suspect", runs.c.run_at, **where(IS_SUSPECT))
 Index(
     "taskflow_runs_gated",
     *(runs.c.job, runs.c.awaits_limit, runs.c.gate, line_of(runs), runs.c.priority.desc(), runs.c.run_at, runs.c.id),
+    runs.c.written_in,
     **where(GATED),
 )
 Index(
-    "taskflow_runs_ordered", runs.c.job, runs.c.order_key, runs.c.has_turn.desc(), runs.c.id, **where(keeps_order(runs))
+    "taskflow_runs_ordered",
+    *(runs.c.job, runs.c.order_key, runs.c.has_turn.desc(), runs.c.id, runs.c.written_in),
+    **where(keeps_order(runs)),
 )
+Index("taskflow_runs_written", runs.c.written_in, **where(WAITS))
+Index("taskflow_runs_misfits", runs.c.id, **where(MISFITS))
 Index("taskflow_runs_unique", runs.c.job, runs.c.unique_key, unique=True, **where(HOLDS_KEY))
 Index("taskflow_runs_debounced", runs.c.job, runs.c.debounce_key, unique=True, **where(TAKES_NEWER_ARGUMENTS))
 Index("taskflow_runs_of_debounce", runs.c.job, runs.c.debounce_key, runs.c.id, **where(DEBOUNCED & LIVE))

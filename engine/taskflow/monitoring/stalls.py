@@ -9,7 +9,8 @@ from taskflow.admission.gates import all_gates, jobs_at_gates
 from taskflow.admission.policy import Situation
 from taskflow.database.schema import among, db_now
 from taskflow.hosting import settings
-from taskflow.ledger.backlog import MEETS_A_QUARANTINE, any_run, may_start, of_jobs, waiting_queues
+from taskflow.ledger.backlog import MEETS_A_QUARANTINE, any_run, may_start, of_jobs
+from taskflow.ledger.bookmarks import waiting_queues
 from taskflow.ledger.leases import WORKER, Occupancy, Process, live_processes
 from taskflow.ledger.misfits import may_fit, shapes_of
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, QUEUED, RUNNING, SKIPPED, runs, state_is

@@ -7,18 +7,21 @@ from sqlalchemy import exists, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
+from taskflow.hosting.current import per_host
 from taskflow.hosting.extension import Finding
 from taskflow.jobs.definition import known_jobs, known_shapes
-from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, any_run, may_start, waiting_queues
-from taskflow.ledger.leases import ABANDONED, BEAT, WORKER, Process, live_processes
+from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, may_start
+from taskflow.ledger.bookmarks import Recheck, in_lane, move_bookmarks
+from taskflow.ledger.leases import ABANDONED, ANY_LAPSED, BEAT, WORKER, Process, live_processes
 from taskflow.ledger.misfits import any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
-from taskflow.ledger.tables import IS_SUSPECT, QUEUED, attempts, runs, state_guard, state_is, stopping
+from taskflow.ledger.tables import IS_SUSPECT, MISFITS, QUEUED, attempts, runs, state_guard, stopping
 from taskflow.monitoring.stalls import stall_seconds, stalls
 
 #: The keys of these findings that mean that some runs have no worker.
 UNSERVED = ("workers", "unknown-jobs", "misfits")
 LISTED = 5
+_without_a_lease = per_host(Recheck)
 
 
 def worker_findings(db: Session) -> list[Finding]:
@@ -39,13 +42,14 @@ def worker_findings(db: Session) -> list[Finding]:
 def _unserved_work(db: Session, workers: Sequence[Process]) -> Iterator[Finding]:
     deserted: list[str] = []
     unknown: set[str] = set()
-    for queue in sorted(waiting_queues(db)):
-        waiting = state_is(QUEUED) & (runs.c.queue == queue) & DUE & NOT_PAUSED
-        known = {job for worker in workers if worker.serves(queue) for job in worker.details["jobs"]}
+    waiting, marks = select(runs.c.job).where(in_lane(), DUE, NOT_PAUSED), move_bookmarks(db)
+    for lane in sorted(marks.due_lanes()):
+        known = {job for worker in workers if worker.serves(lane.queue) for job in worker.details["jobs"]}
+        others = db.scalars(waiting.where(runs.c.job.not_in(known)).limit(100), marks.of_lane(lane)).all()
         if known:
-            unknown |= set(db.scalars(select(runs.c.job).where(waiting, runs.c.job.not_in(known)).limit(100)))
-        elif any_run(db, waiting):
-            deserted.append(queue)
+            unknown.update(others)
+        elif others and lane.queue not in deserted:
+            deserted.append(lane.queue)
     page = "/runs?state=queued"
     if deserted:
         cause = f"Runs are waiting, but no worker serves the queue{'s' * (len(deserted) > 1)} {', '.join(deserted)}."
@@ -60,7 +64,7 @@ def _unserved_work(db: Session, workers: Sequence[Process]) -> Iterator[Finding]
 def _misfits(db: Session, workers: Sequence[Process]) -> Iterator[Finding]:
     """Not what is wrong with the arguments, which may quote them, and this goes out by mail."""
     alike = (runs.c.queue, unindexed(runs.c.job), runs.c.misfits)
-    noted = select(*alike, func.count(), func.min(runs.c.id)).where(state_is(QUEUED), runs.c.misfits.is_not(None))
+    noted = select(*alike, func.count(), func.min(runs.c.id)).where(MISFITS, state_guard(QUEUED))
     counts, examples = Counter[str](), []
     for queue, job, misfits, count, first in db.execute(noted.where(DUE, NOT_PAUSED).group_by(*alike)):
         is_known = any_may_take(workers, queue, job, misfits=None)
@@ -91,9 +95,13 @@ def _stalls(db: Session) -> Iterator[Finding]:
 
 
 def _lost_workers(db: Session) -> Iterator[Finding]:
+    if not (_without_a_lease().is_due() or db.scalar(select(ANY_LAPSED))):
+        return
     # The sum hides the primary key's order, by which SQLite would walk the whole ledger.
     abandoned = select(runs.c.id, runs.c.worker).where(ABANDONED).order_by(runs.c.id + 0)
-    if found := db.execute(abandoned.limit(LISTED)).all():
+    found = db.execute(abandoned.limit(LISTED)).all()
+    _without_a_lease().note(found=bool(found))
+    if found:
         cause = " ".join(f"Run {run_id} was running on {worker}, which was lost." for run_id, worker in found)
         remedy = "Start `taskflow queue:work`. Any worker ends those attempts, and the runs that have tries go on."
         yield Finding("lost", "A worker was lost in mid-job", cause, remedy, f"/runs/{found[0].id}")

@@ -16,10 +16,11 @@ from taskflow.admission.starting import limited_jobs
 from taskflow.database import after_commit
 from taskflow.database.schema import among, unindexed
 from taskflow.ledger.backlog import of_jobs
+from taskflow.ledger.bookmarks import Lane, bookmarks, in_lane
 from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
-from taskflow.ledger.tables import QUEUED, runs, state_guard, state_is
+from taskflow.ledger.tables import QUEUED, runs, state_guard
 from taskflow.worker.prefetch import MAX_RUNS, Prefetch
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.room import Room
@@ -47,8 +48,7 @@ class Claimer:
         self._fronts: dict[str, bool] = {}
         self._look_at: dict[str, float] = {}
         startable = select(runs.c.id).where(scope.ordinary)
-        lane = startable.where(state_is(QUEUED), runs.c.queue == bindparam("in_queue"))
-        oldest = lane.where(runs.c.priority == bindparam("of_priority")).order_by(runs.c.run_at, runs.c.id)
+        oldest = startable.where(in_lane()).order_by(runs.c.run_at, runs.c.id)
         self._oldest = Candidates(oldest := oldest.limit(bindparam("most")), worker)
         is_async = of_jobs(scope.async_jobs, unindexed(runs.c.job))
         self._oldest_of_kind = {
@@ -129,7 +129,7 @@ class Claimer:
 
     def _claim_oldest(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
         priority = max(priorities := self._shares.unread[queue])
-        lane, starts = {"in_queue": queue, "of_priority": priority, "most": most}, 1
+        lane, starts = bookmarks().of_lane(Lane(queue, priority, False)) | {"most": most}, 1
         try:
             if most <= room.of_any_kind([queue]):
                 found = sorted(self._oldest.claim(db, **lane))
@@ -177,7 +177,7 @@ class Claimer:
         began, found = time.monotonic(), list[Claim]()
         try:
             for priority in sorted(self._shares.unread[queue], reverse=True):
-                lane = {"in_queue": queue, "of_priority": priority, "most": most}
+                lane = bookmarks().of_lane(Lane(queue, priority, False)) | {"most": most}
                 if found := sorted(self._oldest_of_kind[is_async].claim(db, **lane)):
                     break
             return found, []

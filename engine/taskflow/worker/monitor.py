@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among
@@ -16,7 +16,7 @@ from taskflow.ledger.claiming import record_starts
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.leases import Lease
 from taskflow.ledger.outcomes import save_reports
-from taskflow.ledger.tables import DONE, RUNNING, runs, state_guard, state_is
+from taskflow.ledger.tables import DONE, RUNNING, runs, state_guard
 from taskflow.worker.keeper.handle import Keeper
 from taskflow.worker.keeper.logins import Logins
 from taskflow.worker.keeper.orders import keepers_orders
@@ -27,9 +27,7 @@ MIN_DEADLINE_SECONDS = 2
 REPORTS_AT_ONCE = 200
 _OVERDUE_AT = attrgetter("overdue_at")
 _NOTHING = (0, (None, None))
-_OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(
-    state_is(RUNNING), runs.c.worker == bindparam("worker")
-)
+_OWNED = select(runs.c.id, runs.c.token, runs.c.prefetched).where(among(runs.c.id, "ids"), state_guard(RUNNING))
 _DONE = select(runs.c.id, runs.c.token).where(among(runs.c.id, "ids"), state_guard(DONE))
 
 
@@ -95,7 +93,7 @@ class Monitor(Timekeeper):
     def _compare_with_the_ledger(self, running: list[Attempt]) -> None:
         """This is how a cancel reaches a job, and how a worker learns that it was given up for dead."""
         with reading() as db:
-            rows = db.connection().execute(_OWNED, {"worker": self.lease.id})
+            rows = db.connection().execute(_OWNED, {"ids": [it.run_id for each in running for it in each.claim.batch]})
             owned = {(run_id, token): prefetched for run_id, token, prefetched in rows}
             over = [
                 each

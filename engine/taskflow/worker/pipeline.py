@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
+from operator import attrgetter
 
 from taskflow.admission.admitter import Admitter, Demand
 from taskflow.admission.starting import start
@@ -17,6 +18,7 @@ from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job
 from taskflow.ledger.announcing import Queued
+from taskflow.ledger.bookmarks import Lane, Recheck, note_queued
 from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
@@ -59,7 +61,8 @@ class Pipeline:
         self.runners, self.monitor = runners, monitor
         runners.on_room = self.claiming.wake
         self.completer = Completer(self._follow_up, clock)
-        self.audit_at = 0.0
+        #: 0 after a failure that may have left something behind.
+        self.audit_at, self._audits = 0.0, Recheck()
         self._window = StartWindow(monitor.lease, clock, monitor.loop.wake)
         self._scope, self._may_claim, self._clock = scope, may_claim, clock
         #: The attempts that hold a place, by whether it is one for async runs.
@@ -77,7 +80,7 @@ class Pipeline:
             backlog = self.sweeper.sweep()
             self.claimer.suspects.are_waiting = backlog.any_suspects
             self.notice(backlog.ready)
-            self._offer_woken(self.waker.sweep(any_suspended=backlog.any_suspended))
+            self._offer_woken(self.waker.sweep())
             if backlog.any_at_gates:
                 self.admitter.look()
                 self.admitter.admit(self._offer)
@@ -104,7 +107,9 @@ class Pipeline:
 
     def _offer(self, messages: list[Message]) -> None:
         self.sweeper.redis.publish(messages, notify=True)
-        for queue, priority in {(message.queue, message.priority) for message in messages}:
+        latest_first = sorted(messages, key=attrgetter("run_at"), reverse=True)
+        for (queue, priority), first in {(it.queue, it.priority): it.run_at for it in latest_first}.items():
+            note_queued(Lane(queue, priority, False), first)
             self.notice({queue: [priority]})
 
     # Claim: one run for each free thread or place on the loop, and a few more while jobs are short.
@@ -113,7 +118,8 @@ class Pipeline:
         """One round. Returns how long it may rest."""
         self.completer.store_those_apart()
         self._release(every=not self._may_claim())
-        if time.monotonic() >= self.audit_at:
+        self._window.seconds()  # so that an idle worker's narrows too
+        if not self.audit_at or (time.monotonic() >= self.audit_at and self._audits.is_due()):
             self._audit()
         # In this order, a free thread is never given a run before the outcome of its last one is stored.
         busy, ended = self._busy(), self.completer.batch()
@@ -177,8 +183,8 @@ class Pipeline:
             with transaction() as db:
                 is_clean = release(db, prefetched)
                 mark_stopped(db, stopping - known)
-        self._window.seconds()  # so that an idle worker's narrows too
-        self.audit_at = time.monotonic() + AUDIT_SECONDS * is_clean
+        self._audits.note(found=not self.audit_at)  # a commit whose answer was lost may yet come
+        self.audit_at = time.monotonic() + AUDIT_SECONDS if is_clean else 0
 
     def _busy(self) -> list[Claim]:
         with self._moving:

@@ -5,19 +5,18 @@ import time
 from collections.abc import Callable
 
 import psutil
-from sqlalchemy import exists, select
 
 from taskflow.database import transaction
 from taskflow.database.service_loop import ServiceLoop
-from taskflow.database.transactions import autocommit
 from taskflow.hosting.logs.background import flush_log, log_blocked_for
 from taskflow.jobs.attempt import UNWIND_SECONDS, Attempt
 from taskflow.jobs.tracing import flush_telemetry
-from taskflow.ledger.backlog import TO_EXPIRE
+from taskflow.ledger.bookmarks import Recheck, bookmarks
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.messages.redis_queues import AT_A_GATE
 from taskflow.ledger.starts import mend_sums
+from taskflow.ledger.tables import runs
 from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
 from taskflow.worker.claimer import Claimer
@@ -28,7 +27,7 @@ from taskflow.worker.monitor import Monitor
 from taskflow.worker.pipeline import Pipeline
 from taskflow.worker.prefetch import Prefetch
 from taskflow.worker.redis_link import RedisLink
-from taskflow.worker.rescue import ANYTHING_TO_RESCUE, rescue
+from taskflow.worker.rescue import anything_to_rescue, rescue
 from taskflow.worker.runners import shut_down
 from taskflow.worker.runners.choosing import Runners
 from taskflow.worker.scope import Scope
@@ -39,7 +38,6 @@ RESCUE_SECONDS = 0.5
 MEND_SECONDS = 120
 #: How long the first claim waits for every loop and the keeper to have their connections.
 CONNECT_SECONDS = 5
-_ANY_OVERDUE = select(ANYTHING_TO_RESCUE, exists().where(TO_EXPIRE))
 
 
 class WorkerProcess:
@@ -58,6 +56,7 @@ class WorkerProcess:
         self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
         self._new_jobs: list[str] = []
+        self._without_a_lease = Recheck()
         self._mend_at = time.monotonic() + MEND_SECONDS
 
     @property
@@ -169,18 +168,16 @@ class WorkerProcess:
 
     def _rescue(self) -> float:
         self._new_jobs = new_names()  # here, to spare it a connection of its own
-        with autocommit() as connection:
-            any_abandoned, any_expired = connection.execute(_ANY_OVERDUE).one()
-        if any_abandoned and rescue(lambda: self.lease.may_judge):
+        if anything_to_rescue(self._without_a_lease) and rescue(lambda: self.lease.may_judge):
             self._pipeline.hurry()
             return 0
         if time.monotonic() >= self._mend_at:
             self._mend_at = time.monotonic() + MEND_SECONDS
             with transaction() as db:
                 mend_sums(db)
-        if any_expired:
+        if (marks := bookmarks()).has_come(marks.expires_at):
             with transaction() as db:
-                return 0 if expire(db) == EXPIRY_BATCH else RESCUE_SECONDS
+                return 0 if expire(db, runs.c.expires_at >= marks.expires_at) == EXPIRY_BATCH else RESCUE_SECONDS
         return RESCUE_SECONDS
 
     def _may_claim(self) -> bool:

@@ -9,12 +9,14 @@ from sqlalchemy import Row, delete, exists, func, select, true, update
 from sqlalchemy.orm import Session
 
 from taskflow.database import transaction
+from taskflow.database.autocommit import execute_alone
 from taskflow.database.errors import affects_every_row
 from taskflow.database.other_sessions import end_transactions
 from taskflow.database.schema import among, unindexed
 from taskflow.hosting.logs.background import BackgroundLog
+from taskflow.ledger.bookmarks import Recheck
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim, Ending, Outcome, cut_short, lost_with_others
-from taskflow.ledger.leases import ABANDONED, ALIVE, HAS_RUNS
+from taskflow.ledger.leases import ABANDONED, ALIVE, ANY_LAPSED, HAS_RUNS
 from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.tables import RUNNING, Cause, leases, runs, state_is
 from taskflow.worker.completer import halves, store_or_fail
@@ -24,8 +26,8 @@ log = BackgroundLog(__name__)
 BATCH = 1000
 SILENT = "was lost: it died, froze or could not reach the database"
 
-#: Cheap to ask, which spares `rescue` its transactions.
-ANYTHING_TO_RESCUE = exists().where(~ALIVE) | exists().where(ABANDONED)
+_ANY_LAPSED = select(ANY_LAPSED)
+_ANYTHING = select(ANY_LAPSED | exists().where(ABANDONED))
 _ABANDONED = (
     select(*CLAIM_COLUMNS, runs.c.worker, runs.c.started_at, runs.c.prefetched)
     .add_columns(leases.c.verdict, leases.c.blameless, leases.c.details, leases.c.expires_at.label("gone_at"))
@@ -33,6 +35,15 @@ _ABANDONED = (
     .where(state_is(RUNNING), leases.c.id.is_(None) | ~ALIVE)
     .limit(BATCH)
 )
+
+
+def anything_to_rescue(without_a_lease: Recheck) -> bool:
+    """Cheap to ask, which spares `rescue` its transactions."""
+    is_thorough = without_a_lease.is_due()
+    [(found,)] = execute_alone(_ANYTHING if is_thorough else _ANY_LAPSED, {})
+    if is_thorough:
+        without_a_lease.note(found=found)
+    return bool(found)
 
 
 def rescue(may_judge: Callable[[], bool] = lambda: True) -> list[Claim]:

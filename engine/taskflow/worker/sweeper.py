@@ -8,16 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import SmallInteger, Text, bindparam, exists, select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from taskflow.database import reading
-from taskflow.database.autocommit import execute_alone
 from taskflow.database.for_each import ForEach
-from taskflow.ledger.backlog import DUE_LANES, Lane, any_run
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.bookmarks import LANE_KEY, Lane, bookmarks, in_lane, move_bookmarks
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import paused_queues
-from taskflow.ledger.tables import IS_SUSPECT, QUEUED, SUSPENDED, runs, state_is
+from taskflow.ledger.tables import runs
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.scope import Scope
 
@@ -27,15 +27,12 @@ MAX_REFILL_SECONDS = 2
 PAGE = 200
 FIRST_ROWS = 2000
 MAX_ROWS = 20_000
-#: Two probes of indexes that are mostly empty, which spare a sweep its dearer questions.
-_ANY_UNUSUAL = select(exists().where(IS_SUSPECT), exists().where(state_is(SUSPENDED)))
 
 
 class Backlog(NamedTuple):
     #: The queues that have runs to start, with those runs' priorities.
     ready: Mapping[str, Iterable[int]]
     any_at_gates: bool
-    any_suspended: bool
     any_suspects: bool
 
 
@@ -47,13 +44,9 @@ class Sweeper:
         self._scope = scope
         self._due_at = self._rested_at = self._refill_at = 0.0
         self._lanes: set[Lane] = set()
-        head = select(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority).where(state_is(QUEUED), scope.ordinary)
+        head = select(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority).where(scope.ordinary)
         head = head.order_by(runs.c.run_at, runs.c.id).limit(bindparam("most"))
-        self._heads = ForEach(
-            lambda in_queue, of_priority: head.where(runs.c.queue == in_queue, runs.c.priority == of_priority),
-            in_queue=Text(),
-            of_priority=SmallInteger(),
-        )
+        self._heads = ForEach(lambda **key: head.where(in_lane(**key)), **LANE_KEY)
 
     def due_at(self) -> float:
         return self._rested_at if self.hurried else self._due_at
@@ -62,8 +55,8 @@ class Sweeper:
         self.hurried = False
         self.redis.try_again()
         began, ready = time.monotonic(), defaultdict(list)
-        lanes = [lane for lane in map(Lane._make, execute_alone(DUE_LANES, {})) if self._scope.serves(lane.queue)]
-        [(suspects, suspended)] = execute_alone(_ANY_UNUSUAL, {})
+        marks = move_bookmarks()
+        lanes = [lane for lane in marks.due_lanes() if self._scope.serves(lane.queue)]
         if lanes:
             with reading() as db:
                 paused = paused_queues(db)
@@ -72,14 +65,14 @@ class Sweeper:
                     ready[lane.queue].append(lane.priority)
                 if self.redis.works:
                     self._refill_redis(db, admitted)
-                suspects = bool(ready and suspects and any_run(db, self._scope.suspect))
+                suspects = bool(ready and marks.any_suspects and any_run(db, self._scope.suspect))
         else:
             self._lanes, suspects = set(), False
         # Sweeping takes a small share of the worker's time, but must find a higher priority within a second.
         now = time.monotonic()
         self._rested_at = now + min(10 * (now - began), 2 * INTERVAL_SECONDS)
         self._due_at = max(now + INTERVAL_SECONDS, self._rested_at)
-        return Backlog(ready, any(lane.awaits_limit for lane in lanes), suspended, suspects)
+        return Backlog(ready, any(lane.awaits_limit for lane in lanes), suspects)
 
     def _refill_redis(self, db: Session, lanes: set[Lane]) -> None:
         """While that is dear, only a queue with a new lane is looked at in every sweep."""
@@ -98,7 +91,7 @@ class Sweeper:
         """
         most, known = min(max(FIRST_ROWS // (len(lanes) or 1), 1), PAGE), Counter[str]()
         while lanes:
-            keys = [{"in_queue": lane.queue, "of_priority": lane.priority} for lane in lanes]
+            keys = list(map(bookmarks().of_lane, lanes))
             messages = list(map(Message._make, self._heads.rows(db, keys, most=most)))
             # No notice: a worker that lacks the job would hear it first, and drop the message again.
             new = self.redis.publish(messages, notify=False, first_in_line=not known)

@@ -7,6 +7,7 @@ from collections import Counter
 from taskflow.database.schema import among
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.announcing import Queued
+from taskflow.ledger.bookmarks import bookmarks
 from taskflow.ledger.claims import Claim, Ending
 from taskflow.ledger.tables import HOLDS, runs
 from taskflow.ledger.waking import BATCH, OTHERS_HAVE_ENDED, TIME_IS_UP, wake, wake_after, wake_undos
@@ -56,13 +57,14 @@ class Waker:
     def due_at(self) -> float:
         return 0 if self._undone else self._rested_at if self._concerned else math.inf
 
-    def sweep(self, *, any_suspended: bool) -> Queued:
+    def sweep(self) -> Queued:
         """Finds what no worker was told of: a time, or a last part that was cancelled, lost or has expired."""
-        woken = [*wake(TIME_IS_UP)] if any_suspended else []
-        if any_suspended and (began := time.monotonic()) >= self._gatherers_at:
-            woken += wake(OTHERS_HAVE_ENDED)
+        marks = bookmarks()
+        woken = [*wake(TIME_IS_UP & (runs.c.run_at >= marks.wakes_at))] if marks.has_come(marks.wakes_at) else []
+        if marks.gathering and (began := time.monotonic()) >= self._gatherers_at:
+            woken += wake(OTHERS_HAVE_ENDED & (runs.c.gathering >= marks.gathering))
             self._gatherers_at = began + max(GATHERERS_SECONDS, 20 * (time.monotonic() - began))
-        if any_suspended and time.monotonic() >= self._held_at:
+        if (marks.wakes_at or marks.gathering) and time.monotonic() >= self._held_at:
             woken += self._wake_held()
         return woken
 

@@ -278,7 +278,7 @@ class World:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 1))
-def test_every_policy_keeps_its_promise_and_all_runs_end(database, parts, seed):
+def test_every_policy_keeps_its_promise_and_all_runs_end(database, bookmarks_only, parts, seed):
     # No start is late, and no lease runs out, however slow the machine.
     configure(LEASE_SECONDS=600)
     broker.actors.clear()  # beside another file's async job, a worker would prefetch, which the model does not know

@@ -1,0 +1,210 @@
+"""While an old snapshot is open, scans start from remembered places. Nothing may be lost before those."""
+
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import psycopg
+import pytest
+from sqlalchemy import event, select, text
+from sqlalchemy.engine import Engine
+
+from taskflow import current_run, job
+from taskflow.database import reading, transaction
+from taskflow.database.schema import db_now
+from taskflow.database.snapshots import first_unread, watermark
+from taskflow.hosting import settings
+from taskflow.ledger import bookmarks as bookmarking
+from taskflow.ledger.bookmarks import Recheck, bookmarks, move_bookmarks
+from taskflow.ledger.claims import Ending
+from taskflow.ledger.tables import runs
+from taskflow.ledger.watermarks import raise_watermarks
+from taskflow.monitoring.findings import other_findings
+from taskflow.worker.rescue import anything_to_rescue
+from tests.support.jobs import quick
+from tests.support.ledger import admit, change, claim, end, expire_leases, run
+from tests.support.waiting import wait_for
+
+LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
+COPIED = ", ".join(each.name for each in runs.c if each.name not in ("id", "written_in"))
+
+
+@contextmanager
+def other_session():
+    with psycopg.connect(str(settings().database_url).replace("postgresql+psycopg", "postgresql")) as connection:
+        yield connection
+
+
+def copy_in(connection, run_id, times=1):
+    copying = f"INSERT INTO taskflow_runs ({COPIED}) SELECT {COPIED} FROM taskflow_runs, generate_series(1, {times})"
+    return connection.execute(f"{copying} WHERE id = {run_id} RETURNING id").fetchone()[0]
+
+
+def work_off(worker):
+    worker.execute(*(taken := worker.take()).values())
+    worker.store()
+    return list(taken)
+
+
+@pytest.fixture
+def worker(postgres, bookmarks_only, parts):
+    """It has moved its bookmarks past a run."""
+    made, run_id = parts(), quick.dispatch()
+    assert work_off(made) == [run_id]
+    assert work_off(made) == []
+    return made
+
+
+def test_run_that_commits_after_later_ones_have_ended_is_found(worker):
+    first = quick.dispatch()
+    with other_session() as slow:
+        late = copy_in(slow, first)
+        later = quick.dispatch()
+        assert (work_off(worker), work_off(worker)) == ([first, later], [])
+    assert work_off(worker) == [late]
+
+
+def test_run_that_is_handed_back_is_found_in_its_old_place(worker):
+    held = claim(quick.dispatch())
+    work_off(worker)
+    newer = quick.dispatch()
+    worker.sweep()
+    end(held, Ending.HANDED_BACK, "Its worker shut down.")
+    assert work_off(worker) == [held.run_id, newer]
+
+
+@pytest.mark.parametrize("columns", [{"queue": "new"}, {"priority": 5}, {"run_at": LONG_AGO}])
+def test_delayed_run_is_found_wherever_it_is_moved(worker, columns):
+    run_id = quick.using(delay=3600).dispatch()
+    assert work_off(worker) == []
+    change(run_id, **{"run_at": db_now(-60)} | columns)
+    assert work_off(worker) == [run_id]
+
+
+def test_delayed_run_is_found_as_it_falls_due(worker):
+    run_id = quick.using(delay=0.3).dispatch()
+    assert wait_for(lambda: work_off(worker)) == [run_id]
+
+
+def test_debounced_run_is_found_once_a_newer_dispatch_has_brought_it_forward(worker):
+    run_id = quick.using(debounce="key", delay=3600).dispatch()
+    assert work_off(worker) == []
+    assert quick.using(debounce="key", delay=0.001).dispatch() == run_id
+    assert wait_for(lambda: work_off(worker)) == [run_id]
+
+
+def test_more_changes_than_it_reads_send_it_back_to_the_heads(worker, monkeypatch):
+    monkeypatch.setattr(bookmarking, "MAX_CHANGES", 2)
+    monkeypatch.setattr(bookmarking, "_CHANGES", bookmarking._changes())
+    ids = [quick.using(queue=f"queue-{each}").dispatch() for each in range(3)]
+    worker.sweep()
+    assert {lane.queue for lane in bookmarks().lanes} == {run(each).queue for each in ids}
+
+
+def test_workflow_is_woken_by_its_time_and_by_parts_that_ended_elsewhere(postgres, bookmarks_only, parts):
+    @job("waits")
+    def waits():
+        current_run().sleep("nap", 3600)
+        current_run().gather("parts", [quick.using(queue="elsewhere").part()])
+
+    worker, run_id = parts(queues=["default"]), waits.dispatch()
+    assert (work_off(worker), work_off(worker)) == ([run_id], [])
+    with transaction() as db:
+        db.execute(text("UPDATE taskflow_steps SET until = now()"))
+    change(run_id, run_at=LONG_AGO)
+    assert (work_off(worker), work_off(worker)) == ([run_id], [])
+    end(claim(run_id + 1))
+    assert (work_off(worker), run(run_id).state) == ([run_id], "done")
+
+
+def test_expiry_is_found_before_the_last_one(worker):
+    quick.using(delay=60, expires=3600).dispatch()
+    assert not move_bookmarks().has_come(bookmarks().expires_at)
+    change(quick.using(queue="unserved", expires=3600).dispatch(), expires_at=LONG_AGO)
+    assert move_bookmarks().expires_at == LONG_AGO
+
+
+def test_lapsed_lease_is_noticed_while_the_scan_for_runs_without_one_rests(worker):
+    recheck = Recheck()
+    assert not anything_to_rescue(recheck)
+    assert not recheck.is_due()
+    assert [each.key for each in other_findings() if each.key == "lost"] == []
+    quick.dispatch()
+    worker.take()
+    expire_leases()
+    assert anything_to_rescue(recheck)
+    assert "lost" in [each.key for each in other_findings()]
+
+
+def test_limit_counts_a_run_whose_transaction_is_older_than_the_watermark(postgres):
+    single = job("single", concurrency=1)(lambda: None)
+    first = single.dispatch()
+    with other_session() as slow:
+        slow.execute("SELECT pg_current_xact_id()")
+        second = single.dispatch()
+        with reading() as db:
+            raise_watermarks(db, [single.name])
+        moved = "awaits_limit = false, written_in = DEFAULT"
+        slow.execute(f"UPDATE taskflow_runs SET {moved} WHERE id = {first}")
+    assert admit(single) == []
+    end(claim(first))
+    assert admit(single) == [second]
+
+
+def test_watermark_of_another_server_hides_nothing(postgres):
+    server = move_bookmarks().snapshot.server
+    with reading() as db:
+        found = [db.scalar(select(first_unread(text(f"'{watermark(each, 9**9, ())}'")))) for each in (server, 1)]
+    assert found == [9**9, 0]
+
+
+def test_bookmarks_of_another_server_are_dropped(worker, monkeypatch):
+    run_id = quick.using(delay=3600).dispatch()
+    worker.sweep()
+    change(run_id, run_at=LONG_AGO, written_in=1)
+    assert work_off(worker) == []
+    restored = bookmarking.replace(bookmarks(), snapshot=bookmarks().snapshot._replace(server=1))
+    bookmarking._latest()[0] = restored
+    assert work_off(worker) == [run_id]
+
+
+@contextmanager
+def explained():
+    """How many buffers each SELECT reads, by running it once more."""
+    found = []
+
+    def explain(_connection, cursor, statement, parameters, *_):
+        if statement.lstrip().startswith(("SELECT", "WITH")) and "advisory" not in statement:
+            with cursor.connection.transaction(force_rollback=True):
+                cursor.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", parameters)
+                plan = cursor.fetchone()[0][0]["Plan"]
+            found.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
+
+    event.listen(Engine, "before_cursor_execute", explain)
+    try:
+        yield found
+    finally:
+        event.remove(Engine, "before_cursor_execute", explain)
+
+
+@pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
+def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, policy):
+    churned = job("churned", **policy)(lambda key: None)
+    worker, first = parts(), churned.dispatch(1)
+    with other_session() as holder, other_session() as other:
+        other.execute("ALTER TABLE taskflow_runs SET (fillfactor = 10)")  # so that a few rows fill many pages
+        other.commit()
+        holder.execute("SELECT pg_current_xact_id()")
+        copy_in(other, first, 3000)
+        other.execute("UPDATE taskflow_runs SET awaits_limit = false, state = 'running', worker = 'gone'")
+        other.execute("UPDATE taskflow_runs SET state = 'done', finished_at = now()")
+        other.commit()
+        other.close()
+        wait_for(lambda: move_bookmarks().dead_rows_are_many)
+        for _ in range(2):  # the second of which moves the watermarks past the first
+            run_id = churned.dispatch(1)
+            worker.pipeline.admitter._watermarks_at = 0
+            assert work_off(worker) == [run_id]
+        run_id = churned.dispatch(1)
+        with explained() as buffers:
+            assert list(worker.take()) == [run_id]
+    assert 0 < max(buffers) < 200
