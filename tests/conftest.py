@@ -20,7 +20,6 @@ from playwright.sync_api import sync_playwright
 from shared.migrations import migrate
 from shared.settings import Settings, settings
 from taskflow import broker
-from taskflow.admission import admitter
 from taskflow.database import on_postgresql
 from taskflow.hosting.keys import generate_key
 from taskflow.ledger import start_window
@@ -347,4 +346,3 @@ def bookmarks_only(monkeypatch):
     """As under an old snapshot: on PostgreSQL, only the first scan starts at an index's head."""
     monkeypatch.setattr(Bookmarks, "dead_rows_are_many", property(lambda _: on_postgresql()))
     monkeypatch.setattr(Bookmarks, "may_scan_again", lambda it, last: last < 0 or not it.dead_rows_are_many)
-    monkeypatch.setattr(admitter, "WATERMARK_SECONDS", 0)

@@ -50,6 +50,7 @@ class Parts:
         self.pipeline.waker._gatherers_at = self.pipeline.waker._held_at = 0
         for of_job in self.pipeline.admitter._groups.values():
             of_job.look_at = of_job.admit_at = 0
+        self.pipeline.admitter._watermarks_at = 0
         # However slow the machine, the admitter takes no rest between its two tries.
         with self.pipeline.admitting.pool.in_use(), patch.object(admitter, "QUICK_SECONDS", math.inf):
             self.pipeline.admit()

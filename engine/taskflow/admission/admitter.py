@@ -14,7 +14,7 @@ from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
-from taskflow.ledger.bookmarks import bookmarks
+from taskflow.ledger.bookmarks import Lane, bookmarks
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
@@ -26,7 +26,7 @@ RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
 QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
-WATERMARK_SECONDS = 1
+WATERMARK_SECONDS = 2
 
 
 class Demand(NamedTuple):
@@ -34,6 +34,8 @@ class Demand(NamedTuple):
 
     free: int = 0
     pace: int = 0
+    #: Whether it is taking them from their lines itself.
+    is_bypassed: bool = False
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class _Group:
     #: When a batch will have waited long enough.
     opens_at: float = math.inf
     retries: int = 0
+    #: At the last look, the lanes that had runs at a gate, and whether there were suspects.
+    seen: tuple[set[Lane], bool] | None = None
     #: Whether the last look found more lines than it keeps.
     has_more: bool = False
     #: Whether all that counts against its limits is known to have keys of today's form.
@@ -71,7 +75,8 @@ class Admitter:
 
     def note_claims(self, claims: Iterable[Claim]) -> bool:
         """From any thread. Returns whether that makes room."""
-        self._claimed.update(jobs := self._windowed and self._windowed.intersection(each.job for each in claims))
+        windowed = self._windowed and self._windowed.intersection(each.job for each in claims)
+        self._claimed.update(jobs := [each for each in windowed if not self._is_bypassed(each)])
         return bool(jobs)
 
     def due_at(self) -> float:
@@ -81,15 +86,21 @@ class Admitter:
 
     def look(self) -> None:
         """Find the lines. That takes a step for each, so while it rests, the same ones are tried."""
+        marks = bookmarks()
+        waiting = {each for each in marks.due_lanes() if each.awaits_limit}, marks.any_suspects
         with reading() as db:
-            if bookmarks().dead_rows_are_many and (began := time.monotonic()) >= self._watermarks_at:
+            if marks.dead_rows_are_many and (began := time.monotonic()) >= self._watermarks_at:
                 raise_watermarks(db, known_jobs())
-                self._watermarks_at = max(began + WATERMARK_SECONDS, _rested(began, 50))
+                self._watermarks_at = began + max(WATERMARK_SECONDS, 200 * (time.monotonic() - began))
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
                 self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):
-                if (began := time.monotonic()) >= group.look_at:
+                began, is_bypassed = time.monotonic(), all(map(self._is_bypassed, group.gates.jobs))
+                if is_bypassed and group.seen == waiting and began < group.look_at + MAX_REST_SECONDS:
+                    continue  # it would find little that the claims do not
+                if began >= group.look_at:
                     group.gates.look(db)
+                    group.seen = waiting
                     group.look_at, group.has_more = _rested(began, 20), len(group.gates.fronts) >= MAX_LINES
                 group.gates.forget_what_is_full()
                 group.is_pending = group.gates.may_admit()
@@ -120,6 +131,9 @@ class Admitter:
                 self._reconcile_at = 0.0
             else:
                 self._has_checked_all = True
+
+    def _is_bypassed(self, job: str) -> bool:
+        return self._demand(known_jobs()[job]).is_bypassed
 
     def _take_notes(self) -> None:
         concerned = set()

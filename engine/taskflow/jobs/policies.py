@@ -80,7 +80,10 @@ class Policies:
         self.counts_starts = bool(self.rate or self.limits or self.batch)
         #: Whether a claim of its runs makes room for more.
         self.has_a_window = bool(self.fair_key or self.limits or self.batch)
-        self._any = bool(self.counts_starts or self.concurrency or self.order_key or self.fair_key)
+        is_limited = bool(self.counts_starts or self.concurrency or self.order_key)
+        #: Whether nothing keeps its runs waiting but other runs' turns.
+        self.is_only_fair = bool(self.fair_key) and not is_limited
+        self._any = is_limited or self.is_only_fair
 
     def __bool__(self) -> bool:
         return self._any

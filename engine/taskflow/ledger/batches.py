@@ -14,7 +14,7 @@ from taskflow.database.schema import db_now
 from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.ledger.claiming import claiming_members
 from taskflow.ledger.claims import Claim, Ending, Outcome, cut_short
-from taskflow.ledger.lines import IN_LINE_ORDER, in_line
+from taskflow.ledger.lines import IN_LINE_ORDER, in_line, line_name
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import Cause, runs
 from taskflow.ledger.watermarks import watermarks
@@ -49,8 +49,7 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
     """The same claim, with the runs that wait behind it as its members."""
     if first.suspect or first.schedule or size == 1:
         return first
-    line = f"{first.rate_key or ''} {first.keys or ''} {first.queue}"
-    given = {"name": first.job, "at_gate": first.gate, "line": line, "shape": shape, "most": size - 1}
+    given = {"name": first.job, "at_gate": first.gate, "line": line_name(first), "shape": shape, "most": size - 1}
     given |= watermarks([first.job])
     rows = db.connection().execute(_CLAIM, given | {"by": worker, "of_a_test": first.request_id == OF_A_TEST})
     return first._replace(members=tuple(sorted(map(Claim._make, rows))))

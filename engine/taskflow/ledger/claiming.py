@@ -44,9 +44,8 @@ class Candidates:
     def __init__(self, ids: Select[int], worker: str) -> None:
         self._claim = _claiming(_unless_locked(ids), worker).returning(*CLAIM_COLUMNS)
         self._claim_locked = _claiming(among(runs.c.id, "ids"), worker, among(runs.c.id, "prefetch"))
-        as_claimed = (runs.c.id, runs.c.attempt + 1, runs.c.token + 1, *CLAIM_COLUMNS[3:])
-        columns = ids.with_only_columns(*as_claimed, runs.c.run_at, runs.c.priority)
-        self._lock = columns.where(ended_if_idle_for(IDLE_SECONDS)).with_for_update(skip_locked=True, of=runs)
+        columns = as_if_claimed(ids).add_columns(runs.c.run_at, runs.c.priority)
+        self._lock = columns.with_for_update(skip_locked=True, of=runs)
 
     def claim(self, db: Session | None, **parameters: object) -> list[Claim]:
         """With no `db`, outside any transaction."""
@@ -61,6 +60,12 @@ class Candidates:
     def claim_locked(self, db: Session, at_once: list[Claim], prefetched: list[Claim]) -> None:
         if ids := [claim.run_id for claim in (*at_once, *prefetched)]:
             db.connection().execute(self._claim_locked, {"ids": ids, "prefetch": ids[len(at_once) :]})
+
+
+def as_if_claimed(ids: Select[int]) -> Select[*tuple[Any, ...]]:
+    """What each run's claim would be, for a statement that locks them."""
+    columns = (runs.c.id, (runs.c.attempt + 1).label("attempt"), (runs.c.token + 1).label("token"), *CLAIM_COLUMNS[3:])
+    return ids.with_only_columns(*columns).where(ended_if_idle_for(IDLE_SECONDS))
 
 
 def claim(db: Session, run_id: int, worker: str) -> Claim | None:

@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from taskflow.database.for_each import ForEach
 from taskflow.database.schema import among, db_now, unindexed
 from taskflow.ledger.backlog import READY
+from taskflow.ledger.claims import Claim
 from taskflow.ledger.entry_order import ITS_TURN, at_the_front
 from taskflow.ledger.misfits import may_fit_shape
 from taskflow.ledger.pauses import NOT_PAUSED
@@ -35,8 +36,12 @@ class Waiter(NamedTuple):
 
     @property
     def line(self) -> str:
-        """Of those at its gate, as `line_of` spells it."""
-        return "" if self.order_key else f"{self.rate_key or ''} {self.keys or ''} {self.queue}"
+        return line_name(self)
+
+
+def line_name(run: Waiter | Claim) -> str:
+    """Among the lines at its gate, as `line_of` spells it."""
+    return "" if run.order_key else f"{run.rate_key or ''} {run.keys or ''} {run.queue}"
 
 
 WAITERS = select(*runs.c[Waiter._fields])
@@ -65,6 +70,11 @@ def first_in_order(job: ColumnElement[str], *which: ColumnElement[bool]) -> Scal
 
 def head_of(job: ColumnElement[str], order_key: ColumnElement[str]) -> ScalarSelect[int]:
     return first_in_order(job, _other.c.order_key == order_key)
+
+
+def line_after(line: ColumnElement[str], gate: ColumnElement[str], priority: ColumnElement[int]) -> ScalarSelect[str]:
+    """The next one at this gate of the job `name` that has a due run of this priority."""
+    return _first_due(_other.c.gate == gate, _other.c.priority == priority, line_of(_other) > line, its=line_of(_other))
 
 
 def fronts(db: Session, job: str) -> list[Waiter]:
@@ -122,11 +132,11 @@ def _stepping(first: ScalarSelect[int], following: Callable[[], ColumnElement[in
     return select(found.c.id).where(found.c.id.is_not(None))
 
 
-def _first_due(*after: ColumnElement[bool]) -> ScalarSelect[int]:
+def _first_due(*after: ColumnElement[bool], its: ColumnElement[Any] = _other.c.id) -> ScalarSelect[Any]:
     it = _other.c
     waiting = it.gate.is_not(None) & it.finished_at.is_(None) & (it.job == _JOB) & it.awaits_limit
     waiting &= above_watermark("waiting", _other)
-    due = select(it.id).where(waiting, unindexed(it.state) == QUEUED, it.run_at <= db_now(), *after)
+    due = select(its).where(waiting, unindexed(it.state) == QUEUED, it.run_at <= db_now(), *after)
     in_order = due.order_by(it.gate, line_of(_other), it.priority.desc(), it.run_at, it.id)
     return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()
 

@@ -21,6 +21,7 @@ from taskflow.ledger.claiming import Candidates
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard
+from taskflow.worker.bypass import Bypass
 from taskflow.worker.prefetch import MAX_RUNS, Prefetch
 from taskflow.worker.redis_link import RedisLink
 from taskflow.worker.room import Room
@@ -39,6 +40,7 @@ LOOK_RESTS = 30
 class Claimer:
     def __init__(self, worker: str, scope: Scope, redis: RedisLink, prefetch: Prefetch) -> None:
         self.suspects = Suspects(worker, scope)
+        self.bypass = Bypass(prefetch.pace_of)
         self._shares = QueueShares(scope)
         self._scope = scope
         self._redis = redis
@@ -72,7 +74,7 @@ class Claimer:
 
     def has_more(self) -> bool:
         """Whether it is worth asking again at once."""
-        return bool(self._shares.unread) or self.suspects.are_waiting
+        return bool(self._shares.unread or self.bypass.queues) or self.suspects.are_waiting
 
     def _claim_suspects(self, room: Room, db: Session, _alone: bool) -> Claimed:
         """And others in the same round, so that looking for suspects cannot starve them."""
@@ -89,13 +91,19 @@ class Claimer:
         most = room.of_kind(is_async) + (0 if self.suspects.are_waiting else self._prefetch.room())
         behind = self._with_runs_behind(room, is_async)
 
-        def may_have_one(queue: str) -> bool:
-            return self._fronts.get(queue, is_async) == is_async or queue in behind
+        unread = self._shares.unread
+        bypassed = [queue for queue, like in self.bypass.queues.items() if self._scope.is_async(like) == is_async]
 
-        while wanted := self._shares.next(room, most, may_have_one, is_async=is_async):
-            if (first := next(iter(wanted))) in behind:
+        def may_have_one() -> list[str]:
+            found = [it for it in unread if self._fronts.get(it, is_async) == is_async or it in behind]
+            return found + [it for it in bypassed if it not in unread]
+
+        while wanted := self._shares.next(room, most, may_have_one(), is_async=is_async):
+            if (first := next(iter(wanted))) not in unread:
+                return partial(self._claim_from_lines, first, wanted[first], room)
+            if first in behind:
                 return partial(self._claim_behind, first, is_async, min(wanted[first], room.of_kind(is_async, first)))
-            wanted = {queue: number for queue, number in wanted.items() if queue not in behind}
+            wanted = {queue: number for queue, number in wanted.items() if queue in unread and queue not in behind}
             if (taken := self._redis.take(wanted, most)) is None:
                 return partial(self._claim_oldest, *next(iter(wanted.items())), room)
             left = most
@@ -144,6 +152,13 @@ class Claimer:
             priorities.remove(priority)
         if not priorities:
             del self._shares.unread[queue]
+        return at_once, ahead
+
+    def _claim_from_lines(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
+        at_once, ahead = self._claim_first(db, self.bypass.lock_next(db, queue, most), room)
+        if claims := at_once + ahead:
+            self.bypass.note_served(claims)
+        self._shares.count({queue: len(claims)})
         return at_once, ahead
 
     def _claim_first(self, db: Session, locked: list[Claim], room: Room) -> Claimed:

@@ -7,7 +7,6 @@ in whichever thread a runner calls from.
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
 from operator import attrgetter
 
 from taskflow.admission.admitter import Admitter, Demand
@@ -98,6 +97,8 @@ class Pipeline:
             self.claiming.wake()
 
     def _demand(self, job: Job[...]) -> Demand:
+        if self.claimer.bypass.is_in_use(job.name):
+            return Demand(is_bypassed=True)
         places = self._scope.async_runs if job.is_async else self._scope.threads
         return Demand(max(places - len(self._running[job.is_async]), 0), self.prefetch.pace_of(job.name))
 
@@ -155,7 +156,11 @@ class Pipeline:
             self.completer.set_apart(ended)
             self.claiming.wake()
             return
-        if self.admitter.note_claims(chain(claimed, prefetched)):
+        self.claimer.bypass.note_claims(claimed := claimed + prefetched)
+        if newcomers := self.claimer.bypass.take_newcomers():
+            with self._moving:
+                self.prefetch.put_first(newcomers)
+        if self.admitter.note_claims(claimed):
             self.admitting.wake()
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
@@ -236,11 +241,11 @@ class Pipeline:
     def _follow_up(self, attempt: Attempt) -> None:
         """It may have made room at a gate, ended a workflow's wait, or queued a hook."""
         ended = attempt.claim
-        if ended.gate:
+        if makes_room := ended.gate and not self.claimer.bypass.is_in_use(ended.job):
             self.admitter.note_an_end(ended)
         if attempt.outcome and attempt.outcome.cause is Cause.MISFIT:
             self.admitter.screener.note(ended.job, ended.run_id)
-        if self.waker.note(attempt) or ended.gate or self.admitter.screener:
+        if self.waker.note(attempt) or makes_room or self.admitter.screener:
             self.admitting.wake()
         if not self.sweeper.redis.works and (ended.hooks or (attempt.outcome and attempt.outcome.wait.gathering)):
             self.hurry()

@@ -7,7 +7,7 @@ nobody knows whether it had started, so it shows an attempt and pays no try.
 import time
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from taskflow.admission.starting import limited_jobs
@@ -133,6 +133,14 @@ class Prefetch:
             return None
         self._unstarted.clear(place)
         return claim, asked_at
+
+    def put_first(self, claims: Collection[Claim]) -> None:
+        """Those of these that it still holds."""
+        ids = {each.run_id for each in claims}
+        for held in [each for each in reversed(self._held.copy()) if each[0].run_id in ids] if ids else ():
+            with suppress(ValueError):  # a thread has taken it
+                self._held.remove(held)
+                self._held.appendleft(held)
 
     @contextmanager
     def giving_up(self, *, every: bool) -> Iterator[list[Claim]]:

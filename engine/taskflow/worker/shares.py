@@ -1,6 +1,6 @@
 """Whose turn it is. Each queue that has work gets its share of the starts, so that a backlog holds up no other."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from math import ceil
 
@@ -34,12 +34,12 @@ class QueueShares:
             # A queue saves up no turns while it is empty.
             self._served[queue] = max(self._served.get(queue, 0), self._now_serving)
 
-    def next(self, room: Room, most: int, among: Callable[[str], bool], *, is_async: bool) -> dict[str, int]:
-        """The queues that are next, each with how many of `most` runs it may have."""
+    def next(self, room: Room, most: int, among: Iterable[str], *, is_async: bool) -> dict[str, int]:
+        """Of these queues, those that are next, each with how many of `most` runs it may have."""
         if not most:
             return {}
         scope, kept_from = self._scope, () if is_async else self._scope.kept_from
-        in_order = sorted(filter(among, self.unread), key=self._served.__getitem__)
+        in_order = sorted(among, key=self._served.__getitem__)
         # The slow queues share their threads, so one has a turn at a time.
         rooms = ((each, room.of_kind(False, each)) for each in in_order if each in kept_from)
         slow = dict(islice(((queue, left) for queue, left in rooms if left), 1))

@@ -202,7 +202,6 @@ def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres
         wait_for(lambda: move_bookmarks().dead_rows_are_many)
         for _ in range(2):  # the second of which moves the watermarks past the first
             run_id = churned.dispatch(1)
-            worker.pipeline.admitter._watermarks_at = 0
             assert work_off(worker) == [run_id]
         run_id = churned.dispatch(1)
         with explained() as buffers:
