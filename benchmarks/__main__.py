@@ -13,6 +13,7 @@ from benchmarks import (
     bloating,
     crowding,
     draining,
+    enduring,
     exporting,
     gathering,
     in_django,
@@ -68,7 +69,9 @@ GROWTH = {
     "prune": exporting.pruning,
     "dashboard": serving.dashboard,
 }
-BENCHMARKS = SPEED | GROWTH
+#: Only by its name.
+LONG = {"hour": enduring.an_hour}
+BENCHMARKS = SPEED | GROWTH | LONG
 GROUPS = {"speed": SPEED, "growth": GROWTH}
 
 

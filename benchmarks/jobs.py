@@ -4,6 +4,7 @@ import time
 
 from benchmarks import work
 from taskflow import current_run, job
+from taskflow.ledger.retention import prune_history
 
 LIMITED_PER_SECOND, DAILY = 10, 200_000
 
@@ -70,3 +71,19 @@ def daily(number: int) -> None:
 def batched(number: list[int]) -> None:
     for each in number:
         work.stamp(each)
+
+
+@job("bench:keyed-noop", concurrency=1, concurrency_key="key")
+def keyed_noop(key: int) -> None:
+    pass
+
+
+@job("bench:two-steps", order_key="key")
+def two_steps(key: int) -> None:
+    for name in ("first", "second"):
+        current_run().step(name, abs, key)
+
+
+@job("bench:prune")
+def prune(kept_seconds: float) -> None:
+    prune_history(days=kept_seconds / 86400, failed_days=1)

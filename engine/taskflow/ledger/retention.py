@@ -37,7 +37,7 @@ def delete_trees(db: Session, level: list[int]) -> None:
         level = ended_parts(db, parts)
 
 
-def prune_history(*, days: int, failed_days: int) -> int:
+def prune_history(*, days: float, failed_days: int) -> int:
     """Delete the runs and incidents that ended long enough ago, each batch in a short transaction of its own."""
     roll_up(seconds=ROLL_UP_SECONDS)  # with the sync driver and cron, nothing else does
     deleted = 0
@@ -63,7 +63,7 @@ def _prune_starts() -> None:
             limits = limits if starts.sum_up(db, limits[0]) else limits[1:]
 
 
-def _prune(state: str, days: int) -> int:
+def _prune(state: str, days: float) -> int:
     old = select(runs.c.id).where(state_is(state), runs.c.finished_at < db_now(-days * 86400))
     old = old.where(~IS_GATHERED, ~IS_BEING_UNDONE, *([~HOLDS_OTHERS] if state == FAILED else []))
     with transaction() as db:
