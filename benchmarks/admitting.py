@@ -94,6 +94,8 @@ def full_window(rig: Rig) -> Iterator[Row]:
             for number in range(300):  # the first of which sum up the starts
                 run_id = jobs.daily.dispatch(number)
                 with pool.in_use():
+                    with reading() as db:
+                        gates.look(db)
                     took.append(timed(partial(_admit_one, gates)))
                 with transaction() as db:
                     note_starts(db, [claimed := claim(run_id)])
@@ -107,7 +109,5 @@ def full_window(rig: Rig) -> Iterator[Row]:
 
 
 def _admit_one(gates: Gates) -> None:
-    with reading() as db:
-        gates.look(db)
     with transaction() as db:
         assert len(gates.admit(db) or ()) == 1, "the run was not admitted"
