@@ -18,7 +18,7 @@ from taskflow.ledger.bookmarks import Lane, bookmarks
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
-from taskflow.ledger.watermarks import raise_watermarks
+from taskflow.ledger.watermarks import forget_watermarks, raise_watermarks
 
 #: Whoever holds a job's lock may have counted before a run ended here, so its gates are tried again.
 RETRY_SECONDS = 0.005
@@ -89,7 +89,9 @@ class Admitter:
         marks = bookmarks()
         waiting = {each for each in marks.due_lanes() if each.awaits_limit}, marks.any_suspects
         with reading() as db:
-            if marks.dead_rows_are_many and (began := time.monotonic()) >= self._watermarks_at:
+            if not marks.dead_rows_are_many:
+                forget_watermarks()
+            elif (began := time.monotonic()) >= self._watermarks_at:
                 raise_watermarks(db, known_jobs())
                 self._watermarks_at = began + max(WATERMARK_SECONDS, 200 * (time.monotonic() - began))
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):

@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 from taskflow.database.for_each import ForEach
 from taskflow.database.snapshots import Snapshot, first_unread, snapshot_for, watermark
 from taskflow.hosting.current import per_host
+from taskflow.ledger.bookmarks import Recheck
 from taskflow.ledger.tables import GATED, QUEUED, keeps_order, runs, state_guard
 
 Kind = Literal["waiting", "admitted", "ordered"]
@@ -39,13 +40,20 @@ def watermarks(jobs: Collection[str]) -> dict[str, Any]:
 
 
 def raise_watermarks(db: Session, jobs: Iterable[str]) -> None:
-    """It reads all their live runs."""
+    """It reads all their live runs. Now and then it starts afresh, for a row that was changed without being named."""
+    if (afresh := _afresh()).is_due():
+        afresh.note(found=False)
+        forget_watermarks()
     snapshot = Snapshot.from_row(*db.connection().execute(_SNAPSHOT).one())
     # After a crash, the server may use ids again that nothing durable bears.
     highest = min(snapshot.next, db.connection().scalar(_NEWEST) or 0)
     for job, *lowest in _LOWEST.rows(db, [{"name": job, **watermarks([job])} for job in jobs]):
         found = (highest if each is None else min(each, highest) for each in lowest)
         _known()[job] = snapshot, dict(zip(KINDS, found, strict=True))
+
+
+def forget_watermarks() -> None:
+    _known().clear()
 
 
 @per_host
@@ -62,6 +70,7 @@ def _lowest(name: ColumnElement[str], **marks: ColumnElement[str]) -> Select[*tu
     return select(name.label("job"), *map(of, KINDS)).correlate_except(runs)
 
 
+_afresh = per_host(Recheck)
 _GIVEN = {kind: bindparam(f"{kind}_mark", None, type_=Text) for kind in KINDS}
 #: True of a run that has passed its gate, and has not ended.
 ADMITTED = _RUNS["admitted"] & above_watermark("admitted")

@@ -150,6 +150,21 @@ def test_limit_counts_a_run_whose_transaction_is_older_than_the_watermark(postgr
     assert admit(single) == [second]
 
 
+@pytest.mark.parametrize("policy", [{}, {"concurrency": 1}])
+def test_run_that_was_queued_by_hand_is_found_by_the_next_scan_from_the_heads(worker, parts, monkeypatch, policy):
+    by_hand = job("by-hand", **policy)(lambda: None)
+    worker, [first, *_] = parts(), [by_hand.dispatch() for _ in range(2)]
+    while work_off(worker):
+        by_hand.using(delay=3600).dispatch()
+    with other_session() as operator:
+        operator.execute("UPDATE taskflow_runs SET run_at = '2020-01-01' WHERE state = 'done'")
+        again = "state = 'queued', finished_at = NULL, awaits_limit = gate IS NOT NULL"
+        operator.execute(f"UPDATE taskflow_runs SET {again}, written_in = 1 WHERE id = {first}")
+    assert work_off(worker) == []
+    monkeypatch.setattr(bookmarking.Bookmarks, "may_scan_again", lambda *_: True)
+    assert work_off(worker) == [first]
+
+
 def test_watermark_of_another_server_hides_nothing(postgres):
     server = move_bookmarks().snapshot.server
     with reading() as db:
