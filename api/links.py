@@ -24,15 +24,17 @@ def download_by_link() -> Response:
 @blueprint.get("/unsubscribe")
 def ask_to_unsubscribe() -> str:
     with reading() as db:
-        return render_template("pages/unsubscribe.html", user=unsubscriber(db, _token()))
+        user, subscription = unsubscriber(db, _token())
+    return render_template("pages/unsubscribe.html", user=user, subscription=subscription)
 
 
 @blueprint.post("/unsubscribe")
 def unsubscribe() -> str:
     undo = "undo" in request.form
     with transaction() as db:
-        user = update_user_and_reminders(db, unsubscriber(db, _token()).id, OwnChanges(reminders=undo))
-    return render_template("pages/unsubscribe.html", user=user, undone=undo)
+        user, subscription = unsubscriber(db, _token())
+        user = update_user_and_reminders(db, user.id, OwnChanges.model_validate({subscription: undo}))
+    return render_template("pages/unsubscribe.html", user=user, subscription=subscription, undone=undo)
 
 
 @blueprint.get("/")

@@ -97,6 +97,12 @@ def _day_or_instant(value: Any) -> date | datetime:
     return (isinstance(value, str) and parse_day(value)) or _instant(value)
 
 
+def _not_a_day(value: Any) -> Any:
+    if isinstance(value, str) and (day := parse_day(value)):
+        raise ValueError(f"It needs a time of day too, as in {day}T09:00+01:00")
+    return value
+
+
 def _spell_day_or_time(when: date | datetime) -> str:
     return spell_time(when) if isinstance(when, datetime) else when.isoformat()
 
@@ -133,6 +139,8 @@ Time = Annotated[
     PlainSerializer(spell_time, when_used="json"),
     WithJsonSchema({"type": "string", "examples": ["2030-10-28 22:00:00"]}),
 ]
+#: Where a bare date would leave the hour to a guess.
+ExactTime = Annotated[Time, BeforeValidator(_not_a_day)]
 #: A bare date stays a day, until `first_second` or `last_second` places it in someone's zone.
 DayOrTime = Annotated[
     date | datetime,

@@ -19,6 +19,7 @@ from taskflow.schedule.operations import is_down
 
 MAX_PAGE = 1000
 Secret = Annotated[str, Field(max_length=2000), Storable]
+Next = Annotated[str | None, Field(description="The `cursor` of the next page. It is null on the last.")]
 
 
 class HasId(Protocol):
@@ -36,7 +37,7 @@ class Output(BaseModel):
 class Paging(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    limit: int = Field(50, ge=1, le=MAX_PAGE)
+    limit: int = Field(50, ge=1, le=MAX_PAGE, description="The most that a page holds.")
 
     @model_validator(mode="before")
     @classmethod

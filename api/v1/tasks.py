@@ -3,13 +3,15 @@ from typing import Annotated
 from apiflask import EmptySchema
 from pydantic import BaseModel, BeforeValidator, Field, StringConstraints
 
-from api.v1.base import Output, Paging, api_blueprint, caller
+from api.v1.base import Next, Output, Paging, api_blueprint, caller
 from shared.fields import Storable, Time
 from shared.tasks import access
 from shared.tasks.access import NewTask, Status, TaskChanges
 from shared.tasks.filters import TaskFilter
 from shared.tasks.listing import Sort, cursor_after, list_tasks
+from shared.tasks.repeats import RepeatName
 from taskflow.database import reading, transaction
+from workers.jobs.task_mail import drop_reminder, plan_mail
 
 blueprint = api_blueprint("tasks")
 
@@ -19,16 +21,19 @@ class Task(Output):
     title: str
     description: str | None
     status: Status
-    created_by: int
-    assigned_to: int | None
+    created_by: int = Field(description="A user's id. `GET /users` has the names.")
+    assigned_to: int | None = Field(description="A user's id.")
     due_at: Time | None
+    remind_at: Time | None
+    repeat: RepeatName | None
+    next_id: int | None = Field(description="The task that was made when this repeating one was finished.")
     created_at: Time
     updated_at: Time
 
 
 class TaskPage(BaseModel):
     data: list[Task]
-    next: str | None
+    next: Next
 
 
 class TaskQuery(Paging, TaskFilter):
@@ -59,7 +64,7 @@ def index(query: TaskQuery) -> TaskPage:
 def create(given: NewTask) -> Task:
     """Create a task"""
     with transaction() as db:
-        return Task.model_validate(access.create_task(db, caller(), given))
+        return Task.model_validate(access.create_task(db, caller(), given, plan_mail))
 
 
 @blueprint.get("/tasks/<int:id>")
@@ -77,7 +82,7 @@ def show(id: int) -> Task:
 def change(id: int, given: TaskChanges) -> Task:
     """Change a task"""
     with transaction() as db:
-        return Task.model_validate(access.update_task(db, caller(), id, given))
+        return Task.model_validate(access.update_task(db, caller(), id, given, plan_mail))
 
 
 @blueprint.delete("/tasks/<int:id>")
@@ -86,5 +91,5 @@ def change(id: int, given: TaskChanges) -> Task:
 def delete(id: int) -> str:
     """Delete a task"""
     with transaction() as db:
-        access.delete_task(db, caller(), id)
+        drop_reminder(db, access.delete_task(db, caller(), id))
     return ""

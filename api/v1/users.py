@@ -2,7 +2,7 @@ from pydantic import BaseModel, Field
 
 from api.admission import hashes_passwords
 from api.credentials import client_address
-from api.v1.base import Output, PageQuery, Secret, api_blueprint, bearer, caller
+from api.v1.base import Next, Output, PageQuery, Secret, api_blueprint, bearer, caller
 from shared.users.accounts import NewUser, OwnChanges, UserChanges, create_user, list_users
 from shared.users.login import confirm_password
 from shared.users.permissions import allow_login_to_change, allow_program_to_change, allow_program_to_create
@@ -31,6 +31,7 @@ class Profile(Colleague):
     reminders: bool
     reminder_time: str | None
     overdue_reminders: bool
+    assignment_mail: bool
     admin: bool
     active: bool
 
@@ -51,7 +52,7 @@ class ConfirmedUserChanges(ConfirmedChanges, UserChanges):
 
 class UserPage(BaseModel):
     data: list[Profile | Colleague]
-    next: str | None
+    next: Next
 
 
 class UserQuery(PageQuery):

@@ -37,6 +37,7 @@ def users_create(**given: Any) -> None:
 @click.option("--admin/--no-admin", default=None)
 @click.option("--active/--inactive", default=None)
 @click.option("--reminders/--no-reminders", default=None)
+@click.option("--assignment-mail/--no-assignment-mail", default=None)
 def users_update(address: str, **given: Any) -> None:
     """Change, promote or deactivate a user."""
     changes = {name: value for name, value in given.items() if value is not None}

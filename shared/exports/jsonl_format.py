@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Text, case, cast, func
 
 from shared.exports.copying import copied, spelled_rows
-from shared.exports.layout import DEFAULT_COLUMNS, TIMES
+from shared.exports.layout import DEFAULT_COLUMNS, TIMES, WORDS
 from shared.exports.offsets import Offsets
 from shared.exports.rows import Snapshot
 from shared.fields import spell_time
@@ -47,7 +47,7 @@ def _copied(snapshot: Snapshot, columns: Sequence[str]) -> Generator[bytes, None
         return cast(wall, Text) + case(spelled, value=offsets.at(instant))
 
     rows = spelled_rows(snapshot, columns, text=func.to_json, time=time)
-    fields = (f'"{name}":"%b"' if name in (*TIMES, "status") else f'"{name}":%b' for name in columns)
+    fields = (f'"{name}":"%b"' if name in (*TIMES, *WORDS) else f'"{name}":%b' for name in columns)
     line = f"{{{','.join(fields)}}}\n".encode()
     with closing(copied(snapshot, rows, _OPTIONS)) as chunks:
         for chunk in chunks:

@@ -7,10 +7,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 from shared.fields import Zone, choices_in
 
 DEFAULT_COLUMNS = ("id", "title", "description", "status", "creator", "assignee", "due_at", "created_at")
-COLUMNS = (*DEFAULT_COLUMNS, "updated_at", "creator_id", "assignee_id")
-#: The columns that people have typed, and those that hold a time.
+COLUMNS = (*DEFAULT_COLUMNS, "updated_at", "creator_id", "assignee_id", "remind_at", "repeat")
+#: The columns that people have typed, those that hold one of a few words, and those that hold a time.
 TEXTS = ("title", "description", "creator", "assignee")
-TIMES = ("due_at", "created_at", "updated_at")
+WORDS = ("status", "repeat")
+TIMES = ("due_at", "created_at", "updated_at", "remind_at")
 _SEPARATORS = {",": ",", "comma": ",", ";": ";", "semicolon": ";", "\t": "\t", "\\t": "\t", "tab": "\t"}
 
 

@@ -30,7 +30,7 @@ class Offsets:
         #: East of UTC: before the first change, and after each.
         self.seconds = [0]
         if self._zone.key != "UTC" and snapshot.total:
-            times = (Task.due_at, Task.created_at, Task.changed_at)
+            times = (Task.due_at, Task.created_at, Task.changed_at, Task.remind_at)
             ends = select(*(end(time) for time in times for end in (func.min, func.max))).where(*snapshot.conditions)
             found = [int(each.timestamp()) for each in snapshot.connection.execute(ends).one() if each]
             self._find_changes(min(found) - 1, max(found))

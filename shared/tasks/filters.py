@@ -15,9 +15,10 @@ from pydantic import (
     ValidationError,
     WithJsonSchema,
 )
-from sqlalchemy import ColumnElement, true
+from sqlalchemy import ColumnElement, func, true
 
 from shared.fields import DayOrTime, RowId, Storable, Word, choices_in, first_second, last_second
+from shared.tasks.repeats import RULES
 from shared.tasks.tables import SEARCHED_TEXT, Task
 from shared.users.tables import User
 from taskflow import clock
@@ -32,6 +33,10 @@ _ASSIGNEE: TypeAdapter[int | str] = TypeAdapter(Annotated[Literal["me", "none"],
 def _statuses(value: Any) -> str:
     chosen = choices_in(value, STATUSES)
     return ",".join(each for each in STATUSES if each in chosen)
+
+
+def _repeats(value: Any) -> str:
+    return ",".join(dict.fromkeys(choices_in(value, [*RULES, "none"])))
 
 
 def _assignee(value: Any) -> int | str:
@@ -49,6 +54,7 @@ def _few_words(text: str) -> str | None:
 
 Search = Annotated[str, StringConstraints(max_length=200), Storable, AfterValidator(_few_words)]
 Statuses = Annotated[str, BeforeValidator(_statuses)]
+Repeats = Annotated[str, BeforeValidator(_repeats)]
 Assignee = Annotated[int | str, BeforeValidator(_assignee), WithJsonSchema({"type": ["string", "integer"]})]
 
 
@@ -63,6 +69,7 @@ class TaskFilter(BaseModel):
     overdue: bool | None = Field(None, description="Past its due time, and not done.")
     due_after: DayOrTime | None = Field(None, description="Due at this time or later. A date starts in your zone.")
     due_before: DayOrTime | None = Field(None, description="Due at this time or earlier. A date ends in your zone.")
+    repeat: Repeats | None = Field(None, description="A task's `repeat`, or `none`, or several with commas.")
 
     def statuses(self) -> list[str]:
         """Those that a task can have and still match."""
@@ -75,7 +82,7 @@ class TaskFilter(BaseModel):
         if len(statuses := self.statuses()) < len(STATUSES):
             found.append(Task.status.in_(statuses))
         if self.assigned_to:
-            found.append(Task.assigned_to == {"me": user.id, "none": None}.get(str(self.assigned_to), self.assigned_to))
+            found.append(Task.assigned_to == assignee_id(self.assigned_to, user))
         if self.overdue:
             found.append(Task.due_at < clock.now())
         elif self.overdue is False:
@@ -84,7 +91,13 @@ class TaskFilter(BaseModel):
             found.append(Task.due_at >= first_second(self.due_after, zone))
         if self.due_before:
             found.append(Task.due_at <= last_second(self.due_before, zone))
+        if self.repeat:
+            found.append(func.coalesce(Task.repeat, "none").in_(self.repeat.split(",")))
         return found
+
+
+def assignee_id(given: int | str, user: User) -> int | None:
+    return given if isinstance(given, int) else {"me": user.id, "none": None}[given]
 
 
 def visible_to(user: User) -> ColumnElement[bool]:

@@ -10,13 +10,12 @@ from sqlalchemy import ColumnElement, Row, Select, bindparam, func, select, upda
 
 from shared.mail.message import Mail
 from shared.mail.sending import render, run_series
-from shared.settings import settings
 from shared.tasks.reminded import Listed, mark_as_listed
 from shared.tasks.reminder_times import first_after_today, start_of_today, timing_of
 from shared.tasks.reminders import FIRST_LOOK_BACK, IS_THEIRS_AND_OPEN, IS_WANTED, NOW, UNTIL, is_missed
 from shared.tasks.tables import Task
 from shared.users.tables import User
-from shared.users.tokens import unsubscribe_token
+from shared.users.tokens import unsubscribe_link
 from taskflow import clock
 from taskflow.database import reading, transaction
 from taskflow.database.schema import among
@@ -87,7 +86,7 @@ def _mail(user: User, due: Rows, overdue: Rows, now: datetime, series: str | Non
         "reminder",
         to=user,
         series=series,
-        unsubscribe=f"{settings().app_url}/unsubscribe?token={unsubscribe_token(user)}",
+        unsubscribe=unsubscribe_link(user, "reminders"),
         tasks=spelled(ahead),
         more=more(ahead),
         missed=spelled(missed),

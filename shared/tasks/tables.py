@@ -1,11 +1,12 @@
 from datetime import datetime
 
-from sqlalchemy import CheckConstraint, ForeignKey, Index, func, literal_column
+from sqlalchemy import CheckConstraint, Column, ForeignKey, Index, Table, Text, func, literal_column
 from sqlalchemy.orm import Mapped, mapped_column
 
-from shared.schema import Base
+from shared.schema import Base, metadata
 from shared.users.tables import User
 from taskflow import clock
+from taskflow.database.schema import Id
 
 
 class Task(Base):
@@ -36,11 +37,31 @@ class Task(Base):
     #: The assignee and the due time with which a daily reminder last listed it.
     reminded_user: Mapped[int | None]
     reminded_due: Mapped[datetime | None]
+    remind_at: Mapped[datetime | None]
+    #: The run that waits for `remind_at`, or has.
+    reminder_run: Mapped[int | None]
+    repeat: Mapped[str | None]
+    #: The due time of the first task in its series. None in that one.
+    repeat_from: Mapped[datetime | None]
+    #: The task that finishing it has made. No foreign key: if that is deleted, no other is made.
+    next_id: Mapped[int | None]
 
     @property
     def updated_at(self) -> datetime:
         return self.changed_at or self.created_at
 
+
+# What waits for a mail. No foreign keys: a row lasts only until then, and the mail looks each task up anew.
+notices = Table(
+    "service_notices",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("user_id", Id, nullable=False),
+    Column("sender_id", Id, nullable=False),
+    Column("task_id", Id, nullable=False),
+    Index(None, "user_id", "kind"),
+)
 
 #: Spelled with literals, exactly as in the index below.
 SEARCHED_TEXT = Task.title + literal_column("' '") + func.coalesce(Task.description, literal_column("''"))

@@ -19,19 +19,24 @@ from taskflow.database import lock
 from taskflow.schedule import parse_time
 
 TimeOfDay = Annotated[str, Field(max_length=20), AfterValidator(lambda text: f"{parse_time(text):%H:%M}")]
+_NAME = "As other users see it."
+_EMAIL = "The address to log in with, and for mail. Letter case does not count."
+_PASSWORD = "From 8 to 1,000 characters."
+_ZONE = "An IANA zone, for bare dates, repeating tasks and the times in mail."
+_ADMIN = "An admin sees every task, manages users, and may open `/ops`."
 
 
 class Registration(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    name: Name
-    email: Email
-    password: Password
-    timezone: Zone = "UTC"
+    name: Name = Field(description=_NAME)
+    email: Email = Field(description=_EMAIL)
+    password: Password = Field(description=_PASSWORD)
+    timezone: Zone = Field("UTC", description=_ZONE)
 
 
 class NewUser(Registration):
-    admin: bool = False
+    admin: bool = Field(False, description=_ADMIN)
 
 
 class OwnChanges(BaseModel):
@@ -39,15 +44,18 @@ class OwnChanges(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    name: Name = Field(default_factory=str)
-    email: Email = Field(default_factory=str)
-    password: Password = Field(default_factory=str)
-    timezone: Zone = Field(default_factory=str)
-    reminders: bool = Field(default_factory=bool)
+    name: Name = Field(default_factory=str, description=_NAME)
+    email: Email = Field(default_factory=str, description=_EMAIL)
+    password: Password = Field(default_factory=str, description=_PASSWORD)
+    timezone: Zone = Field(default_factory=str, description=_ZONE)
+    reminders: bool = Field(default_factory=bool, description="Mail the daily reminder, and each task's own.")
     reminder_time: TimeOfDay | None = Field(
-        default=None, description="In the user's zone. With null, it is the schedule's time.", examples=["08:00"]
+        None,
+        description="Of the daily reminder, in the user's zone. With null, it is the usual time.",
+        examples=["08:00"],
     )
-    overdue_reminders: bool = Field(default_factory=bool)
+    overdue_reminders: bool = Field(default_factory=bool, description="List overdue tasks in it again.")
+    assignment_mail: bool = Field(default_factory=bool, description="Mail the tasks that others assign to the user.")
 
     def differences_from(self, user: User) -> set[str]:
         """The fields that this would change. A password always counts."""
@@ -56,8 +64,8 @@ class OwnChanges(BaseModel):
 
 
 class UserChanges(OwnChanges):
-    admin: bool = Field(default_factory=bool)
-    active: bool = Field(default_factory=bool)
+    admin: bool = Field(default_factory=bool, description=_ADMIN)
+    active: bool = Field(default_factory=bool, description="With false, the user cannot log in and gets no mail.")
 
 
 def create_user(db: Session, given: Registration) -> User:

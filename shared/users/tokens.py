@@ -7,13 +7,14 @@ The first release's tokens have no fingerprints. They open only its rows, which 
 import hashlib
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jwt
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from shared.errors import Unauthenticated
+from shared.settings import settings
 from shared.users.sessions import end_login, has_ended, start_login
 from shared.users.tables import Token, User
 from taskflow import Forbidden, NotFound, Refused, clock
@@ -24,6 +25,8 @@ LOGIN_LASTS = timedelta(days=1)
 RESET_LASTS = timedelta(hours=1)
 
 Claims = dict[str, Any]
+#: The field of a user that an unsubscribe link turns off.
+Subscription = Literal["reminders", "assignment_mail"]
 
 
 class Named(Protocol):
@@ -108,11 +111,15 @@ def address_of_reset(secret: str) -> str:
     return str(_decode("reset", secret, "link")["email"])
 
 
-def unsubscribe_token(user: User) -> str:
-    return jwt.encode({"sub": str(user.id), "user": fingerprint(user)}, subkey("unsubscribe"), "HS256")
+def unsubscribe_token(user: User, of: Subscription = "reminders") -> str:
+    return jwt.encode({"sub": str(user.id), "user": fingerprint(user), "of": of}, subkey("unsubscribe"), "HS256")
 
 
-def unsubscriber(db: Session, secret: str) -> User:
+def unsubscribe_link(user: User, of: Subscription) -> str:
+    return f"{settings().app_url}/unsubscribe?token={unsubscribe_token(user, of)}"
+
+
+def unsubscriber(db: Session, secret: str) -> tuple[User, Subscription]:
     """The link in an old mail must keep working, so it outlives passwords and keys."""
     for key in subkeys("unsubscribe"):
         try:
@@ -122,7 +129,7 @@ def unsubscriber(db: Session, secret: str) -> User:
         user = db.get(User, int(claims["sub"]))
         if user is None or not names(claims.get("user"), user):
             raise Unauthenticated("The link is no longer valid: its user is gone, or has a new address.")
-        return user
+        return user, claims.get("of", "reminders")
     raise Unauthenticated("The link is not valid. Was all of it copied?")
 
 

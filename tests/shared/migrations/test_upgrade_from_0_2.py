@@ -18,7 +18,7 @@ from workers.jobs.remind import remind_at
 STORED = """
 import json
 from shared.users.tables import User
-from shared.users.tokens import create_token
+from shared.users.tokens import create_token, unsubscribe_token
 from taskflow import job
 from taskflow.database import transaction
 from taskflow.schedule import operations
@@ -43,7 +43,7 @@ operations.pause("export-schedule:2")
 api.post("/api/v1/exports", headers=key)
 job("open")(lambda: None)
 started = holder(tokens["runs"]).post("/api/v1/runs", json={"job": "open"}, headers=key)
-print(json.dumps(tokens | {"run": started.location}))
+print(json.dumps(tokens | {"run": started.location, "link": unsubscribe_token(ana)}))
 """
 
 
@@ -73,3 +73,9 @@ def test_upgrade_shows_no_token_a_run_starts_no_paused_export_and_loses_no_task(
         work_off()
     [reminder] = [text_of(mail) for mail in outbox if "tasks" in mail["Subject"]]
     assert [title for title in ("Old", "Told", "Between") if f"- {title}," in reminder] == ["Between"]
+
+    assert all_runs(job="tasks:gather-notices") == []
+    assert "gets no more" in api.post(f"/unsubscribe?token={old['link']}").text
+    assert [api.get("/api/v1/me").json[name] for name in ("reminders", "assignment_mail")] == [False, True]
+    assert {(each["remind_at"], each["repeat"]) for each in api.get("/api/v1/tasks").json["data"]} == {(None, None)}
+    assert api.patch("/api/v1/tasks/1", json={"repeat": "daily", "status": "done"}).json["next_id"] == 4
