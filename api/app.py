@@ -17,6 +17,7 @@ from werkzeug.routing import IntegerConverter
 from api import health, links, openapi, ops, passwords, v1
 from api.admission import admit_in_turns
 from api.bodies import MAX_BODY_BYTES, JsonRequest
+from api.cors import allow_origins
 from api.downloads import DownloadSlots
 from api.errors import answer_errors
 from api.tracing import trace_requests
@@ -45,7 +46,7 @@ class RowIdConverter(IntegerConverter):
 def create_app(threads: int = 16) -> APIFlask:
     """`threads` is how many requests are worked on at once."""
     load()
-    app = APIFlask(__name__, title="TaskFlow", version="1", docs_path=None, json_errors=False)
+    app = APIFlask(__name__, title="TaskFlow", version="1", docs_path=None, spec_path=None, json_errors=False)
     app.request_class = JsonRequest
     app.jinja_loader = ChoiceLoader([PackageLoader("templates", "."), PackageLoader("taskflow.dashboard")])
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
@@ -63,6 +64,7 @@ def create_app(threads: int = 16) -> APIFlask:
     app.extensions["downloads"] = DownloadSlots(threads)
     trace_requests(app)
     admit_in_turns(app, threads)
+    allow_origins(app)
     answer_errors(app)
     openapi.describe(app)
     for blueprint in (*v1.blueprints, health.blueprint, links.blueprint, passwords.blueprint):

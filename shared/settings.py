@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from shared import urls
 from shared.env_file import read_env_file
@@ -22,6 +22,7 @@ class Settings(hosting.Settings):
     mail_url: Annotated[str, AfterValidator(urls.mail_url)] | None = None
     mail_from: Address = "TaskFlow <taskflow@example.com>"
     trusted_proxies: int = Field(0, ge=0, le=10)
+    cors_origins: Annotated[tuple[str, ...], BeforeValidator(urls.origins)] = ()
     registration: Annotated[Literal["open", "closed"], Lower] = "closed"
 
     @classmethod

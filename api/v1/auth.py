@@ -1,5 +1,5 @@
 from apiflask import EmptySchema
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from api.admission import hashes_passwords
 from api.credentials import bearer_token, client_address
@@ -22,22 +22,22 @@ blueprint = api_blueprint("auth", needs_token=False)
 class Forgotten(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    email: Email
+    email: Email = Field(description="The account's address, in any letter case.")
 
 
 class Login(Forgotten):
-    password: Secret
+    password: Secret = Field(description="The account's password.")
 
 
 class Reset(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    token: Secret
-    password: Password
+    token: Secret = Field(description="What follows `token=` in the mailed link. It works once, for an hour.")
+    password: Password = Field(description="The new one, of 8 to 1,000 characters.")
 
 
 class LoggedIn(BaseModel):
-    token: str
+    token: str = Field(description="Send it as `Authorization: Bearer TOKEN`. It lasts a day.")
     user: Profile
 
 
@@ -96,6 +96,7 @@ def forgot_password(given: Forgotten) -> Accepted:
 @hashes_passwords
 @blueprint.input(Reset, arg_name="given")
 @blueprint.output(LoggedIn)
+@blueprint.doc(responses={401: "The token is used, expired or forged."})
 def reset(given: Reset) -> LoggedIn:
     """Set a new password, with the token from that link"""
     return _logged_in(reset_password(given.token, given.password))

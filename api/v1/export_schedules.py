@@ -5,7 +5,7 @@ from flask import url_for
 from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
-from api.v1.base import PageQuery, api_blueprint, caller
+from api.v1.base import Next, PageQuery, api_blueprint, caller
 from api.v1.exports import ExportChoices
 from shared.exports import schedules, tables
 from shared.exports.access import NewExport
@@ -30,7 +30,7 @@ class ExportSchedule(ExportChoices):
 
 class ExportSchedulePage(BaseModel):
     data: list[ExportSchedule]
-    next: str | None
+    next: Next
 
 
 @blueprint.post("/export-schedules")
@@ -88,5 +88,5 @@ def _present(db: Session, schedule: tables.ExportSchedule) -> ExportSchedule:
         **{name: getattr(schedule, name) for name in ("id", "cron", "entry", "created_at")},
         **schedules.standing_of(db, schedule)._asdict(),
         **schedule.export,
-        filters=NewExport(**schedule.export).filters(),
+        filters=NewExport(**schedule.export).chosen_filters(),
     )

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy.orm import Session
 
 from api.downloads import download
-from api.v1.base import Output, PageQuery, api_blueprint, caller
+from api.v1.base import Next, Output, PageQuery, api_blueprint, caller
 from shared.exports import access, tables
 from shared.exports.access import NewExport
 from shared.exports.formats import FORMATS
@@ -34,7 +34,7 @@ class AcceptedExport(Output):
 
 class ExportChoices(Output):
     format: str
-    filters: dict[str, Any]
+    filters: dict[str, Any] = Field(description="Those that were given. A request takes them in this form too.")
     columns: list[str] | None = Field(None, description="None for the format's usual ones.")
     separator: str = ","
     timezone: str = "UTC"
@@ -52,7 +52,7 @@ class Export(ExportChoices, AcceptedExport):
 
 class ExportPage(BaseModel):
     data: list[Export]
-    next: str | None
+    next: Next
 
 
 class ExportHeaders(BaseModel):

@@ -1,9 +1,9 @@
 """Asking for, reading and deleting exports, as their owner."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
@@ -24,12 +24,27 @@ MAX_PENDING = 20
 WITHHELD = "It was made with an admin's view of all tasks, and its owner is no longer an admin."
 
 
-class NewExport(TaskFilter, Layout):
-    format: Annotated[Literal["csv", "xlsx", "jsonl"], Word] = "csv"
+class TakesFilters(BaseModel):
+    """Answers give the filters as one object, so a request may too."""
+
+    filters: TaskFilter | None = Field(
+        None, exclude=True, description="All the filters at once, as an answer has them. One given beside it wins."
+    )
+
+    @model_validator(mode="after")
+    def _spread(self) -> Self:
+        if "filters" in self.model_fields_set:
+            for name in TaskFilter.model_fields.keys() - self.model_fields_set:
+                setattr(self, name, getattr(self.filters, name, None))
+        return self
+
+
+class NewExport(TakesFilters, TaskFilter, Layout):
+    format: Annotated[Literal["csv", "xlsx", "jsonl"], Word] = Field("csv", description="The kind of file.")
     timezone: Zone = Field(default_factory=str, description="Of the file's times. By default yours, or UTC for jsonl.")
     notify: bool = Field(False, description="Mail the link, however quick the export is.")
 
-    def filters(self) -> dict[str, Any]:
+    def chosen_filters(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(TaskFilter.model_fields), exclude_none=True)
 
     def layout(self, default_zone: str) -> dict[str, Any]:
@@ -48,7 +63,7 @@ class NewExport(TaskFilter, Layout):
 def accept_export(db: Session, user: User, given: NewExport, key: str | None = None) -> Export:
     """A new export, which has no run yet; or the one that this idempotency key made before."""
     lock(db, f"exports of {user.id}")
-    wanted = {"format": given.format, "filters": given.filters(), "notify": given.notify}
+    wanted = {"format": given.format, "filters": given.chosen_filters(), "notify": given.notify}
     if key and (earlier := db.scalar(select(Export).where(Export.user_id == user.id, Export.idempotency_key == key))):
         # It is the same request, though the owner's zone may have changed since.
         repeated = wanted | {"layout": given.layout(Layout(**earlier.layout).timezone)}

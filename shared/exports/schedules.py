@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, StringConstraints, create
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from shared.exports.access import NewExport
+from shared.exports.access import NewExport, TakesFilters
 from shared.exports.tables import IS_PENDING, Export, ExportSchedule
 from shared.fields import Storable, Zone
 from shared.users.tables import User
@@ -34,17 +34,19 @@ Cron = Annotated[str, StringConstraints(max_length=200), Storable, AfterValidato
 class NewSchedule(NewExport):
     cron: Cron = Field(description="Five fields or a macro, at most hourly: `0 8 * * mon`.")
     timezone: Zone = Field(default_factory=str, description="Of `cron` and of the file's times. By default, yours.")
-    paused: bool = False
+    paused: bool = Field(False, description="While it is true, no export is made.")
     notify: bool = Field(True, description="Mail the link each time.")
 
 
 _OPTIONAL: dict[str, Any] = {
     name: (field.rebuild_annotation(), Field(default_factory=lambda: None, description=field.description))
     for name, field in NewSchedule.model_fields.items()
+    if name not in TakesFilters.model_fields
 }
 ScheduleChanges = create_model(
     "ScheduleChanges",
     __doc__="What is left out stays as it is. `null` removes a filter, or the choice of columns.",
+    __base__=TakesFilters,
     __config__={"extra": "forbid"},
     **_OPTIONAL,
 )

@@ -26,9 +26,9 @@ from taskflow.operations import Receipt, deliver_signal, find_job, public_jobs, 
 class NewRun(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    job: Annotated[str, Field(max_length=200, examples=["tasks:remind"]), Storable]
+    job: Annotated[str, Field(max_length=200, description="The name of the job."), Storable]
     arguments: dict[Annotated[str, Storable], PlainJson] = Field(
-        default_factory=dict, description="By name. Dates and times are text.", examples=[{"hours": 4}]
+        default_factory=dict, description="By name. Dates and times are text."
     )
 
 

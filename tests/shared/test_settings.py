@@ -31,6 +31,8 @@ KEY = "k" * 43
         ("ALERT_EMAILS", "a@example.com, b"),
         ("TRUSTED_PROXIES", "-1"),
         ("REGISTRATION", "maybe"),
+        *(("CORS_ORIGINS", each) for each in ("a.example", "https://a.example/app", "https://*.a.example", "null")),
+        ("CORS_ORIGINS", "https://me:hunter2@a.example"),
     ],
 )
 def test_bad_value_is_refused_by_name_and_no_secret_is_quoted(name, value):

@@ -155,3 +155,18 @@ def test_number_and_frequency_are_limited():
         assert list(api.post(SCHEDULES, json={"cron": cron}).json["fields"]) == ["cron"]
     replies = [api.post(SCHEDULES, json={"cron": "@every 1h"}) for _ in range(11)]
     assert [each.status_code for each in replies] == [201] * 10 + [409]
+
+
+def test_filters_are_taken_back_in_the_form_in_which_they_come():
+    api = client(person())
+    given = {"status": "done, todo", "assigned_to": "me", "overdue": False, "due_after": "1 Jan 2030"}
+    made = api.post(SCHEDULES, json={"cron": "@daily", "filters": given}).json
+    assert made["filters"] == given | {"status": "todo,done", "due_after": "2030-01-01"}
+    settable = ("cron", "paused", "format", "filters", "columns", "separator", "timezone", "notify")
+    assert api.patch(ONE, json={name: made[name] for name in settable}).json == made
+    assert api.get(api.post("/api/v1/exports", json={"filters": given}).location).json["filters"] == made["filters"]
+
+    replaced = api.patch(ONE, json={"filters": {"q": "tax", "status": "done"}, "status": "todo"})
+    assert replaced.json["filters"] == {"q": "tax", "status": "todo"}
+    assert list(api.patch(ONE, json={"filters": {"format": "csv"}}).json["fields"]) == ["filters.format"]
+    assert api.patch(ONE, json={"filters": {}}).json["filters"] == {}
