@@ -87,7 +87,7 @@ def format_speed(rig: Rig) -> Iterator[Row]:
         client = client_of(site, 1)
         _export(client, "csv")
         seconds = rig.medians(**{kind: partial(timed, partial(_export, client, kind)) for kind in FORMATS})
-    for kind, target, aim in (("jsonl", 2.5, 1.5), ("xlsx", 30, 10)):
+    for kind, target, aim in (("jsonl", 2.5, 1.5), ("xlsx", 5, 4)):
         yield compare_times(f"The same tasks as `{kind}`", seconds[kind], "The CSV", seconds["csv"], target, aim)
 
 

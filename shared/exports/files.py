@@ -29,10 +29,10 @@ def write_file(export: Export, owner: User, on_progress: Callable[[int, int], No
     file = owned_name(f"{FOLDER}/tasks-{export.id}-{secrets.token_hex(8)}", export.format, this_owner().name)
     only, layout = TaskFilter(**export.filters), Layout(**export.layout)
     try:
-        with snapshot(owner, only, layout, lambda done: on_progress(done, rows.total)) as rows:
+        with snapshot(owner, only, layout, lambda done: on_progress(done, rows.total), f"export {export.id}") as rows:
             on_progress(0, rows.total)
-            with closing(FORMATS[export.format].write(rows)) as chunks:
-                storage().write(file, chunks)
+            with closing(FORMATS[export.format].write(rows)) as chunks, rows.read_ahead(chunks) as read:
+                storage().write(file, read)
     except BaseException:
         discard(file)
         raise

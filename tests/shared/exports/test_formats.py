@@ -165,7 +165,7 @@ def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(r
     )
     @given(st.lists(texts, min_size=15, max_size=30), st.sampled_from(",;\t"))
     def survives(titles, separator):
-        files = []
+        files, books = [], []
         for url in urls:
             configure(DATABASE_URL=url)
             with transaction() as db:
@@ -174,11 +174,12 @@ def test_any_text_survives_each_format_with_the_same_bytes_from_both_databases(r
                 for number, title in enumerate(titles, 1):
                     task(ana, title, id=number, description=title, created_at=MOMENT)
             files.append([export(ana, "csv", {"separator": separator}), export(ana, "jsonl")])
-        assert files[0] == files[1]
+            books.append(list(sheets(export(ana, "xlsx"))[0].values))
+        assert (files[0], books[0]) == (files[1], books[1])
         assert [json.loads(line)["title"] for line in files[0][1].decode("ascii").splitlines()] == titles
         read = [row["description"].replace("'", "") for row in csv_rows(files[0][0], separator)]
         assert (read, formulas_in(files[0][0])) == ([title.replace("'", "") for title in titles], [])
-        assert [as_excel_reads(cell.value) for cell in sheets(export(ana, "xlsx"))[0]["B"][1:]] == titles
+        assert [as_excel_reads(row[1]) for row in books[0][1:]] == titles
 
     survives()
 
@@ -193,6 +194,19 @@ def test_spreadsheet_has_real_dates_a_frozen_header_and_further_sheets(database,
     assert {sheet.freeze_panes for sheet in found} == {"A2"}
     assert found[2]["G2"].value == MOMENT.replace(microsecond=0, tzinfo=None)
     assert found[2].column_dimensions["B"].width > 40
+
+
+def test_spreadsheet_leaves_missing_values_blank_and_numbers_days_as_excel_does(database):
+    ana = person()
+    days = [datetime(1900, 2, 28, 12, tzinfo=UTC), None, datetime(1900, 3, 1, tzinfo=UTC), MOMENT.replace(year=8999)]
+    for due_at, description in zip(days, ["", "a", None, "b"], strict=True):
+        task(ana, description=description, due_at=due_at, repeat=due_at and "daily")
+    data = export(ana, "xlsx", {"columns": ["description", "due_at", "repeat", "assignee_id"]})
+    walls = [each and each.replace(microsecond=0, tzinfo=None) for each in days]
+    assert list(sheets(data)[0].values)[1:] == [
+        (text, wall, wall and "daily", None) for text, wall in zip([None, "a", None, "b"], walls, strict=True)
+    ]
+    assert b"<v>59.5</v>" in ZipFile(io.BytesIO(data)).read("xl/worksheets/sheet1.xml")
 
 
 def test_jsonl_has_exact_values_and_peoples_ids(database):

@@ -3,23 +3,27 @@
 import errno
 import os
 import re
+import shutil
 import tempfile
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import time_machine
-from sqlalchemy import update
+from sqlalchemy import text, update
 
-from shared.exports import pruning, scratch
+from shared.exports import copying, pruning, scratch, xlsx_format
 from shared.exports.findings import export_findings
 from shared.exports.scratch import PREFIX, scratch_folder
 from shared.exports.tables import Export
 from shared.mail.sending import outbox
 from shared.storage import StorageError, storage
+from shared.storage.folder import Folder
 from shared.storage.owners import this_owner
 from taskflow import clock
 from taskflow.database import reading, transaction
+from taskflow.database.naming import connection_name
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.retention import prune_runs
 from taskflow.worker.inline import run_in_caller
@@ -79,6 +83,49 @@ def test_full_disk_fails_the_export_with_no_path_and_a_retry_mends_it(api, taskf
     assert status(api, export_id) == "pending"
     work_off()
     assert (status(api, export_id), len(files())) == ("done", 1)
+
+
+@pytest.fixture
+def snapshots(postgres, monkeypatch):
+    """For each stage of an export, the names of the exports' sessions that held a snapshot as it began."""
+    seen = {}
+    holders = text("SELECT application_name FROM pg_stat_activity WHERE backend_xmin IS NOT NULL")
+
+    def watch(stage, owner, name):
+        real = getattr(owner, name)
+
+        def watched(*arguments, **named):
+            with reading() as db:
+                seen[stage] = [each for each in db.scalars(holders) if each.startswith(f"{connection_name()} export")]
+            return real(*arguments, **named)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch("reading", copying, "set_local")
+    watch("xml", xlsx_format, "rows_as_xml")
+    watch("storing", Folder, "write")
+    return seen
+
+
+def test_snapshot_names_its_export_and_ends_before_the_file_is_built_or_stored(snapshots):
+    ana = person()
+    task(ana)
+    for number, kind in enumerate(("csv", "jsonl", "xlsx"), 1):
+        client(ana).post("/api/v1/exports", json={"format": kind})
+        work_off()
+        assert (snapshots["reading"], snapshots["storing"]) == ([f"{connection_name()} export {number}"], [])
+    assert snapshots["xml"] == []
+
+
+def test_export_too_large_for_the_temporary_folder_is_read_as_it_is_stored(snapshots, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    monkeypatch.setattr(copying, "CHUNK", 50)
+    api = client(ana := person())
+    with transaction():
+        titles = [task(ana, f"Task {number}").title for number in range(120)]
+    location = api.post("/api/v1/exports", json={"columns": ["title"]}).location
+    work_off()
+    assert (len(snapshots["storing"]), api.get(f"{location}/download").text.splitlines()[1:]) == (1, titles)
 
 
 @sqlite_only
