@@ -8,7 +8,19 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, ScalarSelect, Select, Text, bindparam, func, literal_column, select
+from sqlalchemy import (
+    ColumnElement,
+    FromClause,
+    Integer,
+    ScalarSelect,
+    Select,
+    Text,
+    bindparam,
+    case,
+    func,
+    literal_column,
+    select,
+)
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
@@ -51,6 +63,7 @@ MAY_BE_ADMITTED = (
 )
 IN_LINE_ORDER = (runs.c.priority.desc(), runs.c.run_at, runs.c.id)
 _JOB, _ONE = bindparam("name", type_=Text), literal_column("1", Integer)
+NO_LINE = literal_column("''", Text)
 _other = runs.alias("in_line")
 
 
@@ -72,9 +85,18 @@ def head_of(job: ColumnElement[str], order_key: ColumnElement[str]) -> ScalarSel
     return first_in_order(job, _other.c.order_key == order_key)
 
 
-def line_after(line: ColumnElement[str], gate: ColumnElement[str], priority: ColumnElement[int]) -> ScalarSelect[str]:
-    """The next one at this gate of the job `name` that has a due run of this priority."""
-    return _first_due(_other.c.gate == gate, _other.c.priority == priority, line_of(_other) > line, its=line_of(_other))
+def line_after(
+    line: ColumnElement[str], gate: ColumnElement[str], unless: Callable[[FromClause], ColumnElement[bool]]
+) -> ScalarSelect[str]:
+    """The next one at this gate of the job `name` that has a due run. It is empty if `unless` is true of the first."""
+    name = case((unless(_other), NO_LINE), else_=line_of(_other))
+    return _first_due(_other.c.gate == gate, line_of(_other) > line, its=name)
+
+
+def any_due_outside_the_lines_of(gate: ColumnElement[str]) -> ColumnElement[bool]:
+    """Whether the job `name` has a due run at another gate, or with an order key."""
+    elsewhere = (_other.c.gate < gate, _other.c.gate > gate, (_other.c.gate == gate) & (line_of(_other) == NO_LINE))
+    return func.coalesce(*map(_first_due, elsewhere)).is_not(None)
 
 
 def fronts(db: Session, job: str) -> list[Waiter]:

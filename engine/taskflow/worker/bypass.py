@@ -1,7 +1,7 @@
 """Short fair runs go from their lines straight to a claim, for as long as their queue has nothing else.
 
-They would be admitted only to be claimed next, which nearly doubles their cost. Admission goes on beside this, and
-takes over once the queue has a backlog of other runs, or runs of another priority wait at a gate.
+They would be admitted only to be claimed next, which nearly doubles their cost. The job's admission rests meanwhile. It
+takes over once the queue has a backlog of other runs, or a run waits that cannot be taken this way.
 """
 
 import math
@@ -20,12 +20,14 @@ RECENT_SECONDS = 0.25
 
 
 class Bypass:
-    def __init__(self, pace_of: Callable[[str], int]) -> None:
+    def __init__(self, pace_of: Callable[[str], int], serves: Callable[[str], bool]) -> None:
+        #: Called when admission has to take over.
+        self.on_close: Callable[[], None] = lambda: None
         #: For each queue that has one, a run of the job that it is for.
         self.queues: dict[str, Claim] = {}
         self._pace_of = pace_of
         fair = (job for job in known_jobs().values() if job.policies.is_only_fair)
-        self._circles = {job.name: Circle(job.name, job.signature.shape) for job in fair}
+        self._circles = {job.name: Circle(job.name, job.signature.shape, serves) for job in fair}
         self._used_at: dict[str, float] = {}
         self._keys: set[tuple[str, str | None]] = set()
         self._newcomers: list[Claim] = []
@@ -44,10 +46,12 @@ class Bypass:
         """It closes, until `note_claims` is told of one of these."""
         like = self.queues.pop(queue)
         priorities = [it.priority for it in bookmarks().due_lanes() if it.queue == queue and it.awaits_limit]
-        if len(priorities) != 1 or not self._pace_of(like.job):
-            self._used_at.pop(like.job, None)
-            return []
-        return self._circles[like.job].lock_next(db, like.gate or "", queue, priorities[0], most)
+        is_open = len(priorities) == 1 and self._pace_of(like.job)
+        found = self._circles[like.job].lock_next(db, like.gate or "", queue, priorities[0], most) if is_open else []
+        if not found and like.job in self._used_at:
+            del self._used_at[like.job]
+            self.on_close()
+        return found
 
     def note_served(self, claims: Sequence[Claim]) -> None:
         job, before = (last := claims[-1]).job, self._keys

@@ -40,7 +40,7 @@ LOOK_RESTS = 30
 class Claimer:
     def __init__(self, worker: str, scope: Scope, redis: RedisLink, prefetch: Prefetch) -> None:
         self.suspects = Suspects(worker, scope)
-        self.bypass = Bypass(prefetch.pace_of)
+        self.bypass = Bypass(prefetch.pace_of, scope.serves)
         self._shares = QueueShares(scope)
         self._scope = scope
         self._redis = redis

@@ -59,6 +59,7 @@ class Pipeline:
         self.claimer, self.prefetch = claimer, prefetch
         self.runners, self.monitor = runners, monitor
         runners.on_room = self.claiming.wake
+        claimer.bypass.on_close = self.hurry
         self.completer = Completer(self._follow_up, clock)
         #: 0 after a failure that may have left something behind.
         self.audit_at, self._audits = 0.0, Recheck()

@@ -10,6 +10,7 @@ from taskflow.ledger import claiming
 from taskflow.ledger.pauses import queue_pause, set_pause
 from taskflow.ledger.tables import runs
 from taskflow.worker import bypass, prefetch
+from tests.support.bloat import copy_in, explained, other_session
 from tests.support.jobs import quick
 from tests.support.ledger import change, count_runs, run
 
@@ -19,10 +20,10 @@ PREFETCHED = 8
 class Site:
     """One thread, which has ended enough runs of the job to prefetch them."""
 
-    def __init__(self, parts, **options):
+    def __init__(self, parts, queues=(), **options):
         self.started = []
         self.job = job("build", fair_key="tenant", **options)(lambda tenant: self.started.append(tenant))
-        self.worker = parts(threads=1, prefetch=PREFETCHED)
+        self.worker = parts(threads=1, queues=queues, prefetch=PREFETCHED)
 
     def dispatch(self, using=None, **counts):
         given = [{"tenant": tenant} for tenant, count in counts.items() for _ in range(count)]
@@ -90,11 +91,46 @@ def test_pause_stops_it(make):
 
 
 def test_it_leaves_what_may_not_start_here(make):
-    (site := make()).warm_up(a=100)
+    (site := make(queues=["default"])).warm_up(a=100)
     [delayed], [elsewhere] = site.dispatch({"delay": 3600}, b=1), site.dispatch({"queue": "other"}, c=1)
-    [suspect] = site.dispatch(d=1)
-    change(suspect, suspect=True)
     assert set(site.work(70)) == {"a"}
     site.worker.store()
-    assert [run(each).attempt for each in (delayed, elsewhere, suspect)] == [0, 0, 0]
+    assert [run(each).attempt for each in (delayed, elsewhere)] == [0, 0]
     assert count_runs(runs.c.state == "done") == 100
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"suspect": True},
+        {"in_turn": True},
+        {"queue": "other"},
+        {"queue": "other", "priority": 1},
+        {"gate": "a key that it had once"},
+        {"gate": "its old key"},
+        {"order_key": "its old key"},
+    ],
+)
+def test_it_gives_way_to_admission_for_a_run_that_it_cannot_take(postgres, make, columns):
+    (site := make()).warm_up(a=100)
+    change(site.dispatch(b=1)[0], **columns)
+    assert len(site.work(3 * PREFETCHED)) <= PREFETCHED + 1
+    assert not site.worker.claimer.bypass.is_in_use("build")
+    assert site.worker.sweeper.hurried
+
+
+def test_admission_takes_over_as_soon_as_the_lines_are_empty(make):
+    (site := make()).warm_up(a=60)
+    assert site.worker.claimer.bypass.is_in_use("build")
+    site.work(30)
+    assert not site.worker.claimer.bypass.is_in_use("build")
+
+
+def test_round_reads_no_backlog(postgres, make):
+    (site := make()).warm_up(a=60)
+    with other_session() as other:
+        other.execute("ALTER TABLE taskflow_runs SET (fillfactor = 10)")
+        copy_in(other, site.dispatch(a=1)[0], 2000)
+    with explained() as buffers:
+        assert set(site.work(2 * PREFETCHED)) == {"a"}
+    assert 0 < max(buffers) < 200
