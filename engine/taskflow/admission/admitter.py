@@ -12,6 +12,7 @@ from taskflow.admission.rekeying import rekey_counted, rekey_line
 from taskflow.admission.screening import Screener
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
+from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.bookmarks import Lane, bookmarks
@@ -92,8 +93,10 @@ class Admitter:
             if not marks.dead_rows_are_many:
                 forget_watermarks()
             elif (began := time.monotonic()) >= self._watermarks_at:
-                raise_watermarks(db, known_jobs())
-                self._watermarks_at = began + max(WATERMARK_SECONDS, 200 * (time.monotonic() - began))
+                self._watermarks_at = began + DEADLINE_SECONDS + WATERMARK_SECONDS  # so that a failure stops no look
+                # A fresh start is rare where it is dear, and every round pays while they are left behind.
+                rests = 20 if raise_watermarks(db, known_jobs()) else 200
+                self._watermarks_at = began + max(WATERMARK_SECONDS, rests * (time.monotonic() - began))
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
                 self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):

@@ -39,17 +39,20 @@ def watermarks(jobs: Collection[str]) -> dict[str, Any]:
     return {f"{kind}_mark": watermark(server, min(it[kind] for _, it in known), still_open) for kind in KINDS}
 
 
-def raise_watermarks(db: Session, jobs: Iterable[str]) -> None:
-    """It reads all their live runs. Now and then it starts afresh, for a row that was changed without being named."""
-    if (afresh := _afresh()).is_due():
-        afresh.note(found=False)
-        forget_watermarks()
+def raise_watermarks(db: Session, jobs: Iterable[str]) -> bool:
+    """It reads all their live runs. Returns whether it has started afresh, for a row changed without being named.
+
+    The old ones stay until that has worked, since it may run out of time.
+    """
+    if afresh := _afresh().is_due():
+        _afresh().note(found=False)
     snapshot = Snapshot.from_row(*db.connection().execute(_SNAPSHOT).one())
     # After a crash, the server may use ids again that nothing durable bears.
     highest = min(snapshot.next, db.connection().scalar(_NEWEST) or 0)
-    for job, *lowest in _LOWEST.rows(db, [{"name": job, **watermarks([job])} for job in jobs]):
+    for job, *lowest in _LOWEST.rows(db, [{"name": job, **watermarks([] if afresh else [job])} for job in jobs]):
         found = (highest if each is None else min(each, highest) for each in lowest)
         _known()[job] = snapshot, dict(zip(KINDS, found, strict=True))
+    return afresh
 
 
 def forget_watermarks() -> None:
