@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
@@ -44,6 +44,8 @@ DEAD_ROWS_A_SECOND = 1000
 MAX_REST_SECONDS = 900
 #: After more new runs than these, it starts from the heads again.
 MAX_CHANGES = 50_000
+#: A lane is read only so far ahead. Beyond may lie the old versions of delayed runs that were cancelled or put off.
+LOOK_AHEAD = timedelta(seconds=5)
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _T = TypeVar("_T", datetime, int)
 
@@ -63,7 +65,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Bookmarks:
-    """No run that `snapshot` sees is before any of them. Each is None, or missing, where there is no such run."""
+    """No run that `snapshot` sees is before any of them. One that is None, or missing, has no such run."""
 
     snapshot: Snapshot = field(default=Snapshot(-1, 0, frozenset(), LONG_AGO, 0))
     lanes: Mapping[Lane, Place] = field(default_factory=dict)
@@ -128,15 +130,18 @@ def move_bookmarks(db: Session | None = None) -> Bookmarks:
     marks = replace(last, snapshot=Snapshot.from_row(*_rows(db, _SNAPSHOT)[0]))
     is_known = marks.snapshot.follows(last.snapshot) and not marks.may_scan_again(last.scanned_at)
     if is_known and (rewound := _rewound(db, marks, last.snapshot)):
-        marks, due = rewound, rewound.due_lanes()
-        heads = _rows(db, _NEXT_HEADS, keys=as_keys([marks.of_lane(each) for each in due])) if due else []
-        lanes = {lane: head for lane, head in marks.lanes.items() if not marks.has_come(head.run_at)}
+        marks, due, until = rewound, rewound.due_lanes(), rewound.snapshot.time + LOOK_AHEAD
+        heads = _rows(db, _NEXT_HEADS, keys=as_keys(list(map(marks.of_lane, due))), until=until) if due else []
+        lanes = {**marks.lanes, **dict.fromkeys(due, Place(until, 0))}
     else:
         _latest()[0] = replace(last, scanned_at=time.monotonic())  # or one that runs out of time would be repeated
         marks, heads, lanes = Bookmarks(marks.snapshot, scanned_at=time.monotonic()), _rows(db, _ALL_HEADS), {}
     lanes |= {Lane(*row[:3]): Place(*row[3:]) for row in heads}
-    [firsts] = _rows(db, _FIRSTS, wakes_at=marks.wakes_at, gathering=marks.gathering, expires_at=marks.expires_at)
-    _latest()[0] = moved = replace(marks, lanes=lanes, **firsts._asdict())
+    # As with a lane, a time stays until it has come. Beyond it lie the old versions of runs that did not wait so long.
+    times = {"wakes_at": marks.wakes_at, "expires_at": marks.expires_at}
+    ahead: dict[str, Any] = {name: moment for name, moment in times.items() if not marks.has_come(moment)}
+    [firsts] = _rows(db, _FIRSTS, gathering=marks.gathering, **times | dict.fromkeys(ahead))
+    _latest()[0] = moved = replace(marks, lanes=lanes, **firsts._asdict() | ahead)
     return moved
 
 
@@ -186,7 +191,7 @@ def _rewound(db: Session | None, marks: Bookmarks, since: Snapshot) -> Bookmarks
     return replace(
         marks,
         lanes=lanes,
-        wakes_at=_least(marks.wakes_at, *(row.run_at for row in suspended)),
+        wakes_at=_least(marks.wakes_at, *(row.wakes_at for row in suspended)),
         gathering=_least(marks.gathering, *(row.gathering for row in suspended)),
         expires_at=_least(marks.expires_at, *(row.expires_at for row in changes)),
     )
@@ -202,8 +207,9 @@ def _changes() -> Select[*tuple[Any, ...]]:
     newer = waiting.where(runs.c.written_in >= first, runs.c.written_in < following)
     rows = newer.union_all(waiting.where(among(runs.c.written_in, "ended"))).limit(MAX_CHANGES).subquery()
     firsts = (func.min(rows.c[name]).label(name) for name in ("run_at", "gathering", "expires_at"))
+    wakes_at = func.min(rows.c.run_at).filter(rows.c.gathering.is_(None)).label("wakes_at")
     alike = rows.c["state", *Lane._fields]
-    return select(*alike, *firsts, func.count().label("runs")).group_by(*alike)
+    return select(*alike, *firsts, wakes_at, func.count().label("runs")).group_by(*alike)
 
 
 def _all_heads() -> Select[*tuple[Any, ...]]:
@@ -232,7 +238,7 @@ def _all_heads() -> Select[*tuple[Any, ...]]:
 
 def _next_head(**key: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
     in_order = select(*runs.c[*Lane._fields, *Place._fields]).where(in_lane(**key)).order_by(runs.c.run_at, runs.c.id)
-    return in_order.limit(_ONE)
+    return in_order.where(runs.c.run_at < bindparam("until", None, type_=Instant)).limit(_ONE)
 
 
 def _first(name: str, parameter: str, which: ColumnElement[bool], *before: ColumnElement[Any]) -> ColumnElement[Any]:

@@ -159,7 +159,9 @@ class Occupancy:
         self._async_runs = Counter[str]()
         by_id, kind = {each.id: each for each in workers}, runs.c["queue", "job", "suspect"]
         running = select(runs.c.worker, *kind).where(state_is(RUNNING), ~runs.c.awaits_limit)  # a batch counts once
-        for worker, queue, job, suspect in db.execute(running.union_all(select(stopping.c.worker, *kind).join(runs))):
+        # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
+        of_its_run = (select(each).where(runs.c.id == stopping.c.run_id).scalar_subquery() for each in kind)
+        for worker, queue, job, suspect in db.execute(running.union_all(select(stopping.c.worker, *of_its_run))):
             if worker in by_id and by_id[worker].is_async(job, suspect):
                 self._async_runs[worker] += 1
             else:

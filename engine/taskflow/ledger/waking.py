@@ -62,8 +62,12 @@ WAIT_IS_OVER = TIME_IS_UP | OTHERS_HAVE_ENDED
 
 def wake(which: ColumnElement[bool]) -> Queued:
     """Queue a batch of these suspended runs again, for the caller to announce."""
+    return _wake(state_is(SUSPENDED) & which)
+
+
+def _wake(which: ColumnElement[bool]) -> Queued:
     with reading() as db:
-        found = dict(db.execute(select(runs.c.id, runs.c.attempt).where(state_is(SUSPENDED), which).limit(BATCH)).all())
+        found = dict(db.execute(select(runs.c.id, runs.c.attempt).where(which).limit(BATCH)).all())
     if not found:
         return []
     with transaction() as db:
@@ -75,12 +79,14 @@ def wake(which: ColumnElement[bool]) -> Queued:
 
 def wake_after(ids: list[int]) -> Queued:
     """Those of these runs whose wait is over. Ask when one has suspended, or a part of it has ended."""
-    return wake(among(runs.c.id, "ids", ids) & (TIME_IS_UP | (runs.c.gathering.is_not(None) & _A_STEP_IS_OVER)))
+    is_over = TIME_IS_UP | (runs.c.gathering.is_not(None) & _A_STEP_IS_OVER)
+    return _wake(among(runs.c.id, "ids", ids) & state_guard(SUSPENDED) & is_over)
 
 
 def wake_undos(of: list[int]) -> Queued:
     """The undos of these workflows whose turn it is. Ask when one of their undos has ended."""
-    return wake(runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", of) & ITS_TURN_TO_UNDO)
+    theirs = runs.c.hook_of.is_not(None) & among(runs.c.hook_of, "ids", of)
+    return _wake(theirs & state_guard(SUSPENDED) & ITS_TURN_TO_UNDO)
 
 
 def wake_locked(db: Session, ids: list[int]) -> Queued:

@@ -1,42 +1,31 @@
 """While an old snapshot is open, scans start from remembered places. Nothing may be lost before those."""
 
-from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
-import psycopg
 import pytest
-from sqlalchemy import event, select, text
-from sqlalchemy.engine import Engine
+from sqlalchemy import insert, select, text
+from sqlalchemy.exc import DataError
 
 from taskflow import current_run, job
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.database.snapshots import first_unread, watermark
-from taskflow.hosting import settings
 from taskflow.ledger import bookmarks as bookmarking
+from taskflow.ledger import watermarks as watermarking
 from taskflow.ledger.bookmarks import Recheck, bookmarks, move_bookmarks
 from taskflow.ledger.claims import Ending
-from taskflow.ledger.tables import runs
-from taskflow.ledger.watermarks import raise_watermarks
+from taskflow.ledger.leases import WORKER, Occupancy, live_processes
+from taskflow.ledger.tables import stopping
+from taskflow.ledger.waking import wake_after, wake_undos
+from taskflow.ledger.watermarks import raise_watermarks, watermarks
 from taskflow.monitoring.findings import other_findings
 from taskflow.worker.rescue import anything_to_rescue
+from tests.support.bloat import copy_in, explained, other_session
 from tests.support.jobs import quick
 from tests.support.ledger import admit, change, claim, end, expire_leases, run
 from tests.support.waiting import wait_for
 
 LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
-COPIED = ", ".join(each.name for each in runs.c if each.name not in ("id", "written_in"))
-
-
-@contextmanager
-def other_session():
-    with psycopg.connect(str(settings().database_url).replace("postgresql+psycopg", "postgresql")) as connection:
-        yield connection
-
-
-def copy_in(connection, run_id, times=1):
-    copying = f"INSERT INTO taskflow_runs ({COPIED}) SELECT {COPIED} FROM taskflow_runs, generate_series(1, {times})"
-    return connection.execute(f"{copying} WHERE id = {run_id} RETURNING id").fetchone()[0]
 
 
 def work_off(worker):
@@ -80,8 +69,12 @@ def test_delayed_run_is_found_wherever_it_is_moved(worker, columns):
     assert work_off(worker) == [run_id]
 
 
-def test_delayed_run_is_found_as_it_falls_due(worker):
-    run_id = quick.using(delay=0.3).dispatch()
+@pytest.mark.parametrize("look_ahead", [0.05, 5])
+def test_delayed_run_is_found_as_it_falls_due(worker, monkeypatch, look_ahead):
+    monkeypatch.setattr(bookmarking, "LOOK_AHEAD", timedelta(seconds=look_ahead))
+    sooner, run_id = quick.dispatch(), quick.using(delay=0.3).dispatch()
+    move_bookmarks()
+    end(claim(sooner))
     assert wait_for(lambda: work_off(worker)) == [run_id]
 
 
@@ -165,6 +158,22 @@ def test_run_that_was_queued_by_hand_is_found_by_the_next_scan_from_the_heads(wo
     assert work_off(worker) == [first]
 
 
+def test_fresh_start_that_fails_keeps_the_watermarks_and_is_not_repeated(worker, parts, monkeypatch):
+    single = job("single", concurrency=1)(lambda: None)
+    worker, first = parts(), single.dispatch()
+    assert work_off(worker) == [first]
+    known, [second, _] = watermarks([single.name]), [single.dispatch() for _ in range(2)]
+    assert None not in known.values()
+    with monkeypatch.context() as patch:
+        patch.setattr(Recheck, "is_due", lambda _: True)
+        patch.setattr(watermarking, "_NEWEST", text("SELECT 1 / 0"))
+        with pytest.raises(DataError):
+            worker.sweep()
+    assert watermarks([single.name]) == known
+    assert worker.pipeline.admitter._watermarks_at > 0
+    assert work_off(worker) == [second]
+
+
 def test_watermark_of_another_server_hides_nothing(postgres):
     server = move_bookmarks().snapshot.server
     with reading() as db:
@@ -180,25 +189,6 @@ def test_bookmarks_of_another_server_are_dropped(worker, monkeypatch):
     restored = bookmarking.replace(bookmarks(), snapshot=bookmarks().snapshot._replace(server=1))
     bookmarking._latest()[0] = restored
     assert work_off(worker) == [run_id]
-
-
-@contextmanager
-def explained():
-    """How many buffers each SELECT reads, by running it once more."""
-    found = []
-
-    def explain(_connection, cursor, statement, parameters, *_):
-        if statement.lstrip().startswith(("SELECT", "WITH")) and "advisory" not in statement:
-            with cursor.connection.transaction(force_rollback=True):
-                cursor.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", parameters)
-                plan = cursor.fetchone()[0][0]["Plan"]
-            found.append(plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
-
-    event.listen(Engine, "before_cursor_execute", explain)
-    try:
-        yield found
-    finally:
-        event.remove(Engine, "before_cursor_execute", explain)
 
 
 @pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
@@ -222,3 +212,48 @@ def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres
         with explained() as buffers:
             assert list(worker.take()) == [run_id]
     assert 0 < max(buffers) < 200
+
+
+@pytest.fixture
+def bloated(worker):
+    """With the old versions of many runs that had an expiry, and then waited for a time that has yet to come."""
+    first = quick.using(delay=60, expires=3600).dispatch()
+    with other_session() as holder, other_session() as other:
+        other.execute("ALTER TABLE taskflow_runs SET (fillfactor = 10)")
+        other.commit()
+        holder.execute("SELECT pg_current_xact_id()")
+        copy_in(other, first, 2000)
+        other.execute(f"UPDATE taskflow_runs SET state = 'suspended', reason = '' WHERE id >= {first}")
+        other.execute("UPDATE taskflow_runs SET state = 'done', finished_at = now()")
+        other.commit()
+        move_bookmarks()
+        yield worker
+
+
+def test_time_that_has_yet_to_come_is_not_looked_for_again(bloated):
+    expiring, sleeping = quick.using(expires=30).dispatch(), quick.dispatch()
+    change(sleeping, state="suspended", reason="It sleeps.", run_at=db_now(30))
+    move_bookmarks()
+    for each in (expiring, sleeping):
+        change(each, state="done", finished_at=db_now())
+    with explained() as buffers:
+        move_bookmarks()
+    assert 0 < max(buffers) < 100
+
+
+def test_end_of_a_part_reads_no_other_suspended_run(bloated):
+    with bloated.pipeline.admitting.pool.in_use(), explained() as buffers:
+        assert (wake_after([1]), wake_undos([1])) == ([], [])
+    assert 0 < max(buffers) < 100
+
+
+def test_watcher_reads_no_history_to_count_the_busy_threads(bloated):
+    with transaction() as db:
+        db.execute(insert(stopping).values(run_id=1, token=1, worker=bloated.lease.id, since=db_now()))
+    with reading() as db:
+        [worker] = live_processes(db, WORKER)
+    with explained() as buffers, reading() as db:
+        occupancy = Occupancy(db, [worker])
+    worker.details["threads"] = 1
+    assert not occupancy.has_a_free_thread(worker)
+    assert 0 < max(buffers) < 100
