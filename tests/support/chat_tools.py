@@ -1,4 +1,4 @@
-"""The webhooks of Slack, Discord and Google Chat on loopback, with the rules and limits that each documents."""
+"""The webhooks of Slack, Discord, Google Chat and Teams on loopback, with the rules and limits that each documents."""
 
 import html
 import json
@@ -10,6 +10,7 @@ SLACK = "/services/T0123/B0456/slackSecret"
 DISCORD = "/api/webhooks/1234567890/discord-Secret"
 DISCORD_AS_SLACK = f"{DISCORD}/slack"
 GOOGLE_CHAT = "/v1/spaces/AAAA1/messages?key=googleKey&token=googleSecret%3D"
+TEAMS = "/powerautomate/automations/direct/workflows/0a1b/triggers/manual/paths/invoke?api-version=1&sig=teamsSecret"
 
 
 class Refused(Exception):
@@ -52,7 +53,21 @@ def google_chat(body, size):
     return f"{text} {html.unescape(cards)}", re.findall(r"<[^>]*>|[*_~`]", text) + re.findall(r"<[^>]*>", cards)
 
 
-TOOLS = {SLACK: slack, DISCORD: discord, DISCORD_AS_SLACK: discord_as_slack, GOOGLE_CHAT: google_chat}
+def teams(body, _size):
+    """The workflow posts the card of each attachment."""
+    require(body.get("type") == "message" and body.get("attachments"), "The flow has no attachment to post.")
+    [attachment] = body["attachments"]
+    card = attachment["content"]
+    require(attachment["contentType"] == "application/vnd.microsoft.card.adaptive", "That is no adaptive card.")
+    require(card["type"] == "AdaptiveCard" and "1.2" <= card["version"] <= "1.5", "The card cannot be shown.")
+    require(len(json.dumps(card)) <= 28_000, "Request Entity too large")
+    markdown = " ".join(block["text"] for block in card["body"] if block["type"] == "TextBlock")
+    text = " ".join([markdown, *(run["text"] for block in card["body"] for run in block.get("inlines", ()))])
+    markup = re.findall(r"[*_]|\]\(", markdown) + re.findall(r"<at>|\{\{(?:DATE|TIME)\(", text)
+    return " ".join([text, *(action["url"] for action in card["actions"])]), markup
+
+
+TOOLS = {SLACK: slack, DISCORD: discord, DISCORD_AS_SLACK: discord_as_slack, GOOGLE_CHAT: google_chat, TEAMS: teams}
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -16,9 +16,12 @@ from taskflow.hosting.mail import Alert
 Body = dict[str, Any]
 _DISCORD = re.compile(r"/api(/v\d+)?/webhooks/\d+/[^/]+(?P<as_slack>/slack)?/?$")
 _GOOGLE_CHAT = re.compile(r"/v1/spaces/[^/]+/messages$")
+_TEAMS = re.compile(r"/workflows/[^/]+/triggers/[^/]+/paths/invoke/?$")
 _DISCORD_CHARACTERS = 2000
 _DISCORD_NO_PREVIEWS = 1 << 2
 _GOOGLE_CHAT_BYTES = 32_000
+#: Teams takes "about 28 KB", with all that the workflow adds around the card.
+_TEAMS_BYTES = 16_000
 #: Slack may split a longer text into several messages.
 _TEXT_CHARACTERS = 4000
 
@@ -33,7 +36,9 @@ def body_for(url: str, alert: Alert) -> Body:
     if _GOOGLE_CHAT.search(path):
         # The rest of the message needs less than the margin.
         return _card(alert, _fitted(alert, _as_html, lambda text: len(json.dumps(text)) <= _GOOGLE_CHAT_BYTES - 4000))
+    # A flow that someone has built themselves has the same kind of path, and reads the other fields.
     return {
+        **(_for_teams(alert) if _TEAMS.search(path) else {}),
         "text": _fitted(alert, _for_slack, lambda text: len(text) <= _TEXT_CHARACTERS),
         "mrkdwn": False,
         "status": "recovered" if alert.recovered else "firing",
@@ -78,6 +83,29 @@ def _card(alert: Alert, paragraph: str) -> Body:
     """Google Chat refuses any field that it does not know. Only in a card can text be escaped."""
     card = {"sections": [{"widgets": [{"textParagraph": {"text": paragraph}}]}]}
     return {"text": re.sub(r"[<>*_~`]", " ", alert.subject[:200]), "cardsV2": [{"cardId": "alert", "card": card}]}
+
+
+def _for_teams(alert: Alert) -> Body:
+    """An Adaptive Card, which the workflow posts as it is."""
+    text = _fitted(alert, lambda text, _link: text, lambda text: len(json.dumps(text)) <= _TEAMS_BYTES)
+    colour = "good" if alert.recovered else "attention"
+    blocks = [_rich_text(alert.subject[:200], weight="bolder", color=colour), _rich_text(text)]
+    is_absolute = bool(urlsplit(alert.link).scheme)
+    card = {
+        "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
+        "type": "AdaptiveCard",
+        "version": "1.2",
+        "body": blocks if is_absolute else [*blocks, _rich_text(alert.link)],
+        "actions": [{"type": "Action.OpenUrl", "title": "Open the dashboard", "url": alert.link}] * is_absolute,
+    }
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}
+    return {"type": "message", "attachments": [attachment]}
+
+
+def _rich_text(text: str, **style: str) -> Body:
+    """Unlike a TextBlock, it reads no Markdown. An invisible space disarms {{DATE()}} and <at>."""
+    plain = re.sub(r"\{(?=\{)|<(?=/?at>)", "\\g<0>\N{ZERO WIDTH SPACE}", text)
+    return {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": plain, **style}]}
 
 
 def _utf16_length(text: str) -> int:

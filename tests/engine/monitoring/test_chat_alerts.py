@@ -13,7 +13,8 @@ from tests.support.site import configure
 
 MARKUP = (
     "@everyone x@here <!channel> <users/all> <@&1> <@U1> *a* _b_ ~~c~~ `d` ||e|| [f](http://example.com) "
-    '<http://example.com|g> <a href="http://example.com">h</a> &amp; \\* ana@example.com'
+    '<http://example.com|g> <a href="http://example.com">h</a> &amp; \\* ana@example.com '
+    "<at>Ana</at> {{DATE(2027-01-01T00:00:00Z)}}"
 )
 LINK = "http://localhost:3000/ops/runs?state=failed"
 each_tool = pytest.mark.parametrize("path", TOOLS, ids=[each.__name__ for each in TOOLS.values()])
