@@ -40,6 +40,7 @@ class Postgres:
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="taskflow-postgres-"))
         self._options = f"-p {self.port} -k {self.folder} -c listen_addresses=127.0.0.1 -c max_connections=200"
+        self._options += " -c max_prepared_transactions=2"
         # A zone and a date style that nothing may depend on.
         self._options += "" if durable else " -c fsync=off -c timezone=Asia/Kathmandu -c datestyle=ISO,DMY"
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root

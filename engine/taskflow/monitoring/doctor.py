@@ -20,6 +20,7 @@ from taskflow.migrations import pending_migrations
 from taskflow.monitoring.alerts import alert_recipients, send_alert, webhook_findings
 from taskflow.monitoring.findings import beat_findings, database_finding, database_findings, redis_findings
 from taskflow.monitoring.stored_data import unreadable_runs, unreadable_steps
+from taskflow.monitoring.vacuum import vacuum_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.schedule.catalogue import all_entries
 from taskflow.schedule.definitions import unknown_to_the_beats
@@ -115,6 +116,11 @@ def _clock() -> Problems:
         yield f"This host's clock and the database's are {abs(ahead):,} s apart.", "Run NTP on both."
 
 
+def _vacuum() -> Problems:
+    with reading() as db:
+        yield from _told(vacuum_findings(db))
+
+
 def _workers() -> Problems:
     with reading() as db:
         workers, findings = live_processes(db, WORKER), worker_findings(db)
@@ -159,6 +165,7 @@ _CHECKS = [
     Check("database", _database, needs_database=False),
     Check("migrations", _migrations),
     Check("writes", lambda: _told(database_findings())),
+    Check("vacuum", _vacuum),
     Check("broker", lambda: _told(redis_findings()), needs_database=False),
     Check("clock", _clock),
     Check("workers", _workers),

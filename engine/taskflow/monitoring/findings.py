@@ -21,6 +21,7 @@ from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
 from taskflow.ledger.undos import IS_AN_UNDO
 from taskflow.monitoring.alerts import webhook_findings
+from taskflow.monitoring.vacuum import vacuum_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.schedule import schedule, schedule_clock
 from taskflow.schedule.tables import entries
@@ -52,6 +53,7 @@ def other_findings() -> list[Finding]:
             *beat_findings(db),
             *of_workers,
             *redis_findings(),
+            *vacuum_findings(db),
             *webhook_findings(db),
             *_failures(db),
             *_workflows(db),

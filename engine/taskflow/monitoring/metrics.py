@@ -25,6 +25,7 @@ from taskflow.schedule import schedule
 FINDING_KEYS = (
     *("beat", "workers", "unknown-jobs", "misfits", "stalled", "lost", "quarantine", "upkeep", "stuck", "clock"),
     *("database", "redis", "webhook", "failures", "blocked", "renamed", "held", "undo", "order"),
+    *("vacuum", "autovacuum"),
 )
 #: In seconds. Each is a bound of the tallies too, so the counts are exact.
 BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 600, 1800, 3600, 21600)
