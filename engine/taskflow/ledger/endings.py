@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, case, func, insert, literal_column, select, union_all
+from sqlalchemy import BigInteger, ColumnElement, Text, case, func, insert, literal_column, select, union_all
 from sqlalchemy.orm import Session
 
 from taskflow.database import set_local
 from taskflow.database.schema import among, epoch_milliseconds
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SKIPPED, runs
+from taskflow.ledger.tables import ATTEMPT_FAILED, CANCELLED, DONE, FAILED, SKIPPED, attempts, runs
 from taskflow.ledger.tally_tables import kept_endings, tally_mark
 
 OUTCOMES = (DONE, FAILED, SKIPPED, CANCELLED)
 WAIT, RUN = "wait", "run"
+#: It is counted like a state, when the attempt ends, whatever becomes of its run.
+FAILED_ATTEMPT = "failed attempt"
 EPOCH = datetime.fromtimestamp(0, UTC)
 UNBOUNDED = 2**62
 _STEPS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
@@ -29,6 +31,14 @@ COUNTED_AS = case((runs.c.job.in_(SHARED_JOBS), func.coalesce(runs.c.schedule, r
 _ENDINGS = select(COUNTED_AS.label("job"), runs.c.state, runs.c.run_at, runs.c.started_at, runs.c.finished_at).where(
     runs.c.slots.is_(None) | (runs.c.attempt > 0)  # a row of skipped slots was never a run
 )
+_FAILED_ATTEMPTS = select(
+    select(COUNTED_AS).where(runs.c.id == attempts.c.run_id).scalar_subquery(),
+    literal_column(f"'{FAILED_ATTEMPT}'", Text),
+    attempts.c.started_at.label("run_at"),
+    *attempts.c["started_at", "finished_at"],
+).where(ATTEMPT_FAILED)
+# A mark that is moving meanwhile only has too many kept, and those behind the mark are never read.
+_MARK = func.coalesce(select(tally_mark.c.tallied_until).scalar_subquery(), EPOCH)
 _KEPT = kept_endings.c[*_ENDINGS.selected_columns.keys()]
 
 
@@ -54,15 +64,16 @@ def counted_as(job: str, schedule: str | None) -> str:
     return schedule if schedule and job in SHARED_JOBS else job
 
 
-def keep_endings(db: Session, which: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Lock these runs, so that they may be deleted or lose their `finished_at`. Returns what is true of just those."""
+def keep_endings(db: Session, which: ColumnElement[bool], *, to_delete: bool = False) -> ColumnElement[bool]:
+    """Lock these runs, so that they may lose their `finished_at` or be deleted. Returns what is true of just those."""
     ids = db.scalars(select(runs.c.id).where(which).order_by(runs.c.id).with_for_update(of=runs)).all()
     locked = among(runs.c.id, "kept", ids)
     if not ids:
         return locked
-    # A mark that is moving meanwhile only makes this keep too many, and those behind the mark are never read.
-    untallied = runs.c.finished_at > func.coalesce(select(tally_mark.c.tallied_until).scalar_subquery(), EPOCH)
-    db.execute(insert(kept_endings).from_select(list(_KEPT), _ENDINGS.where(locked, untallied)))
+    db.execute(insert(kept_endings).from_select(list(_KEPT), _ENDINGS.where(locked, runs.c.finished_at > _MARK)))
+    if to_delete:
+        theirs = _FAILED_ATTEMPTS.where(among(attempts.c.run_id, "kept", ids), attempts.c.finished_at > _MARK)
+        db.execute(insert(kept_endings).from_select(list(_KEPT), theirs))
     return locked
 
 
@@ -71,7 +82,7 @@ def count_endings(
 ) -> Iterator[Tally]:
     """In stretches of this many seconds, or with 0 in sum. Several tallies may be of the same thing."""
     set_local(db.connection(), jit="off")  # compiling the search for a bucket would take longer than running it
-    both = union_all(_ENDINGS.where(runs.c.state.in_(OUTCOMES)), select(*_KEPT)).subquery()
+    both = union_all(_ENDINGS.where(runs.c.state.in_(OUTCOMES)), _FAILED_ATTEMPTS, select(*_KEPT)).subquery()
     due, started, finished = map(epoch_milliseconds, (both.c.run_at, both.c.started_at, both.c.finished_at))
     lengths = ((started - due).label(WAIT), (finished - started).label(RUN))
     stretch = finished // (width * 1000) * width if width else literal_column("0", BigInteger)

@@ -25,7 +25,7 @@ ROLL_UP_SECONDS = 60
 
 def delete_runs(db: Session, which: ColumnElement[bool]) -> Sequence[Row[*tuple[Any, ...]]]:
     """Their ends still count in the tallies."""
-    gone = delete(runs).where(keep_endings(db, which))
+    gone = delete(runs).where(keep_endings(db, which, to_delete=True))
     return db.execute(gone.returning(runs.c.id, runs.c.schedule, runs.c.slot, runs.c.last_slot)).all()
 
 

@@ -251,6 +251,8 @@ attempts = Table(
     Column("started_at", Instant, nullable=False),
     Column("finished_at", Instant, nullable=False),
 )
+ATTEMPT_FAILED = attempts.c.ending.in_([literal_column(f"'{each}'") for each in ("failed", "failed for good", "lost")])
+Index("taskflow_attempts_failed", attempts.c.finished_at, **where(ATTEMPT_FAILED))
 
 tags = Table(
     "taskflow_tags",

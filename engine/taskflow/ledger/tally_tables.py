@@ -12,7 +12,7 @@ tallies = Table(
     Column("width", Integer, primary_key=True),
     Column("job", Text, primary_key=True),
     Column("start", BigInteger, primary_key=True),
-    Column("measure", Text, primary_key=True),  # a state, "wait" or "run"
+    Column("measure", Text, primary_key=True),  # a state, "failed attempt", "wait" or "run"
     Column("bound", BigInteger, primary_key=True),  # for a length, the milliseconds that its bucket reaches up to
     Column("runs", BigInteger, nullable=False),
     # Their lengths in sum, and the extremes.
@@ -35,7 +35,7 @@ tally_mark = Table(
     CheckConstraint("id = 1", name="one_row"),
 )
 
-# The ends of runs that were deleted or retried before the tallies had reached them.
+# The ends of runs, and their failed attempts, that were deleted or retried before the tallies had reached them.
 kept_endings = Table(
     "taskflow_kept_endings",
     metadata,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import ceil
 
-from taskflow.ledger.endings import RUN, WAIT, Tally
+from taskflow.ledger.endings import FAILED_ATTEMPT, RUN, WAIT, Tally
 from taskflow.ledger.tables import DONE, FAILED
 from taskflow.ledger.tallies import ALL_TIME, STRETCHES, first_kept, read_tallies
 
@@ -45,6 +45,16 @@ class Figures:
     outcomes: Counter[str] = field(default_factory=Counter)
     wait: Lengths = field(default_factory=Lengths)
     run: Lengths = field(default_factory=Lengths)
+    #: Also those that were tried again.
+    failed_attempts: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.outcomes or self.failed_attempts)
+
+    @property
+    def attempt_failure_rate(self) -> float | None:
+        tried = self.outcomes[DONE] + self.failed_attempts
+        return self.failed_attempts / tried if tried else None
 
     @property
     def failure_rate(self) -> float | None:
@@ -55,6 +65,8 @@ class Figures:
     def add(self, tally: Tally) -> None:
         if tally.measure in (WAIT, RUN):
             (self.wait if tally.measure == WAIT else self.run).add(tally)
+        elif tally.measure == FAILED_ATTEMPT:
+            self.failed_attempts += tally.runs
         else:
             self.outcomes[tally.measure] += tally.runs
 
