@@ -255,7 +255,8 @@ class Attempt:
     def _timed_out(self) -> Outcome:
         excused = self.workflow and self.workflow.excused_by_an_outage()
         reason = f"The attempt timed out after {self.claim.timeout or MAX_SECONDS:g} s."
-        return excused or Outcome(Ending.FAILED, reason, cause=Cause.TIMEOUT)
+        where = self.workflow.whereabouts() if self.workflow else None
+        return excused or Outcome(Ending.FAILED, reason, where, cause=Cause.TIMEOUT)
 
     def _run_here(self) -> None:
         self._thread, self._interrupt = threading.get_ident(), interrupter(lambda: self.running)

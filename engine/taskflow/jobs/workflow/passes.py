@@ -93,6 +93,11 @@ class Pass:
         is_excused = journal.met_an_outage and len(journal.lost_commits) < 2
         return away("Waiting for it took up its time.") if is_excused else None
 
+    def whereabouts(self) -> str | None:
+        """For an attempt that is ended from outside, since a step is recorded only when its function has ended."""
+        names = [step.name for step in self.replay.under_way.copy() if step.kind in CALLS]
+        return f"It was in the step {min(names)!r}." if names else None
+
     @property
     def has_undos(self) -> bool:
         return any(step.kind == Kind.UNDO for step in self.replay.reached.copy().values())
