@@ -44,6 +44,8 @@ class Extension:
 
     #: The keys that `findings` can yield, so that their metric is there before they do.
     finding_keys: Sequence[str] = ()
+    #: By a job's name, an entry whose pause also stops all the entries of that job, added ones too.
+    paused_with: Mapping[str, str] = {}
 
     def findings(self, db: Session) -> Iterable[Finding]:
         """The dashboard and the metrics ask this too, so it must be quick."""
