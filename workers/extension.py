@@ -16,6 +16,7 @@ from shared.mail.history import prune_deliveries
 from shared.runs.keys import prune_run_keys
 from shared.runs.starters import prune_starters
 from shared.storage import StorageError, storage_identity
+from shared.tasks.reminder_times import DEFAULT_ENTRY
 from shared.users.sessions import prune_logins
 from shared.users.throttle import prune_throttles
 from taskflow.hosting import Check, Extension, Finding
@@ -23,6 +24,7 @@ from taskflow.hosting import Check, Extension, Finding
 
 class ServiceExtension(Extension):
     finding_keys = ("mail", "mail-sender", "exports")
+    paused_with: Mapping[str, str] = {"tasks:remind-at": DEFAULT_ENTRY}
 
     def findings(self, db: Session) -> Iterable[Finding]:
         return [*mail_findings(db), *export_findings(db)]
