@@ -23,11 +23,11 @@ from taskflow.hosting import current_host, settings
 from taskflow.monitoring.watcher import Watcher
 from taskflow.schedule import next_slots, operations
 from taskflow.schedule.backfilling import BIG_BACKFILL, after_backfill, after_cancel
-from taskflow.schedule.catalogue import find_entry
+from taskflow.schedule.catalogue import RemovedEntry, find_entry, zone_of
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.loading import load
 from taskflow.schedule.pausing import after_pause, after_resume
-from taskflow.schedule.spelling import local, local_and_utc, read_time
+from taskflow.schedule.spelling import local, local_and_utc, read_span, read_time
 from taskflow.schedule.timing import Timing, parse_expression
 from taskflow.schedule.why import past_slots, why, why_as_typed
 from taskflow.worker.until_empty import STOP_WHEN_EMPTY
@@ -42,6 +42,7 @@ def schedule_list(as_json: bool) -> None:
     rows = [asdict(each) for each in operations.list_entries()]
     for row in () if as_json else rows:
         row["next_due"] = row["next_due"] and local_and_utc(row["next_due"], clock.parse_zone(row["timezone"]))
+        row["paused"] = f"with {row['paused_with']}" if row["paused_with"] else row["paused"]
         row["words"] += f"; skipped if {row['expires']} late" if row["expires"] else ""
     columns = ["name", "cron", "timezone", "next_due", "paused", "words"]
     show(rows, columns, as_json=as_json, empty="There are no entries.")
@@ -54,10 +55,15 @@ def schedule_list(as_json: bool) -> None:
 def schedule_history(name: str, limit: int, as_json: bool) -> None:
     """List an entry's past slots, each once, latest first."""
     with reading() as db:
-        entry = find_entry(db, name)
-        rows = [asdict(each) for each in past_slots(db, entry.name, limit=limit)]
+        try:
+            entry = find_entry(db, name)
+            name, zone = entry.name, entry.timing.zone
+        except RemovedEntry as removed:
+            name, zone = removed.name, clock.parse_zone(zone_of(db, removed.name))
+            click.echo("This entry is no longer in the schedule.", err=True)
+        rows = [asdict(each) for each in past_slots(db, name, limit=limit)]
     for row in () if as_json else rows:
-        reach = dict.fromkeys(local(each, entry.timing.zone) for each in (row["slot"], row["last_slot"]) if each)
+        reach = dict.fromkeys(local(each, zone) for each in (row["slot"], row["last_slot"]) if each)
         row |= {"run": row["id"], "slot": " to ".join(reach) or "Triggered", "slots": row["slots"] or len(reach)}
     show(rows, ["slot", "slots", "run", "state", "reason"], as_json=as_json, empty="It has had no slots yet.")
 
@@ -146,7 +152,7 @@ def schedule_clear_cache() -> None:
 @command("schedule:backfill")
 @click.argument("name")
 @click.option("--from", "start", required=True, metavar="T")
-@click.option("--to", "end", required=True, metavar="T")
+@click.option("--to", "end", required=True, metavar="T", help="A date alone is that whole day.")
 @zone_option
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @click.option("--yes", is_flag=True, help=f"On a terminal, queue more than {BIG_BACKFILL} without asking.")
@@ -154,7 +160,7 @@ def schedule_backfill(name: str, start: str, end: str, timezone: str | None, dry
     """Queue the past slots of that time which have no run."""
     entry = _entry(name)
     zone, typed_in = entry.timing.zone, _typed_in(timezone)
-    first, last = (read_time(each, zone, otherwise=typed_in) for each in (start, end))
+    (first, _), (_, last) = (read_span(each, zone, otherwise=typed_in) for each in (start, end))
     if not (slots := operations.slots_to_backfill(entry.name, first, last)):
         click.echo(after_backfill(0))
         return
@@ -178,7 +184,7 @@ def schedule_cancel_backfill(name: str, tag: str | None) -> None:
 
 @command("schedule:why")
 @click.argument("name")
-@click.option("--at", metavar="T", help="By default, its latest slot.")
+@click.option("--at", metavar="T", help="A time, or a date for that whole day. By default, its latest slot.")
 @zone_option
 @json_option
 def schedule_why(name: str, at: str | None, timezone: str | None, as_json: bool) -> None:

@@ -16,6 +16,8 @@ from taskflow.hosting import settings
 from taskflow.hosting.keys import Undecryptable, seal, unseal
 from taskflow.jobs.definition import Job, find_job, known_jobs
 from taskflow.jobs.flags import parse_command
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.tables import runs
 from taskflow.schedule.entry import Entry, Target
 from taskflow.schedule.registry import schedule
 from taskflow.schedule.tables import entries
@@ -26,6 +28,14 @@ IS_ADDED = entries.c.command.is_not(None)
 
 class UnknownEntry(NotFound, BadInput):
     pass
+
+
+class RemovedEntry(UnknownEntry):
+    """The ledger still has runs of it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"No entry is named {redact(name)!r} any more. `taskflow schedule:history` lists its runs.")
+        self.name = name
 
 
 def sealed_call(job: Job[...], arguments: Mapping[str, Any]) -> str:
@@ -74,6 +84,9 @@ def find_entry(db: Session, name: str) -> Entry:
     if (meant := meant_by(name, known)) and (loose := entries_named(db, [meant])):
         return loose[0]
     typed = redact(" ".join(name.split()))
+    for past in dict.fromkeys((name, typed)):
+        if past.isprintable() and any_run(db, runs.c.schedule == past):
+            raise RemovedEntry(past)
     close = difflib.get_close_matches(typed, known[:1000], n=1)
     hint = f"Did you mean {close[0]!r}?" if close else "`taskflow schedule:list` shows them all."
     raise UnknownEntry(f"No entry is named {typed!r}. {hint}")

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from taskflow.base.errors import Refused
-from taskflow.hosting import settings
+from taskflow.hosting import current_host, settings
 from taskflow.ledger.pauses import MAINTENANCE
 from taskflow.ledger.tables import Cause
 from taskflow.schedule.entry import Entry
@@ -53,9 +53,11 @@ def obstacle(entry: Entry, pauses: Mapping[str, datetime]) -> tuple[str, datetim
         return f"Its job cannot be queued. {entry.broken}", None
     if not entry.runs_here:
         return f"The environment is {settings().app_env}, not {' or '.join(entry.environments)}.", None
+    other = pauses_with(entry)
     for pause, applies, reason in (
         (entry_pause(entry.name), True, "The entry was paused."),
         (entry_pause(entry.name, by_owner=True), True, "The entry was paused by its owner."),
+        (entry_pause(other or ""), bool(other), f"It stops with {other}, which was paused."),
         (SCHEDULE_PAUSE, not entry.when_paused, "The schedule was paused."),
         (MAINTENANCE, not entry.in_maintenance, "TaskFlow was in maintenance mode."),
     ):
@@ -68,6 +70,12 @@ def present_obstacle(entry: Entry, pauses: Mapping[str, datetime]) -> str | None
     """Its reason, in the present tense."""
     blocked = obstacle(entry, pauses)
     return blocked[0].replace(" was ", " is ") if blocked else None
+
+
+def pauses_with(entry: Entry) -> str | None:
+    """The other entry whose pause stops this one too."""
+    other = current_host().paused_with.get(entry.target.job.name) if entry.target.job else None
+    return None if other == entry.name else other
 
 
 def runnable(entry: Entry) -> Entry:

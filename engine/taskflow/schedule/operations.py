@@ -19,7 +19,7 @@ from taskflow.schedule import schedule_clock
 from taskflow.schedule.adding import add
 from taskflow.schedule.backfilling import backfill, cancel_backfill, slots_to_backfill
 from taskflow.schedule.catalogue import entries_named, entry_names, find_entry
-from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, present_obstacle, runnable
+from taskflow.schedule.decisions import SCHEDULE_PAUSE, entry_pause, obstacle, pauses_with, present_obstacle, runnable
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.pausing import down, is_down, is_paused, pause, resume, up
 from taskflow.schedule.planner import lock_entries
@@ -56,6 +56,8 @@ class Listing:
     only_own_pause: bool
     #: Whether it can be triggered and backfilled: its job exists, and this is one of its environments.
     can_run: bool
+    #: Another entry, whose pause stops this one too.
+    paused_with: str | None = None
 
 
 def list_entries(*, only: slice = slice(None), containing: str = "") -> list[Listing]:
@@ -75,7 +77,9 @@ def listing_of(db: Session, name: str) -> Listing | None:
 def describe(entry: Entry, pauses: dict[str, datetime], now: datetime) -> Listing:
     timing, own_pause = entry.timing, entry_pause(entry.name) in pauses
     owners_pause = entry_pause(entry.name, by_owner=True)
-    others = {name: pauses[name] for name in (owners_pause, SCHEDULE_PAUSE, MAINTENANCE) if name in pauses}
+    other = leader if (leader := pauses_with(entry)) and entry_pause(leader) in pauses else None
+    but_its_own = (owners_pause, SCHEDULE_PAUSE, MAINTENANCE, *([entry_pause(other)] if other else ()))
+    others = {name: pauses[name] for name in but_its_own if name in pauses}
     return Listing(
         name=entry.name,
         job=entry.job.name,
@@ -84,13 +88,16 @@ def describe(entry: Entry, pauses: dict[str, datetime], now: datetime) -> Listin
         words=timing.words(),
         description=entry.description,
         expires=spell_duration(entry.expires_seconds) if entry.expires_seconds else None,
-        paused=own_pause or owners_pause in pauses or (SCHEDULE_PAUSE in pauses and not entry.when_paused),
+        paused=bool(
+            own_pause or other or owners_pause in pauses or (SCHEDULE_PAUSE in pauses and not entry.when_paused)
+        ),
         skipped_because=present_obstacle(entry, pauses),
         next_due=timing.next_slot(now),
         added=entry.added,
         own_pause=own_pause,
         only_own_pause=own_pause and not obstacle(entry, others),
         can_run=not obstacle(entry, {}),
+        paused_with=other,
     )
 
 

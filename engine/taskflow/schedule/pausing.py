@@ -11,6 +11,7 @@ from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading
 from taskflow.database.belonging import transaction_for
 from taskflow.database.transactions import open_transaction
+from taskflow.hosting import current_host
 from taskflow.ledger.pauses import MAINTENANCE, all_pauses, clear_pause, has_pause, set_pause
 from taskflow.schedule import schedule_clock
 from taskflow.schedule.catalogue import find_entry, meant_by
@@ -41,7 +42,8 @@ def resume(name: str | None = None, *, by_owner: bool = False) -> bool:
         return _end_pause(_whole_pause(by_owner))
     with transaction_for("The end of an entry's pause") as db:
         meant = _name_meant(db, name)
-        return _end_pause(entry_pause(meant, by_owner=by_owner), only=meant)
+        stops_others = meant in current_host().paused_with.values()
+        return _end_pause(entry_pause(meant, by_owner=by_owner), only=None if stops_others else meant)
 
 
 def down() -> bool:
@@ -67,7 +69,9 @@ def after_pause(name: str | None, *, changed: bool) -> str:
     state = "is paused." if changed else "was paused already."
     with reading() as db:
         if name is not None:
-            return f"{_name_meant(db, name)} {state}"
+            name = _name_meant(db, name)
+            jobs = [job for job, entry in current_host().paused_with.items() if entry == name]
+            return f"{name} {state}" + (f" That also stops the entries of {_some(jobs)}." if jobs else "")
         pauses = all_pauses(db)
     exempt = [each.name for each in _loaded_entries().values() if not present_obstacle(each, pauses)]
     return f"The schedule {state}" + (f" Exempt from that: {_some(exempt)}." if exempt else "")

@@ -122,6 +122,15 @@ def read_time(text: str, zone: tzinfo, *, otherwise: tzinfo | None = None) -> da
     return meant.pop()
 
 
+def read_span(text: str, zone: tzinfo, *, otherwise: tzinfo | None = None) -> tuple[datetime, datetime]:
+    """Its first and its last instant. A bare date is that whole day, and any other time is as in `read_time`."""
+    first = read_time(text, zone, otherwise=otherwise)
+    if (day := clock.parse_day(text)) is None:
+        return first, first
+    next_midnight = datetime.combine(day + timedelta(days=1), time(), otherwise or zone)
+    return first, next_midnight.astimezone(UTC) - timedelta(microseconds=1)
+
+
 def _has_offset(text: str) -> bool:
     """Of a time that can be read. With an offset, the zone makes no difference."""
     return clock.parse_instant(text) == clock.parse_instant(text, timezone(timedelta(minutes=1)))

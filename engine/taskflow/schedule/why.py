@@ -21,8 +21,9 @@ from taskflow.schedule.backfilling import TAG
 from taskflow.schedule.catalogue import find_entry
 from taskflow.schedule.decisions import HICCUP, present_obstacle
 from taskflow.schedule.entry import Entry
-from taskflow.schedule.spelling import UnclearTime, local, local_and_utc, read_time
+from taskflow.schedule.spelling import UnclearTime, local, local_and_utc, read_span
 from taskflow.schedule.tables import entries
+from taskflow.schedule.whole_days import UPCOMING, fates_of_slots, in_sum
 
 #: No zone has moved its clocks by more, short of changing the date.
 _CLOCK_CHANGE = timedelta(hours=3)
@@ -34,6 +35,7 @@ class Answer:
     entry: str
     at: datetime
     #: A run's state, or `missed`, `moved`, `no slot`, `upcoming`, `pruned` or `not scheduled yet`.
+    #: For a day, that of its first slot that went otherwise than well, or else of its latest.
     verdict: str
     explanation: str
     run_id: int | None = None
@@ -66,9 +68,13 @@ def why(name: str, at: datetime | None = None) -> Answer:
 
 
 def why_as_typed(entry: Entry, text: str, *, otherwise: tzinfo | None = None) -> Answer:
-    """For a time as `read_time` takes it. One that the clocks skipped or repeated has an answer if a slot was moved."""
+    """For a time as `read_span` takes it. One that the clocks skipped or repeated has an answer if a slot was moved."""
     try:
-        return why(entry.name, read_time(text, entry.timing.zone, otherwise=otherwise))
+        first, last = read_span(text, entry.timing.zone, otherwise=otherwise)
+        if first == last:
+            return why(entry.name, first)
+        with reading() as db:
+            return _Inquiry(db, entry, clock.now()).about_day(first, last, otherwise or entry.timing.zone)
     except UnclearTime as unclear:
         for instant in unclear.readings:
             if (answer := why(entry.name, instant)).verdict == "moved":
@@ -96,13 +102,30 @@ class _Inquiry:
         text = f"{self._both(at)} is no slot of this entry ({timing.words()}, {timing.timezone})."
         if len({(at + shift).astimezone(timing.zone).utcoffset() for shift in (-_CLOCK_CHANGE, _CLOCK_CHANGE)}) > 1:
             text += " Daylight saving changed the clocks about then."
-        if self.stored and at < self.stored.since:
+        return self._no_slot(at, at, text)
+
+    def about_day(self, first: datetime, last: datetime, zone: tzinfo) -> Answer:
+        timing, day = self.entry.timing, f"{first.astimezone(zone):%Y-%m-%d} ({zone})"
+        if not (fates := fates_of_slots(self.db, self.entry, first, last, self.now)):
+            return self._no_slot(first, last, f"{day} has no slot of this entry ({timing.words()}, {timing.timezone}).")
+        if len(fates) == 1:
+            return self.about(*fates)
+        amiss = [slot for slot, fate in fates.items() if fate not in (DONE, UPCOMING)]
+        done = [slot for slot, fate in fates.items() if fate == DONE]
+        which = "The first that is not done" if amiss else "The latest" if done else "The first"
+        answer = self.about(amiss[0] if amiss else done[-1] if done else min(fates))
+        text = f"{day} has {len(fates):,} slots: {in_sum(list(fates.values()))}. {which}: {answer.explanation}"
+        return replace(answer, explanation=text)
+
+    def _no_slot(self, first: datetime, last: datetime, text: str) -> Answer:
+        timing = self.entry.timing
+        if self.stored and first < self.stored.since:
             text += f" It has had these times since {self._local(self.stored.since)}."
-        if before := timing.latest_slot(at):
+        if before := timing.latest_slot(first):
             text += f" The slot before it: {self.about(before).explanation}"
-        if after := timing.next_slot(at):
+        if after := timing.next_slot(last):
             text += f" The slot after it is {self._local(after)}."
-        return Answer(self.entry.name, at, "no slot", text)
+        return Answer(self.entry.name, first, "no slot", text)
 
     def _record_of(self, at: datetime, is_slot: bool) -> Run | None:
         mine = runs.c.schedule == self.entry.name

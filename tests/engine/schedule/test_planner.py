@@ -4,6 +4,7 @@ from taskflow import clock, job
 from taskflow.admission.gates import Gates
 from taskflow.base.errors import BadInput, Refused
 from taskflow.database import reading, transaction
+from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.retention import prune_runs
@@ -259,6 +260,20 @@ def test_pause_that_no_beat_saw_is_not_caught_up(entry, clockwork):
     operations.resume()
     clockwork.tick("02:31")
     assert record() == [("01:00-02:00", 2, "The schedule was paused.")]
+
+
+@sqlite_only
+def test_entry_stops_with_the_one_that_the_host_names_also_while_no_beat_looks(entry, clockwork, monkeypatch):
+    monkeypatch.setattr(current_host(), "paused_with", {"work": "main"})
+    entry.hourly().catch_up("all")
+    schedule.job("work").name("main").daily()
+    clockwork.tick("00:30")
+    operations.pause("main")
+    clockwork.tick("01:00")
+    clockwork.set("02:30")
+    operations.resume("main")
+    clockwork.tick("02:31", "03:00")
+    assert record() == [("01:00-02:00", 2, "It stops with main, which was paused."), "03:00"]
 
 
 @sqlite_only
