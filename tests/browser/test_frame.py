@@ -4,6 +4,7 @@ from playwright.sync_api import expect
 
 from taskflow.dashboard import runs
 from taskflow.database import transaction
+from taskflow.ledger.signals import deliver_signal
 from taskflow.operations.control import forget
 from tests.support.browser import refresh
 from tests.support.jobs import fail
@@ -31,6 +32,40 @@ def test_mistake_is_told_beside_its_field_and_the_form_keeps_its_values(admin_pa
     expect(page.locator("#problem")).to_contain_text("must be JSON")
     page.go_back()
     expect(value).to_have_value(too_long_for_a_cookie)
+
+
+def test_page_goes_on_updating_around_the_cursor_and_what_was_typed(admin_page):
+    page, run_id = admin_page, awaiting_approval()
+    page.goto(f"/ops/runs/{run_id}")
+    value = page.get_by_label("Value, as JSON")
+    value.focus()
+    deliver_signal(run_id, "other", True)
+    refresh(page)
+    expect(page.get_by_label("Signals")).to_contain_text("other sent")
+    page.keyboard.type("tr")
+
+    deliver_signal(run_id, "approved", True)
+    work_off()
+    refresh(page)
+    expect(page.get_by_role("heading", level=1)).to_contain_text("done")
+    expect(page.get_by_label("Result")).to_contain_text("approved")
+    page.keyboard.type("ue")
+    expect(value).to_have_value("true")
+
+
+def test_refreshed_list_is_as_a_reloaded_one_and_a_focused_button_keeps_its_run(admin_page):
+    page, ids = admin_page, fail.using().dispatch_many([{}] * 3)
+    work_off()
+    page.goto("/ops/runs?state=failed")
+    page.get_by_role("button", name="Retry", exact=True).nth(1).focus()
+    with transaction() as db:
+        forget(db, ids[0])
+    fail.using().dispatch_many([{}] * 2)
+    work_off()
+    refresh(page)
+    assert page.locator("td:first-child").all_inner_texts() == ["5", "4", "3", "2"]
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_have_text(f"Retried run {ids[1]}.")
 
 
 def test_every_error_is_a_page_of_the_dashboard_with_a_way_out(admin_page, monkeypatch):

@@ -3,10 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 
-from taskflow import job
+from taskflow import current_run, job
 from taskflow.ledger.retention import prune_history
 from tests.support.browser import PHONE, fits
 from tests.support.endings import add_runs, ending
+from tests.support.ledger import work_off
 from tests.support.people import client, person
 
 HOUR = 3600
@@ -20,7 +21,7 @@ def cells(row):
     return row.get_by_role("cell").all_inner_texts()
 
 
-def test_runs_job_leads_to_charts_of_each_period_which_outlast_the_runs(admin_page):
+def test_runs_job_leads_to_charts_of_each_period_which_outlast_the_runs(database, admin_page):
     page = admin_page
     job("ship")(lambda: None)
     add_runs(
@@ -56,7 +57,7 @@ def test_runs_job_leads_to_charts_of_each_period_which_outlast_the_runs(admin_pa
     page.get_by_role("link", name="Day").click()
     expect(page.get_by_text("in the last 24 hours, newest first")).to_be_visible()
     assert fits(page)
-    assert cells(page.locator("tbody tr").first)[1:] == ["4", "4", "100%", "1.5 min", "1.5 min", "30 s", "30 s"]
+    assert cells(page.locator("tbody tr").first)[1:] == ["4", "4", "100%", "0", "1.5 min", "1.5 min", "30 s", "30 s"]
     page.get_by_role("link", name="Hour").click()
     expect(page.get_by_text("No run of it ended in the last hour.")).to_be_visible()
 
@@ -68,7 +69,7 @@ def test_list_has_idle_jobs_and_entries_by_their_own_names(admin_page):
     page.get_by_role("navigation").get_by_role("link", name="Jobs").click()
 
     expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
-    assert cells(page.get_by_role("row", name=name)) == [name, "1", "1", "100%", "200 ms", "200 ms", "2 s", "2 s"]
+    assert cells(page.get_by_role("row", name=name)) == [name, "1", "1", "100%", "0", "200 ms", "200 ms", "2 s", "2 s"]
     assert cells(page.get_by_role("row", name="history:prune"))[:3] == ["history:prune", "0", ""]
     for path in ("/ops/jobs", "/ops/runs"):
         page.goto(path)
@@ -77,6 +78,17 @@ def test_list_has_idle_jobs_and_entries_by_their_own_names(admin_page):
         assert summaries(page)[0] == "1 failed."
     page.get_by_role("link", name="Its failed runs").click()
     expect(page.locator("td.name")).to_have_text([name])
+
+
+def test_job_that_always_needs_a_second_try_shows_its_failed_attempts_and_comes_before_healthy_ones(admin_page):
+    page = admin_page
+    job("zip", tries=2, backoff=0)(lambda: 1 / (current_run().attempt - 1)).using().dispatch_many([{}] * 3)
+    work_off()
+    add_runs(ending("apply"))
+    page.goto("/ops/jobs")
+    assert cells(page.locator("tbody tr").first)[:5] == ["zip", "3", "0", "0%", "3"]
+    page.get_by_role("link", name="zip").click()
+    expect(page.locator(".plot p").nth(1)).to_have_text("0%: 0 of 3 runs. 50%: 3 of 6 attempts.")
 
 
 def test_names_and_periods_are_read_as_people_type_them(database):

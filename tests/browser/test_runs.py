@@ -32,7 +32,7 @@ BROKEN_WORDS = """() => [...document.querySelectorAll("nav a, th, dt, time, butt
 def page_job():
     @job("import:page", tries=1)
     def import_page(page: int, key: SecretStr | None = None, password: str = ""):
-        raise Permanent("No such page. " + "x" * 150) if page % 2 else TimeoutError()
+        raise Permanent(f"No such page as {page}. " + "x" * 150 if page % 2 else "The shop is closed.")
 
     return import_page
 
@@ -46,7 +46,7 @@ def listed(page):
     return [int(each) for each in page.locator("td:first-child a").all_inner_texts()]
 
 
-def test_forget_all_says_its_count_and_filter_and_changes_only_the_counted_runs(admin_page, page_job):
+def test_forget_all_says_its_count_and_filter_and_changes_only_the_counted_runs(database, admin_page, page_job):
     page, late = admin_page, page_job.dispatch(0)
     for run_id in (page_job.dispatch(1), page_job.dispatch(3), other := fail.dispatch()):
         end(claim(run_id), Ending.PERMANENT, "Broken")
@@ -69,7 +69,7 @@ def test_forget_all_says_its_count_and_filter_and_changes_only_the_counted_runs(
     assert [each.id for each in all_runs()] == [late, other]
 
 
-def test_old_failures_lead_from_the_overview_to_their_groups_and_one_is_retried(admin_page, page_job):
+def test_old_failures_lead_from_the_overview_to_their_groups_and_one_is_retried(database, admin_page, page_job):
     page, ids = admin_page, page_job.using().dispatch_many({"page": number} for number in range(21))
     work_off()
     for run_id in ids:
@@ -104,9 +104,11 @@ def test_search_finds_a_run_and_shows_its_arguments_but_no_secret(admin_page, pa
     page_job.dispatch(12)
     with log_context(request_id="req-1"):
         wanted = page_job.using(unique="p13", tags=["shop:4"]).dispatch(13, SecretStr("typed-secret"), "named-secret")
+    change(wanted, cause="misfit")
     change(1, created_at=clock.parse_instant("2020-01-01"))
     for label, text in {
         "Tag": "shop:4",
+        "Cause": "MISFIT",
         "Request id": "req-1 ",
         "Unique key": "p13",
         "Created since": "2 Jan 2020",
@@ -121,6 +123,22 @@ def test_search_finds_a_run_and_shows_its_arguments_but_no_secret(admin_page, pa
     page.get_by_role("link", name=str(wanted), exact=True).click()
     expect(page.get_by_label("Arguments")).to_contain_text('"page": 13')
     assert "-secret" not in page.content()
+
+
+def test_clock_times_on_the_page_bound_a_search_whose_runs_are_then_cancelled(database, admin_page):
+    page, ids = admin_page, quick.using().dispatch_many([{}] * 4)
+    for hour, run_id in enumerate(ids):
+        change(run_id, **dict.fromkeys(("created_at", "run_at"), clock.parse_instant(f"2026-03-14 0{hour}:30")))
+    page.goto("/ops/runs?state=queued")
+    last, _, second, _ = page.locator("td .clock").all_inner_texts()
+    assert last == "2026-03-14 03:30:00 UTC"
+    page.get_by_text("More filters").click()
+    page.get_by_label("Created since").fill(second)
+    page.get_by_label("Created before").fill(last)
+    press(page, "Cancel all")
+    press(page, "Cancel 2 runs")
+    assert listed(page) == []
+    assert [each.id for each in all_runs(state="cancelled")] == ids[1:3]
 
 
 def test_mistyped_time_and_queue_are_told_beside_their_fields(admin_page):
@@ -203,6 +221,8 @@ def test_pages_fit_a_phone_with_large_text_and_break_no_word(admin_page, page_jo
             "/exports",
             "/mail",
             "/failures",
+            "/limits",
+            "/jobs",
             "/runs/retry?state=failed",
         ):
             page.goto(f"/ops{path}")
@@ -225,7 +245,7 @@ def test_undone_workflow_shows_its_undos_and_is_retried_from_a_step_once_that_is
         work_off()
     page.goto(f"/ops/runs/{run_id}")
     expect(page.get_by_label("Steps")).to_contain_text(f"refund takes it back, in run {run_id + 1} done")
-    expect(page.get_by_label("Steps")).to_contain_text("It has raised 1 time.")
+    expect(page.get_by_label("Steps")).to_contain_text("It has raised 1 time. ZeroDivisionError: division by zero")
 
     for name, answer in (("ship", "no longer stand"), ("<i>charge", "3. Step")):
         page.get_by_label("Step to retry from").fill(name)

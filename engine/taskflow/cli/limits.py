@@ -9,7 +9,14 @@ from taskflow.base.plurals import plural
 from taskflow.cli.base import command, json_option, load_what_loads, show, show_json
 from taskflow.clock import iso
 from taskflow.database import reading, transaction
-from taskflow.monitoring.limit_statuses import KeyUse, LimitStatus, limit_statuses
+from taskflow.monitoring.limit_statuses import (
+    KeyUse,
+    LimitStatus,
+    after_change,
+    after_pause,
+    after_resume,
+    limit_statuses,
+)
 
 _COLUMNS = ("name", "concurrency", "rate", "changed", "running", "starts", "waiting", "stopped")
 
@@ -35,7 +42,7 @@ def limits_pause(name: str) -> None:
     name = _named(name)
     with transaction() as db:
         changed = pause_limit(db, name)
-    click.echo(f"The limit {name} is paused." if changed else f"The limit {name} was paused already.")
+    click.echo(after_pause(name, changed=changed))
 
 
 @command("limits:resume", needs_jobs=False)
@@ -45,7 +52,7 @@ def limits_resume(name: str) -> None:
     name = _named(name)
     with transaction() as db:
         changed = resume_limit(db, name)
-    click.echo(f"The limit {name} is resumed." if changed else f"The limit {name} was neither paused nor postponed.")
+    click.echo(after_resume(name, changed=changed))
 
 
 @command("limits:set", needs_jobs=False)
@@ -58,9 +65,7 @@ def limits_set(name: str, concurrency: int | None, rate: str | None, reset: bool
     name = _named(name)
     with transaction() as db:
         terms = set_limit(db, name, concurrency=concurrency, rate=rate, reset=reset)
-    said = [terms.concurrency and f"{terms.concurrency:,} at once", terms.rate and f"a rate of {terms.rate}"]
-    allowed = " and ".join(each for each in said if each)
-    click.echo(f"The limit {name} allows {allowed}." if allowed else f"The limit {name} is as the code has it.")
+    click.echo(after_change(name, terms))
 
 
 def _named(typed: str) -> str:

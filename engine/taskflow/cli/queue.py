@@ -40,7 +40,7 @@ def queue_status(as_json: bool) -> None:
 
 @command("queue:failed", needs_jobs=False)
 @click.option("--limit", type=ID, default=100, show_default=True)
-@click.option("--grouped", is_flag=True, help="Count them by job and cause, the largest group first.")
+@click.option("--grouped", is_flag=True, help="Count them by job, cause and message, the largest group first.")
 @json_option
 def queue_failed(limit: int, grouped: bool, as_json: bool) -> None:
     """List the runs that failed for good."""
@@ -48,32 +48,38 @@ def queue_failed(limit: int, grouped: bool, as_json: bool) -> None:
         show_runs(RunFilter(state=FAILED), limit, as_json=as_json)
         return
     with reading() as db:
-        rows = [asdict(each) for each in failure_groups(db, limit=limit)]
-    show(rows, [each.name for each in fields(FailureGroup)], as_json=as_json, empty="No failed run is left.")
+        groups, others = failure_groups(db, limit=limit)
+    columns = [each.name for each in fields(FailureGroup)]
+    show([asdict(each) for each in groups], columns, as_json=as_json, empty="No failed run is left.")
+    if others:
+        more = plural(others, "more run is", "more runs are")
+        click.echo(f"{more} in smaller groups, or too far back to have been read.", err=as_json)
 
 
 @command("queue:retry")
 @click.argument("ids", metavar="[ID...|all]", nargs=-1)
 @click.option("--job", metavar="NAME", help="All the failed runs of this job or entry.")
-@click.option("--cause", help="All that failed so, as `queue:failed --grouped` gives it.")
+@click.option("--cause", help="All that failed with this class of exception, or such as `timeout`.")
+@click.option("--group", help="All of this group in `queue:failed --grouped`.")
 @click.option("--from", "step", metavar="STEP", help="For one workflow: run this step again, and all after it.")
 @click.option("--yes", is_flag=True, help="With --from, do not ask first.")
-def queue_retry(ids: tuple[str, ...], job: str | None, cause: str | None, step: str | None, yes: bool) -> int:
+def queue_retry(ids: tuple[str, ...], step: str | None, yes: bool, **typed: Any) -> int:
     """Queue failed runs again."""
+    job, is_filtered = typed["job"], any(each is not None for each in typed.values())
     if step is not None:
-        if len(ids) != 1 or not ids[0].strip().isdigit() or job is not None or cause is not None:
-            raise click.UsageError("--from takes the id of one run, and no --job or --cause.")
+        if len(ids) != 1 or not ids[0].strip().isdigit() or is_filtered:
+            raise click.UsageError("--from takes the id of one run, and no --job, --cause or --group.")
         return _retry_from(ID(ids[0]), step_name(step), yes=yes)
-    if job is None and cause is None:
+    if not is_filtered:
         if not ids:
-            raise click.UsageError("Give the ids of runs, `all`, --job or --cause.")
+            raise click.UsageError("Give the ids of runs, `all`, --job, --cause or --group.")
         return _report("Retried", _on_failed(control.retry, ids))
     if [word.lower() for word in ids] not in ([], ["all"]):
-        raise click.UsageError("--job and --cause choose the runs, so give no ids with them.")
+        raise click.UsageError("--job, --cause and --group choose the runs, so give no ids with them.")
     with reading() as db:
         if job and job.strip() and not proper_name(db, job):
             find_job(job)  # says what may have been meant
-    only = typed_filter(job, cause=cause, state=FAILED)
+    only = typed_filter(**typed, state=FAILED)
     return _report("Retried", bulk.apply_to_all(control.retry, only))
 
 

@@ -18,6 +18,8 @@ from taskflow.database import reading, transaction
 from taskflow.database.schema import MAX_ID
 from taskflow.history import PastAttempt, Run, RunFilter, attempts_of, get_run, list_runs, output_of, secrets_of
 from taskflow.jobs.workflow.step import step_name
+from taskflow.ledger.failure_groups import group_name
+from taskflow.ledger.run_filter import KINDS
 from taskflow.ledger.signals import deliver_signal
 from taskflow.ledger.tables import DONE, QUEUED, STATES
 from taskflow.ledger.workflow_tables import Kind
@@ -35,7 +37,9 @@ _FILTERS = (
     click.option("--unique-key", metavar="KEY"),
     click.option("--since", metavar="TIME", help="Only those created then or later. With no offset, it is UTC."),
     click.option("--until", metavar="TIME", help="Only those created before then."),
-    click.option("--cause", help="As `queue:failed --grouped` gives it."),
+    click.option("--cause", help="An exception's class, or such as `timeout`, in any letter case."),
+    click.option("--group", help="Only the failed runs of this group in `queue:failed --grouped`."),
+    click.option("--kind", type=click.Choice(list(KINDS), case_sensitive=False), help="Only held workflows, or undos."),
     click.option("--schedule", metavar="NAME", help="Only this entry's."),
     click.option("--step", "step_id", metavar="ID", type=ID, help="Only this gather's parts. runs:show gives the id."),
     click.option("--state", type=click.Choice(STATES, case_sensitive=False)),
@@ -132,7 +136,7 @@ def typed_filter(
     if start and end and end <= start:
         raise BadInput("--until must be later than --since.")
     given: dict[str, Any] = {name: each.strip() if isinstance(each, str) else each for name, each in others.items()}
-    given["name"] = job
+    given |= {"name": job, "group": given.get("group") and group_name(given["group"])}
     for option, find in (("name", known_name), ("schedule", known_name), ("queue", known_queue)):
         if given.get(option):
             given[option] = looked_up(find, given[option])
@@ -185,6 +189,8 @@ def _note(run: Run, step: Step) -> str:
         )
     if step.failed or step.failures:
         notes.append("failed" if step.failed and step.failures < 2 else f"raised {plural(step.failures, 'time')}")
+    if step.error:
+        notes[-1:] = [f"{notes[-1]}: {step.error}"]
     if step.until and not (step.finished_at or run.finished_at):
         which = f" for {' or '.join(step.signals)}" if step.kind == Kind.ANY_SIGNAL else ""
         notes.append(f"waits{which} until {iso(step.until)}")

@@ -29,6 +29,8 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_ADMITTED = "taskflow.admitted"
+_HEADINGS = {403: "Not allowed", 404: "Not found"}
 _STATUSES = {NotFound: 404, Forbidden: 403, BadInput: 400, Refused: 409}
 #: Not 401 or 403: a host that aborts with one has its own answer, such as its login.
 _SENTENCES = {
@@ -96,7 +98,9 @@ def _keep_apart(apart: bool) -> None:
 
 def _refusal(may_operate: Callable[[], object] | None) -> Response | None:
     ask = None if may_operate is None else partial(call, lambda: _unwrapped(may_operate()))
-    return check_permission(ask, Response)
+    instead = check_permission(ask, Response)
+    request.environ[_ADMITTED] = instead is None
+    return instead
 
 
 def _unwrapped(answer: object) -> object:
@@ -118,7 +122,9 @@ def error_page(sentence: str, status: int) -> Response:
     if "text/html" not in request.headers.get("Accept", ""):
         return make_response(jsonify(error=sentence), status)
     came_from = own_page((request.referrer or "").removeprefix(request.host_url[:-1]))
-    return make_response(render("taskflow/error.html", text=sentence, status=status, came_from=came_from), status)
+    template = "taskflow/error.html" if request.environ.get(_ADMITTED) else "taskflow/refusal.html"
+    heading = _HEADINGS.get(status, "That did not work")
+    return make_response(render(template, heading=heading, text=sentence, status=status, came_from=came_from), status)
 
 
 def _refused(error: Refused) -> Response:

@@ -55,8 +55,7 @@ PERIODS = {
 def index() -> str:
     chosen = _period()
     jobs = {name: Figures() for name in public_jobs()} | figures_by_job(clock.now(), PERIODS[chosen].width)
-    busy_first = sorted(jobs.items(), key=lambda each: (not each[1].outcomes, each[0].casefold()))
-    return _render("taskflow/jobs.html", chosen, jobs=busy_first)
+    return _render("taskflow/jobs.html", chosen, jobs=sorted(jobs.items(), key=lambda each: _worst_first(*each)))
 
 
 @blueprint.get("/jobs/job")
@@ -68,6 +67,10 @@ def show() -> str:
     job, as_table = known_jobs().get(name), request.args.get("view") == "table"
     about = {"name": name, "job": job, "options": admission_in_words(job) if job else {}, "as_table": as_table}
     return _render("taskflow/job.html", chosen, whole=whole, stretches=stretches, charts=charts, **about)
+
+
+def _worst_first(name: str, figures: Figures) -> tuple[int, int, bool, str]:
+    return -figures.outcomes[FAILED], -figures.failed_attempts, not figures, name.casefold()
 
 
 def _render(template: str, chosen: str, **context: object) -> str:
@@ -148,11 +151,19 @@ def _throughput(whole: Figures, stretches: Sequence[Figures], stretch: str) -> C
 def _failure_rate(whole: Figures, stretches: Sequence[Figures]) -> Chart:
     def words(of: Figures) -> str:
         failed, tried = of.outcomes[FAILED], of.outcomes[DONE] + of.outcomes[FAILED]
-        return f"{percent(of.failure_rate)}: {failed:,} of {plural(tried, 'run')}." if tried else _NONE_TRIED
+        of_runs = f"{percent(of.failure_rate)}: {failed:,} of {plural(tried, 'run')}." if tried else _NONE_TRIED
+        if not of.failed_attempts:
+            return of_runs
+        attempts = plural(of.outcomes[DONE] + of.failed_attempts, "attempt")
+        return f"{of_runs} {percent(of.attempt_failure_rate)}: {of.failed_attempts:,} of {attempts}."
 
-    rates = [each.failure_rate for each in stretches]
-    scale = Scale(_round_up(_peak(rates) * 100) / 100, percent)
-    return Chart("Failure rate", words(whole), list(map(words, stretches)), scale, lines={FAILED: rates})
+    lines = {
+        "attempts": [each.attempt_failure_rate for each in stretches],
+        FAILED: [each.failure_rate for each in stretches],
+    }
+    scale = Scale(_round_up(max(map(_peak, lines.values())) * 100) / 100, percent)
+    legend = {FAILED: "Runs that failed for good", "attempts": "Attempts that failed"}
+    return Chart("Failure rate", words(whole), list(map(words, stretches)), scale, lines=lines, legend=legend)
 
 
 def _lengths(heading: str, whole: Lengths, stretches: Sequence[Lengths]) -> Chart:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from flask import Blueprint, Flask
 from jinja2 import BaseLoader
 
-from taskflow.dashboard import access, jobs, overview, run_actions, runs, schedule
+from taskflow.dashboard import access, jobs, limits, overview, run_actions, runs, schedule
 from taskflow.dashboard.pages import environment
 from taskflow.hosting import current_host
 
@@ -26,9 +26,13 @@ def mount(
     """
     root = Blueprint("taskflow", __name__, url_prefix=path or current_host().dashboard_path, static_folder="static")
     root.enable_openapi = False  # type: ignore[attr-defined]  # APIFlask expects this of every blueprint
-    listed = [overview.blueprint, schedule.blueprint, jobs.blueprint, runs.blueprint, runs.failures, *pages]
+    own = [overview.blueprint, schedule.blueprint, jobs.blueprint, runs.blueprint, runs.failures, limits.blueprint]
+    listed = [*own, *pages]
     for each in (*listed, run_actions.blueprint):
         root.register_blueprint(each)
     access.guard(root, may_operate)
     app.extensions["taskflow.dashboard"] = environment([each.name for each in listed], templates, logout)
     app.register_blueprint(root)
+    for rule in app.url_map.iter_rules():
+        if rule.endpoint.startswith(f"{root.name}."):
+            rule.strict_slashes = False  # a slash at the end leads to the same page, as in the other hosts

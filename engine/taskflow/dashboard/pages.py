@@ -19,8 +19,16 @@ def environment(pages: Sequence[str], templates: BaseLoader | None, logout: str 
     loader = ChoiceLoader([PackageLoader("taskflow.dashboard"), *filter(None, [templates])])
     jinja = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     words = (wording.duration, wording.number, wording.percent, wording.code, wording.linked, as_text, plural)
-    times = (wording.moment, wording.span, wording.in_zone, wording.whole_times, iso)
-    jinja.filters |= {each.__name__: each for each in (*words, *times, wording.breakable)}
+    times = (
+        wording.moment,
+        wording.relative,
+        wording.clock_time,
+        wording.span,
+        wording.in_zone,
+        wording.whole_times,
+        iso,
+    )
+    jinja.filters |= {each.__name__: each for each in (*words, *times, wording.breakable, wording.megabytes)}
     jinja.globals |= {
         "pages": pages,
         "logout": logout,

@@ -48,7 +48,9 @@ def act(id: int, verb: str) -> Response:
             control.retry(db, id, ended_by=posted("ended_by", optional_time))
         else:
             _ACTIONS[verb].apply(db, id)
-    elsewhere = url_for("taskflow.runs.index", state=FAILED) if verb == "forget" else None
+    elsewhere = (
+        url_for("taskflow.runs.index", state=FAILED) if verb == "forget" and "stay" not in request.form else None
+    )
     return back(f"{_ACTIONS[verb].done} run {id}.", to=elsewhere)
 
 

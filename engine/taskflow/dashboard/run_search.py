@@ -1,7 +1,7 @@
 """The form that filters runs."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from sqlalchemy.orm import Session
 from taskflow import clock
 from taskflow.base.errors import BadInput
 from taskflow.dashboard.forms import asked, query_problems
-from taskflow.ledger.run_filter import RunFilter
+from taskflow.ledger.failure_groups import group_name
+from taskflow.ledger.run_filter import KINDS, RunFilter
 from taskflow.ledger.tables import STATES
 from taskflow.operations.names import known_name, known_queue
 
@@ -22,9 +23,9 @@ class Field(NamedTuple):
     parse: Callable[[str], Any] = str
 
 
-def _state(text: str) -> str:
-    if text.lower() not in STATES:
-        raise BadInput(f"A state is one of {', '.join(STATES)}.")
+def _one_of(what: str, choices: Collection[str], text: str) -> str:
+    if text.lower() not in choices:
+        raise BadInput(f"A {what} is one of {', '.join(choices)}.")
     return text.lower()
 
 
@@ -39,7 +40,7 @@ class Search:
 
     def __init__(self, db: Session) -> None:
         self._fields = {
-            "state": Field("State", _state),
+            "state": Field("State", partial(_one_of, "state", STATES)),
             "job": Field("Job", partial(known_name, db)),
             "queue": Field("Queue", partial(known_queue, db)),
             "tag": Field("Tag"),
@@ -49,6 +50,8 @@ class Search:
             "unique_key": Field("Unique key"),
             "schedule": Field("Entry", partial(known_name, db)),
             "cause": Field("Cause"),
+            "group": Field("Group of failures", group_name),
+            "kind": Field("Kind", partial(_one_of, "kind", KINDS)),
             "step_id": Field("Parts of step", _step_id),
         }
         #: For links, as it was typed.

@@ -16,8 +16,10 @@ from taskflow.database.schema import read_clock
 from taskflow.history import Run, attempts_of, get_run, list_runs, runs_caused_by
 from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.workflow.step import step_name
+from taskflow.ledger.run_filter import KINDS
 from taskflow.ledger.signals import deliver_signal, open_waits
 from taskflow.ledger.tables import QUEUED, STATES
+from taskflow.monitoring.blocked_keys import waiting_behind
 from taskflow.monitoring.summaries import failure_groups
 from taskflow.operations import control, step_control
 from taskflow.operations.run_values import brief_arguments, masked_arguments, masked_result
@@ -47,6 +49,7 @@ def index() -> str:
         gather=gather,
         more=len(runs) > PAGE and url_for(".index", **following, before=runs[PAGE - 1].id),
         states=STATES,
+        kinds=KINDS,
         jobs=sorted(known_jobs()),
     )
 
@@ -54,8 +57,8 @@ def index() -> str:
 @failures.get("/failures", endpoint="index")
 def grouped_failures() -> str:
     with reading() as db:
-        groups = failure_groups(db, limit=GROUPS + 1)
-    return render("taskflow/failures.html", groups=groups[:GROUPS], more=len(groups) > GROUPS)
+        groups, others = failure_groups(db, limit=GROUPS)
+    return render("taskflow/failures.html", groups=groups, others=others)
 
 
 @blueprint.get("/runs/<int(max=999999999999999999):id>")
@@ -70,6 +73,7 @@ def show(id: int) -> str:
             "taskflow/run.html",
             run=run,
             delayed=run.state == QUEUED and run.run_at > now,
+            behind=waiting_behind(db, run),
             arguments=masked_arguments(db, run),
             result=masked_result(db, run),
             max_shown=MAX_SHOWN,

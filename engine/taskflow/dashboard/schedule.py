@@ -4,6 +4,7 @@ from datetime import datetime
 from functools import partial
 
 from flask import Blueprint, request, url_for
+from sqlalchemy.orm import Session
 from werkzeug import Response
 
 from taskflow import clock
@@ -15,11 +16,11 @@ from taskflow.database import reading
 from taskflow.database.schema import read_clock
 from taskflow.ledger.pauses import all_pauses
 from taskflow.schedule import backfilling, operations
-from taskflow.schedule.catalogue import find_entry
+from taskflow.schedule.catalogue import RemovedEntry, find_entry, zone_of
 from taskflow.schedule.decisions import SCHEDULE_PAUSE
 from taskflow.schedule.entry import Entry
 from taskflow.schedule.pausing import after_pause, after_resume
-from taskflow.schedule.spelling import local, read_time
+from taskflow.schedule.spelling import local, read_span
 from taskflow.schedule.why import past_slots, place, why, why_as_typed
 
 blueprint = Blueprint("schedule", __name__)
@@ -44,10 +45,13 @@ def index() -> str:
 @blueprint.get("/schedule/entry")
 def show() -> str:
     with reading() as db:
-        entry, pauses = find_entry(db, request.args.get("name", "")), all_pauses(db)
-        runs = past_slots(db, entry.name, limit=TIMELINE + 1, before=asked("before", clock.parse_instant))
+        try:
+            entry = find_entry(db, request.args.get("name", ""))
+        except RemovedEntry as removed:
+            name = removed.name
+            return render("taskflow/removed_entry.html", name=name, zone=zone_of(db, name), **_history(db, name))
+        pauses, history = all_pauses(db), _history(db, entry.name)
         backfills, shown_at = backfilling.live_backfills(db, entry), read_clock(db)
-    last = place(runs[TIMELINE - 1]) if len(runs) > TIMELINE else None
     is_asked = request.args.get("at", "").strip()
     return render(
         "taskflow/entry.html",
@@ -56,9 +60,14 @@ def show() -> str:
         answer=asked("at", partial(why_as_typed, entry)) if is_asked else why(entry.name),
         backfills=backfills,
         shown_at=shown_at,
-        runs=runs[:TIMELINE],
-        more=last and url_for(".show", name=entry.name, before=last.isoformat()),
+        **history,
     )
+
+
+def _history(db: Session, name: str) -> dict[str, object]:
+    runs = past_slots(db, name, limit=TIMELINE + 1, before=asked("before", clock.parse_instant))
+    last = place(runs[TIMELINE - 1]) if len(runs) > TIMELINE else None
+    return {"runs": runs[:TIMELINE], "more": last and url_for(".show", name=name, before=last.isoformat())}
 
 
 @blueprint.post("/schedule/pause")
@@ -83,7 +92,7 @@ def trigger() -> Response:
 def backfill() -> Response:
     with reading() as db:
         entry = find_entry(db, request.form["name"])
-    start, end = (posted(field, partial(read_time, zone=entry.timing.zone)) for field in ("from", "to"))
+    (start, _), (_, end) = (posted(field, partial(read_span, zone=entry.timing.zone)) for field in ("from", "to"))
     if end < start:
         raise BadField("to", "A backfill cannot end before it starts.")
     with about_field("from"):

@@ -69,7 +69,7 @@ def _places(instants: Iterable[datetime]) -> dict[datetime, float]:
 
 
 def _tone(run: Run, step: Step) -> str:
-    if step.cancelled or step.failed:
+    if step.cancelled or step.failed or (step.to_blame and run.state == FAILED):
         return CANCELLED if step.cancelled else FAILED
     if step.finished_at:
         return SKIPPED if step.timed_out else DONE

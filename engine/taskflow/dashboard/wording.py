@@ -40,15 +40,28 @@ def percent(rate: float | None) -> str:
     return f"{round(rate * 100, 1):g}%"
 
 
-def moment(instant: datetime | None) -> Markup:
-    """`3 min ago`, with the exact time on hover."""
+def relative(instant: datetime) -> str:
+    ahead = instant - clock.now()
+    if abs(ahead) < timedelta(seconds=1):
+        return "now"
+    return f"in {span(ahead)}" if ahead > timedelta() else f"{span(ahead)} ago"
+
+
+def clock_time(instant: datetime, zone: str | None = None) -> str:
+    """It can be pasted into a field that reads times in that zone."""
+    return f"{instant.astimezone(clock.parse_zone(zone or 'UTC')):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def moment(instant: datetime | None, zone: str | None = None) -> Markup:
+    """`3 min ago`, and the time on the clock, which a phone could not show on hover."""
     if instant is None:
         return Markup("")
-    ahead = instant - clock.now()
-    words = f"in {span(ahead)}" if ahead > timedelta() else f"{span(ahead)} ago"
-    if abs(ahead) < timedelta(seconds=1):
-        words = "now"
-    return Markup('<time datetime="{0}" title="{0}">{1}</time>').format(clock.iso(instant), words)
+    both = '<time datetime="{}"><span class="whole">{}</span> <span class="clock">{}</span></time>'
+    return Markup(both).format(clock.iso(instant), relative(instant), whole_times(clock_time(instant, zone)))
+
+
+def megabytes(size: int | None) -> str:
+    return f"{size / 1e6:,.0f} MB" if size else ""
 
 
 def in_zone(instant: datetime, zone: str) -> Markup:

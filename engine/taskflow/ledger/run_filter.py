@@ -7,12 +7,14 @@ from sqlalchemy import ColumnElement, bindparam, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.base.options import queue_name
+from taskflow.database.schema import among
 from taskflow.hosting.concealing import forms_of_key, forms_of_tag
 from taskflow.ledger.backlog import any_run
-from taskflow.ledger.tables import LIVE_STATES, ended_as, runs, state_is, tags
+from taskflow.ledger.failure_groups import FAILURE_CAUSE, failures
+from taskflow.ledger.tables import FAILED, HOLDS, LIVE_STATES, SUSPENDED, ended_as, runs, state_is, tags
+from taskflow.ledger.undos import IS_AN_UNDO
 
-#: What failures are grouped by: a `Cause` where one applies, or else the exception's class.
-FAILURE_CAUSE = func.coalesce(runs.c.cause, runs.c.reason)
+KINDS = {"held": state_is(SUSPENDED) & runs.c.cause.in_(HOLDS), "undo": IS_AN_UNDO}
 #: Ids are given in the order of time, but for slow statements and a clock that was corrected by up to this much.
 DISORDER = timedelta(minutes=10)
 _COLUMNS = ("job", "schedule", "parent_id", "step_id", "hook_of", "request_id")
@@ -33,13 +35,17 @@ class RunFilter:
     name: str | None = None
     request_id: str | None = None
     unique_key: str | None = None
-    #: As in `FAILURE_CAUSE`.
+    #: As in `FAILURE_CAUSE`, in any letter case.
     cause: str | None = None
     #: Created at or after `since`, and before `until`.
     since: datetime | None = None
     until: datetime | None = None
     #: Ended then or earlier.
     ended_by: datetime | None = None
+    #: Of failed runs, as in `Failure`.
+    group: str | None = None
+    #: One of `KINDS`.
+    kind: str | None = None
 
     def conditions(self, db: Session) -> list[ColumnElement[bool]]:
         found = [runs.c[name] == value for name in _COLUMNS if (value := getattr(self, name)) is not None]
@@ -54,13 +60,18 @@ class RunFilter:
         if self.unique_key is not None:
             found.append(_with_unique_key(db, self.unique_key))
         if self.cause:
-            found.append(self.cause == FAILURE_CAUSE)
+            found.append(func.lower(FAILURE_CAUSE) == func.lower(self.cause))
+        if self.kind:
+            found.append(KINDS[self.kind])
         if self.since:
             found += [runs.c.created_at >= self.since, runs.c.id >= _first_id_at(db, self.since - DISORDER)]
         if self.until:
             found += [runs.c.created_at < self.until, runs.c.id < _first_id_at(db, self.until + DISORDER)]
         if self.ended_by:
             found.append(runs.c.finished_at <= self.ended_by)
+        if self.group:
+            alike = [each.id for each in failures(db, *found) if each.group == self.group]
+            found += [ended_as(FAILED), among(runs.c.id, "alike", alike)]
         return found
 
 

@@ -21,6 +21,7 @@ from taskflow.ledger.probe import probe_database
 from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
 from taskflow.ledger.undos import IS_AN_UNDO
 from taskflow.monitoring.alerts import webhook_findings
+from taskflow.monitoring.lists import some_of, worst_first
 from taskflow.monitoring.vacuum import vacuum_findings
 from taskflow.monitoring.worker_findings import UNSERVED, worker_findings
 from taskflow.schedule import schedule, schedule_clock
@@ -96,7 +97,7 @@ def beat_findings(db: Session) -> Iterator[Finding]:
             "beat", "No beat is alive", "No beat is alive, so nothing is being scheduled.", remedy, "/schedule"
         )
     elif overdue := _overdue_entries(db):
-        cause = f"A beat is alive, but these entries are overdue: {', '.join(overdue[:5])}."
+        cause = f"A beat is alive, but these entries are overdue: {some_of(overdue)}."
         remedy = "Read the beat's log, and restart it with the code that the workers have."
         yield Finding("beat", "The beat is not planning", cause, remedy, "/schedule")
 
@@ -115,10 +116,10 @@ def _failures(db: Session) -> Iterator[Finding]:
         return
     sentences = []
     if total := sum(count for _, count, _ in lately):
-        jobs = ", ".join(f"{job} ({count:,})" for job, count, _ in sorted(lately, key=lambda row: -row[2])[:5])
+        jobs = worst_first({job: count for job, count, _ in lately})
         sentences.append(f"{plural(total, 'run')} failed for good in the last {QUIET_SECONDS // 60} minutes: {jobs}.")
     if failing:
-        sentences.append(f"These entries have not succeeded since they failed: {', '.join(list(failing)[:5])}.")
+        sentences.append(f"These entries have not succeeded since they failed: {some_of(list(failing))}.")
     latest = max([*(run_id for *_, run_id in lately), *failing.values()])
     cause = f"{' '.join(sentences)} The latest is run {latest}: {_reason(db, latest)}."
     remedy = f"See why with `taskflow runs:show {latest}`, mend the cause, and retry."
@@ -140,7 +141,8 @@ def _blocked_entries(db: Session, *, started_only: bool) -> Iterator[Finding]:
     blocking = (blocker.c.id == runs.c.blocked_by) & blocker.c.finished_at.is_(None) & ~blocker.c.may_overlap
     skipping = select(runs.c.schedule, runs.c.slots, runs.c.blocked_by).join(entries, entries.c.last_skip == runs.c.id)
     still = exists().where(blocking, blocker.c.attempt >= int(started_only))
-    found = db.execute(skipping.where(runs.c.slots > SKIPS_TO_TOLERATE, still).order_by(runs.c.id).limit(5)).all()
+    worst = (runs.c.slots.desc(), runs.c.id)
+    found = db.execute(skipping.where(runs.c.slots > SKIPS_TO_TOLERATE, still).order_by(*worst).limit(5)).all()
     if found:
         cause = " ".join(f"{name!r} has skipped {slots:,} slots behind run {run}." for name, slots, run in found)
         remedy = "Cancel the run if it hangs, or let the entry go on beside it with `taskflow schedule:clear-cache`."
@@ -158,6 +160,7 @@ def _workflows(db: Session) -> Iterator[Finding]:
         "Runs wait because their steps no longer match the code",
         "Deploy the job with run.renamed(old, new) or run.removed(old) at its start. "
         "For one run, use `taskflow runs:rename-step` or `taskflow runs:forget-step`.",
+        "/runs?state=suspended&kind=held",
     )
     yield from _by_job(
         db,
@@ -168,31 +171,38 @@ def _workflows(db: Session) -> Iterator[Finding]:
         "Bring back the code or the key that they recorded with, and they resume. If a step's arguments have changed "
         "on purpose, say run.renamed(name, name) at the job's start. To run a step again, use "
         "`taskflow queue:retry ID --from STEP`.",
+        "/runs?state=suspended&kind=held",
     )
     remedy = "Mend the cause, and retry the undo. If its work was done by hand, forget it, and the next one starts."
     stopped = "Undos have failed for good, and hold back the rest of their workflows' undos"
     title = "A workflow is not undone"
-    if failed := list(_by_job(db, ended_as(FAILED) & IS_AN_UNDO, "undo", title, stopped, remedy)):
+    page = "/runs?kind=undo&state="
+    if failed := list(_by_job(db, ended_as(FAILED) & IS_AN_UNDO, "undo", title, stopped, remedy, page + FAILED)):
         yield from failed
     else:
         waiting = "Undos wait for a part of their workflow that has not ended, or behind an undo that was cancelled"
         remedy = "Cancel that part, or retry or forget that undo. The workflow's page lists both."
-        yield from _by_job(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy)
+        yield from _by_job(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy, page + SUSPENDED)
 
 
 def _held_keys(db: Session) -> Iterator[Finding]:
     what = "Runs have failed for good, and the later runs of their order keys wait behind them"
     remedy = "Mend the cause, and retry the run. To go on without it, forget it."
-    return _by_job(db, ended_as(FAILED) & HOLDS_OTHERS, "order", "A failed run holds up its order key", what, remedy)
+    title = "A failed run holds up its order key"
+    return _by_job(db, ended_as(FAILED) & HOLDS_OTHERS, "order", title, what, remedy, "/limits")
 
 
-def _by_job(db: Session, which: ColumnElement[bool], key: str, title: str, what: str, remedy: str) -> Iterator[Finding]:
+def _by_job(
+    db: Session, which: ColumnElement[bool], key: str, title: str, what: str, remedy: str, of_many: str
+) -> Iterator[Finding]:
+    """It leads to the run's page or, if there are several, to the page `of_many`."""
     job = unindexed(runs.c.job)  # or SQLite reads every run, to have them in this order
     by_job = select(job.label("job"), func.count(), func.max(runs.c.id)).where(which).group_by(job).order_by(job)
     if found := db.execute(by_job).all():
-        jobs, latest = ", ".join(f"{job} ({count:,})" for job, count, _ in found[:5]), max(row[2] for row in found)
-        cause = f"{what}: {jobs}. In run {latest}: {_reason(db, latest)}."
-        yield Finding(key, title, cause, remedy, f"/runs/{latest}", subjects=[row.job for row in found], flaps=True)
+        counts, latest = {job: count for job, count, _ in found}, max(row[2] for row in found)
+        cause = f"{what}: {worst_first(counts)}. In run {latest}: {_reason(db, latest)}."
+        page = of_many if sum(counts.values()) > 1 else f"/runs/{latest}"
+        yield Finding(key, title, cause, remedy, page, subjects=list(counts), flaps=True)
 
 
 def _reason(db: Session, run_id: int) -> str:

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.admission.concurrency import Concurrency
 from taskflow.admission.limit_control import with_every_limit
-from taskflow.admission.policy import Situation
+from taskflow.admission.policy import Situation, Terms
 from taskflow.admission.rate import Rate
 from taskflow.jobs.limit_keys import current_spelling
 from taskflow.ledger.limit_runs import queued_under
@@ -52,6 +52,20 @@ def limit_statuses(db: Session) -> list[LimitStatus]:
     """A limit that is used both for all and by a key counts twice over, and so has two."""
     situation = with_every_limit(db)
     return [each for name in sorted(situation.limits) for each in _statuses(situation, name)]
+
+
+def after_pause(name: str, *, changed: bool) -> str:
+    return f"The limit {name} is paused." if changed else f"The limit {name} was paused already."
+
+
+def after_resume(name: str, *, changed: bool) -> str:
+    return f"The limit {name} is resumed." if changed else f"The limit {name} was neither paused nor postponed."
+
+
+def after_change(name: str, terms: Terms) -> str:
+    said = [terms.concurrency and f"{terms.concurrency:,} at once", terms.rate and f"a rate of {terms.rate}"]
+    allowed = " and ".join(each for each in said if each)
+    return f"The limit {name} allows {allowed}." if allowed else f"The limit {name} is as the code has it."
 
 
 def _statuses(situation: Situation, name: str) -> Iterator[LimitStatus]:

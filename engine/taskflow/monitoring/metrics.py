@@ -65,6 +65,8 @@ def _of_the_ledger() -> Iterator[Metric]:
     yield _gauge("finding", "Whether this needs attention.", {(key,): key in found for key in keys}, "key")
     yield _gauge("workers", "Live worker processes.", {(): len(workers)})
     yield _gauge("worker_threads", "Their threads.", {(): sum(each.details["threads"] for each in workers)})
+    largest = max((each.details.get("memory", 0) for each in workers), default=0)
+    yield _gauge("largest_worker_bytes", "The resident memory of the largest of them.", {(): largest})
     yield _gauge("beats", "Live beats.", {(): len(beats)})
     yield from (_gauge(name, meaning, {(): value}) for name, meaning, value in of_host)
     yield _gauge("maintenance", "Whether maintenance mode is on.", {(): maintenance})
@@ -84,6 +86,12 @@ def _of_jobs() -> Iterator[Metric]:
         for state in OUTCOMES:
             ended.add_metric([name, state], figures.outcomes[state])
     yield ended
+    failed = CounterMetricFamily(
+        "taskflow_job_failed_attempts", "Also those that are tried again.", labels=["job_name"]
+    )
+    for name, figures in jobs:
+        failed.add_metric([name], figures.failed_attempts)
+    yield failed
     waits, runs = {name: each.wait for name, each in jobs}, {name: each.run for name, each in jobs}
     yield _histogram("job_wait_seconds", "From when a run's last attempt was due to its start.", waits)
     yield _histogram("job_run_seconds", "How long a run's last attempt took.", runs)

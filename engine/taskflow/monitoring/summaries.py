@@ -1,22 +1,22 @@
 """Runs counted for operators: by queue, by the cause of their failure, and by when they ended."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from heapq import nlargest
 from typing import Any
 
 from sqlalchemy import ScalarSelect, func, select
 from sqlalchemy.orm import Session
 
 from taskflow import clock
-from taskflow.database.schema import among
-from taskflow.history import read_runs
+from taskflow.history import get_runs
 from taskflow.hosting import current_host
 from taskflow.jobs.definition import known_jobs
 from taskflow.ledger.backlog import DUE
-from taskflow.ledger.endings import COUNTED_AS
+from taskflow.ledger.failure_groups import Failure, failures
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.pauses import paused_queues
-from taskflow.ledger.run_filter import FAILURE_CAUSE
 from taskflow.ledger.tables import DONE, FAILED, QUEUED, RUNNING, SUSPENDED, ended_as, runs, state_is
 from taskflow.schedule.entry import EMAIL_JOB
 
@@ -58,6 +58,8 @@ def queue_statuses(db: Session) -> list[QueueStatus]:
 
 @dataclass(frozen=True)
 class FailureGroup:
+    #: For `RunFilter.group`.
+    group: str
     job: str
     cause: str
     runs: int
@@ -68,16 +70,22 @@ class FailureGroup:
     reason: str | None
 
 
-def failure_groups(db: Session, *, limit: int) -> list[FailureGroup]:
-    """The runs that have failed for good, by job and cause. The largest group comes first."""
-    named = (COUNTED_AS.label("job"), FAILURE_CAUSE.label("cause"))
-    failed = select(*named, runs.c.id, runs.c.finished_at).where(ended_as(FAILED)).subquery()
-    group, newest = (failed.c.job, failed.c.cause), func.max(failed.c.id).label("example")
-    groups = select(*group, func.count(), func.min(failed.c.finished_at), func.max(failed.c.finished_at), newest)
-    rows = db.execute(groups.group_by(*group).order_by(func.count().desc(), newest.desc()).limit(limit)).all()
-    examples = read_runs(db, among(runs.c.id, "ids", [row.example for row in rows]), limit=limit)
-    reasons = {run.id: run.reason for run in examples}
-    return [FailureGroup(*(*row, reasons.get(row.example))) for row in rows]
+def failure_groups(db: Session, *, limit: int) -> tuple[list[FailureGroup], int]:
+    """The runs that have failed for good, by job, cause and message, and how many are in none of these groups.
+
+    The largest group comes first.
+    """
+    total = db.execute(select(func.count()).select_from(runs).where(ended_as(FAILED))).scalar_one()
+    alike: dict[str, list[Failure]] = defaultdict(list)
+    for failure in failures(db):
+        alike[failure.group].append(failure)
+    largest = nlargest(limit, ((len(each), max(each)) for each in alike.values()))
+    reasons = {run.id: run.reason for run in get_runs(db, [newest.id for _, newest in largest])}
+    groups = []
+    for count, (run_id, job, cause, _, group) in largest:
+        ends = [each.finished_at for each in alike[group]]
+        groups.append(FailureGroup(group, job, cause, count, min(ends), max(ends), run_id, reasons.get(run_id)))
+    return groups, max(total - sum(each.runs for each in groups), 0)
 
 
 @dataclass(frozen=True)

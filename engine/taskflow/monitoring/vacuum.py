@@ -16,11 +16,11 @@ from taskflow.database import on_postgresql
 from taskflow.database.schema import db_now, metadata
 from taskflow.hosting.extension import Finding
 from taskflow.ledger.tables import DONE, runs, state_is
+from taskflow.monitoring.lists import LISTED, some_of, worst_first
 
 #: Fewer old rows than this slow nothing.
 MANY = 50_000
 HELD_SECONDS, OVERDUE_SECONDS = 10 * 60, 30 * 60
-LISTED = 3
 #: A run may be written again after its end, so the oldest id among some neighbours stands for their time.
 _NEIGHBOURS = 100
 _XID_AGE = literal_column("age(xmin)", Integer).label("age")
@@ -150,18 +150,17 @@ def _age_of_runs(db: Session, *, behind: int) -> int | None:
 
 
 def _has_long_been_due(db: Session, table: TableState) -> bool:
-    """After a burst the last vacuum may be old too, although the next is on its way. A run leaves an old row or more."""
+    """After a burst the last vacuum may be old too, although the next is on its way. Each run leaves an old row."""
     unswept = runs.c.finished_at.between(table.vacuumed_at, db_now(-OVERDUE_SECONDS))
     enough = select(runs.c.finished_at).where(state_is(DONE), unswept).offset(table.threshold).limit(1)
     return db.scalar(enough) is not None
 
 
 def _held_back(holders: Sequence[Holder], dead: int) -> Finding:
-    named = "; ".join(each.words() for each in holders[:LISTED])
-    more = f"; and {len(holders) - LISTED:,} more" if len(holders) > LISTED else ""
+    named = some_of([each.words() for each in holders], "; ")
     cause = (
         f"The ledger has {dead:,} old versions of rows, and for over {HELD_SECONDS // 60} minutes vacuum has been held "
-        f"back by {named}{more}."
+        f"back by {named}."
     )
     remedies = dict.fromkeys(_KINDS[each.kind][1].format(name=each.name) for each in holders[:LISTED])
     remedy = f"{' '.join(remedies)} Until then the ledger grows, and reading it gets slower."
@@ -170,7 +169,7 @@ def _held_back(holders: Sequence[Holder], dead: int) -> Finding:
 
 
 def _turned_off(tables: Sequence[TableState]) -> Finding:
-    counts = ", ".join(f"{each.name} ({each.dead:,})" for each in tables[:LISTED])
+    counts = worst_first({each.name: each.dead for each in tables})
     steps = [] if tables[0].server_on else ["Set `autovacuum = on` for the server."]
     steps += [f"Run `ALTER TABLE {each.spelled} RESET (autovacuum_enabled)`." for each in tables if not each.table_on]
     return _behind(f"Autovacuum is off for tables that have many old versions of rows: {counts}.", " ".join(steps))

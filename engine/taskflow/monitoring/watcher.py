@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+import psutil
 import redis
 from sqlalchemy.exc import DBAPIError
 
@@ -81,6 +82,10 @@ class Watcher:
             self._leads = True
 
     def _note_details(self) -> None:
+        # What `max_memory` is compared with, and rounded, since each change of a detail renews the lease.
+        self.lease.details["memory"] = round(psutil.Process().memory_info().rss, -6)
+        if self.lease.kind == WORKER:
+            self.lease.details["max_memory"] = settings().worker_max_memory
         if self.lease.kind == WORKER and time.monotonic() - self._details_noted >= DETAILS_SECONDS:
             self._details_noted = time.monotonic()
             with current_host().context():

@@ -16,11 +16,11 @@ from taskflow.ledger.leases import ABANDONED, ANY_LAPSED, BEAT, WORKER, Process,
 from taskflow.ledger.misfits import any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import IS_SUSPECT, MISFITS, QUEUED, attempts, runs, state_guard, stopping
+from taskflow.monitoring.lists import LISTED, worst_first
 from taskflow.monitoring.stalls import stall_seconds, stalls
 
 #: The keys of these findings that mean that some runs have no worker.
 UNSERVED = ("workers", "unknown-jobs", "misfits")
-LISTED = 5
 _without_a_lease = per_host(Recheck)
 
 
@@ -72,7 +72,7 @@ def _misfits(db: Session, workers: Sequence[Process]) -> Iterator[Finding]:
             counts[job] += count
             examples.append(first)
     if counts:
-        jobs, example = ", ".join(f"{job} ({count:,})" for job, count in counts.most_common(LISTED)), min(examples)
+        jobs, example = worst_first(counts), min(examples)
         cause = f"Runs are waiting for a worker whose code takes their arguments: {jobs}."
         remedy = (
             f"`taskflow runs:show {example}` names what does not fit. If that is new, deploy it to the workers. If it "

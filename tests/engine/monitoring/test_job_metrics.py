@@ -15,10 +15,10 @@ from taskflow.beat.planning import Beat
 from taskflow.database import engine, reading, transaction
 from taskflow.ledger import tallies as rolling
 from taskflow.ledger.claims import Ending, Outcome
-from taskflow.ledger.endings import BOUNDS
+from taskflow.ledger.endings import BOUNDS, OUTCOMES
 from taskflow.ledger.leases import BEAT, Lease
 from taskflow.ledger.outcomes import end_attempt
-from taskflow.ledger.retention import prune_history
+from taskflow.ledger.retention import prune_history, prune_runs
 from taskflow.ledger.tallies import DAY, HOUR, MINUTE, SIX_HOURS
 from taskflow.ledger.tally_tables import kept_endings, tallies
 from taskflow.monitoring.job_figures import figures_by_job, figures_over_time
@@ -53,7 +53,7 @@ def outcomes(name):
 
 def stored(name):
     """The runs that have been rolled up."""
-    mine = (tallies.c.width == 0, tallies.c.job == name, tallies.c.bound == 0)
+    mine = (tallies.c.width == 0, tallies.c.job == name, tallies.c.measure.in_(OUTCOMES))
     with reading() as db:
         return db.scalar(select(func.sum(tallies.c.runs)).where(*mine)) or 0
 
@@ -137,6 +137,29 @@ def test_each_end_counts_once_whatever_an_operator_then_does(database, between):
         assert (counted(), db.execute(select(kept_endings)).all()) == (twice, [])
 
 
+@pytest.mark.parametrize("between", [roll_up, lambda: None], ids=["rolled up", "not yet"])
+def test_failed_attempt_counts_at_once_and_for_good_though_its_workflow_then_succeeds(database, between):
+    @job("flaky", tries=2, backoff=0)
+    def flaky() -> None:
+        current_run().step("call", lambda: 1 / (current_run().attempt - 1))
+        current_run().sleep("rest", 0)
+
+    def counted():
+        between()
+        samples = scrape("flaky")
+        return samples["failed_attempts_total"], samples["runs_total done"], samples["runs_total failed"]
+
+    one_attempt(flaky.dispatch())
+    assert counted() == (1, 0, 0)
+    work_off()
+    assert counted() == (1, 1, 0)
+    flaky.dispatch()
+    work_off()
+    with transaction() as db:
+        prune_runs(db, [each.id for each in all_runs()])
+    assert counted() == (2, 2, 0)
+
+
 def test_end_that_commits_after_later_ones_were_rolled_up_and_pruned_is_counted(postgres):
     ship = job("ship")(lambda: None)
     slow, quick = claim(ship.dispatch()), claim(ship.dispatch())
@@ -190,7 +213,7 @@ def test_counts_never_fall_and_end_right_while_many_finish_retry_forget_and_roll
     roll_up()
 
     assert [*seen, 24] == sorted([*seen, 24])
-    assert (outcomes("ship"), stored("ship")) == ({"failed": 24}, 24)
+    assert (outcomes("ship"), stored("ship"), scrape("ship")["failed_attempts_total"]) == ({"failed": 24}, 24, 24)
 
 
 def test_entry_counts_under_its_own_name_and_only_for_slots_that_had_a_run(no_entries):
