@@ -89,7 +89,10 @@ def _for_teams(alert: Alert) -> Body:
     """An Adaptive Card, which the workflow posts as it is."""
     text = _fitted(alert, lambda text, _link: text, lambda text: len(json.dumps(text)) <= _TEAMS_BYTES)
     colour = "good" if alert.recovered else "attention"
-    blocks = [_rich_text(alert.subject[:200], weight="bolder", color=colour), _rich_text(text)]
+    blocks = [
+        _rich_text(alert.subject[:200], weight="bolder", color=colour),
+        *([] if alert.recovered else [_rich_text(text)]),
+    ]
     is_absolute = bool(urlsplit(alert.link).scheme)
     card = {
         "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",

@@ -124,7 +124,7 @@ def test_command_counts_first_and_asks_on_a_terminal(no_entries, clockwork, task
     day = ("schedule:backfill", "every minute", "--from", "2027-01-04", "--to", "2027-01-04 23:59")
     assert taskflow(*day, "--dry-run").startswith("1,440 slots have no run, from 2027-01-04T00:00:00Z to")
     assert "Nothing was queued." in taskflow(*day, code=1, answer="n")
-    assert "Queued 1 slot that had no run." in taskflow(*day[:-1], "2027-01-04", answer="n")
+    assert "Queued 1 slot that had no run." in taskflow(*day[:-1], "2027-01-04 00:00", answer="n")
     assert taskflow(*day).splitlines()[1:] == [
         "Queued 1,439 slots that had no run.",
         "To take that back: taskflow schedule:cancel-backfill 'every minute'",
