@@ -49,6 +49,8 @@ EXPECTED = {
     "POST /ops/logout": (303, 303, 303),
     **{f"GET /ops{page}": OPS_PAGE for page in ("", "/schedule", "/schedule/entry", "/runs", "/runs/1", "/exports")},
     "GET /ops/failures": OPS_PAGE,
+    "GET /ops/limits": OPS_PAGE,
+    **{f"POST /ops/limits/{action}": OPS_FORM for action in ("pause", "resume", "set", "reset")},
     "GET /ops/runs/retry": (*OPS_PAGE[:2], 303),  # with no state, back to the filter
     **{f"GET /ops/jobs{page}": OPS_PAGE for page in ("", "/job")},
     **{f"GET /ops/mail{page}": OPS_PAGE for page in ("", "/1", "/1/html")},
