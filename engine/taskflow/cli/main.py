@@ -1,5 +1,6 @@
 """The `taskflow` command: it finds the commands, and turns each error into one line and an exit code."""
 
+import gc
 import sys
 from contextlib import suppress
 from typing import NoReturn
@@ -60,6 +61,8 @@ def built_in_commands() -> dict[str, click.Command]:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    if arguments is None:  # a process of its own, which would spend a fifth of its time taking the engine apart at exit
+        gc.freeze()
     try:
         enter_process()
         sys.exit(taskflow.main(arguments, "taskflow", standalone_mode=False) or 0)
