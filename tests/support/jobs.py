@@ -12,11 +12,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psycopg
 from sqlalchemy import text
-from sqlalchemy.exc import OperationalError
 
 from taskflow import current_run, job
-from taskflow.database import engine, reading, transaction
+from taskflow.database import reading, transaction
+from taskflow.database.pools import current_pool
 from tests.support.gil import hold_the_gil
 
 
@@ -205,12 +206,12 @@ def parse() -> None:
 
 @job("test:greedy", tries=1)
 def greedy() -> None:
-    """Takes each connection that comes free."""
+    """Takes each connection that comes free, by no pool, which would wait."""
     with ExitStack() as taken:
         while not Path("greedy.released").exists():
             try:
-                taken.enter_context(engine().connect())
-            except OperationalError:
+                taken.enter_context(psycopg.connect(**current_pool().connect_arguments()[1]))
+            except psycopg.OperationalError:
                 note("greedy", "full")
                 time.sleep(0.02)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import Context, ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import Dialect, Engine, Pool
@@ -11,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from taskflow.base.deadlines import Deadline
 from taskflow.base.errors import BadInput, Refused
 from taskflow.base.redaction import redact
+from taskflow.database.full_server import once_there_is_room
 from taskflow.database.listening import listen_once
 from taskflow.database.naming import name_for_the_host
 
@@ -44,16 +46,19 @@ class _Connect:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._connect = dialect, dialect.connect
         self.enter: Callable[[], None] = lambda: None
+        self.is_the_hosts = False
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if (request := _request.get()) and request.dialect is self._dialect:
-            options = request.adjust(list(arguments), options)
-        elif self._dialect.driver == "asyncpg":
+            return self._connect(*arguments, **request.adjust(list(arguments), options))
+        if self._dialect.driver == "asyncpg":
             at_startup = options.get("server_settings") or {}
             if name := name_for_the_host(at_startup.get("application_name")):
                 options["server_settings"] = {**at_startup, "application_name": name}
         elif self._dialect.name == "postgresql" and (name := name_for_the_host(options.get("application_name"))):
             options["application_name"] = name
+        if self.is_the_hosts:
+            return once_there_is_room(partial(self._connect, *arguments, **options), is_async=self._dialect.is_async)
         return self._connect(*arguments, **options)
 
 
@@ -64,6 +69,12 @@ def allow_asking(engine: Engine, enter: Callable[[], None] | None = None) -> Non
         listen_once(engine.pool, "connect", _bound_listeners, insert=True)
     if enter:
         vars(engine.dialect)["connect"].enter = enter
+
+
+def wait_when_full(engine: Engine) -> None:
+    """For the host's engine, whose pool would pass a refusal on to the job."""
+    allow_asking(engine)
+    vars(engine.dialect)["connect"].is_the_hosts = True
 
 
 def connect_like(engine: Engine, adjust: Callable[[Options], Options]) -> Any:

@@ -17,7 +17,7 @@ from sqlalchemy import URL, Connection, Engine, event
 
 from taskflow.base.errors import BadInput
 from taskflow.database.async_drivers import on_a_new_loop
-from taskflow.database.connecting import allow_asking, connect_arguments, connect_like
+from taskflow.database.connecting import allow_asking, connect_arguments, connect_like, wait_when_full
 from taskflow.database.host_work import follow_transactions
 from taskflow.database.listening import listen_once
 from taskflow.database.postgresql import ask, prepare_host_connections
@@ -52,6 +52,7 @@ def prepare_host_engine(engine: Engine, enter: Callable[[], None] | None = None)
     follow_transactions(engine)
     prepare_host_connections(engine)
     allow_asking(engine, enter)
+    wait_when_full(engine)
 
 
 def apps_engine(engine: Engine) -> Engine:

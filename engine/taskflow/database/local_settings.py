@@ -21,8 +21,12 @@ def known_to(dbapi_connection: Any, settings: Mapping[str, object]) -> dict[str,
 
 
 def setting_statement(settings: Mapping[str, object], *, local: bool) -> str:
-    """For constants. Not `set_config`, for which RDS Proxy pins a connection even if it is local."""
-    return "; ".join(f"SET {'LOCAL ' if local else ''}{name} = '{value}'" for name, value in settings.items())
+    """For constants. Not `set_config`, for which RDS Proxy pins a connection even if it is local.
+
+    None stands for the setting's default.
+    """
+    spelled = {name: "DEFAULT" if value is None else f"'{value}'" for name, value in settings.items()}
+    return "; ".join(f"SET {'LOCAL ' if local else ''}{name} = {value}" for name, value in spelled.items())
 
 
 def set_local(connection: Connection, **settings: object) -> None:

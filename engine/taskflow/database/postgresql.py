@@ -4,10 +4,11 @@ They may lead to a pooler, such as PgBouncer, where each transaction may get ano
 """
 
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event
 from sqlalchemy.engine import ExceptionContext
@@ -43,16 +44,27 @@ _CONNECTING = {
 # Planning a statement can take longer than running it. A plan that is kept, and was made while a table was small,
 # must still use its indexes when a backlog has come.
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off", "enable_bitmapscan": "off"}
+_PLANNED_AS_USUAL = dict.fromkeys(_PLANNED_ONCE)
 _BACKEND_PID = "SELECT pg_backend_pid()"
 #: Where a connection's `info` says whether it leads to a pooler.
-_POOLED = "taskflow.pooled"
+POOLED = "taskflow.pooled"
 _NAMED_BY = "taskflow.named_by"
+#: Where it has the `Limits` that were last set on it.
+LIMITS = "taskflow.limits"
+
+
+class Limits(NamedTuple):
+    seconds: float
+    settings: dict[str, object]
 
 
 def postgresql_engine(
-    url: URL, deadline: float | None, *, like: Engine | None = None, plan_once: bool = False, **options: Any
+    url: URL, limits: Callable[[], Limits] | None, *, like: Engine | None = None, **options: Any
 ) -> Engine:
-    """Each of its connections is made by the engine that it is `like`, if there is one."""
+    """Each of its connections is made by the engine that it is `like`, if there is one.
+
+    `limits` gives those of whoever is taking a connection.
+    """
     if like:
         options["creator"] = partial(connect_like, like, with_our_options)
     if url.get_driver_name() == "psycopg2":  # which would make a trip for each row. psycopg pipelines them
@@ -65,8 +77,8 @@ def postgresql_engine(
     )
     event.listen(created, "do_connect", _name)
     event.listen(created, "handle_error", _report_standby)
-    if deadline:
-        _limit(created, deadline, plan_once)  # a service loop tries again by itself, so its connection is not tested
+    if limits:
+        _limit(created, limits)  # a service loop tries again by itself, so its connection is not tested
     else:
         event.listen(created, "checkout", _test)
         event.listen(created, "checkin", _note_use)
@@ -79,7 +91,7 @@ def with_our_options(options: Options) -> Options:
 
 
 def is_pooled(connection: Connection) -> bool:
-    return bool(connection.info[_POOLED])
+    return bool(connection.info[POOLED])
 
 
 def _name(_dialect: Any, _record: Any, _arguments: Any, parameters: Options) -> None:
@@ -95,7 +107,7 @@ def _prepare(dbapi_connection: Any, record: Any) -> None:
     _suit_a_pooler(dbapi_connection, record, ask(dbapi_connection, _BACKEND_PID))
     # The driver can read no other spelling of times. A `creator` has not been given the name and the encoding.
     wanted = {"DateStyle": "ISO", "client_encoding": "UTF8", "application_name": connection_name()}
-    if not record.info[_POOLED]:  # PgBouncer keeps the others for each client, but would hand this one on
+    if not record.info[POOLED]:  # PgBouncer keeps the others for each client, but would hand this one on
         wanted["IntervalStyle"] = "postgres"
     reported = dbapi_connection.info.parameter_status
     if others := {name: value for name, value in wanted.items() if (reported(name) or "").split(",")[0] != value}:
@@ -104,8 +116,8 @@ def _prepare(dbapi_connection: Any, record: Any) -> None:
 
 def _suit_a_pooler(dbapi_connection: Any, record: Any, backend_pid: int) -> None:
     """A pooler gives itself away by making up the process id that it greets a client with."""
-    record.info[_POOLED] = backend_pid != dbapi_connection.info.backend_pid
-    if record.info[_POOLED] and hasattr(dbapi_connection, "prepare_threshold"):  # psycopg2 prepares nothing
+    record.info[POOLED] = backend_pid != dbapi_connection.info.backend_pid
+    if record.info[POOLED] and hasattr(dbapi_connection, "prepare_threshold"):  # psycopg2 prepares nothing
         dbapi_connection.prepare_threshold = None  # the next session would not know the statement
 
 
@@ -131,7 +143,7 @@ def _rename(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
 
 def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
     driver = record.driver_connection
-    if _POOLED not in record.info and driver.prepare_threshold is not None:
+    if POOLED not in record.info and driver.prepare_threshold is not None:
         # If it is broken, the host's own statement is the one to say so.
         with suppress(driver.Error), closing(dbapi_connection.cursor()) as cursor:
             was_idle = not driver.info.transaction_status
@@ -169,10 +181,10 @@ def _is_usable(dbapi_connection: Any) -> bool:
         return False
 
 
-def ask(dbapi_connection: Any, statement: str) -> Any:
+def ask(dbapi_connection: Any, statement: str, seconds: float = PING_SECONDS) -> Any:
     """Its first value, if it returns any. It commits by itself."""
     dbapi_connection.autocommit = True
-    with Deadline(dbapi_connection.fileno, PING_SECONDS), dbapi_connection.cursor() as cursor:
+    with Deadline(dbapi_connection.fileno, seconds), dbapi_connection.cursor() as cursor:
         cursor.execute(statement)
         answer = cursor.fetchone()[0] if cursor.description else None
     dbapi_connection.autocommit = False
@@ -193,34 +205,48 @@ def _report_standby(context: ExceptionContext) -> Exception | None:
     return None
 
 
-def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
+@cache
+def limits_for(seconds: float, plan_once: bool) -> Limits:
     """Both ends give up: this one on a silent server, and the server on a silent client, whose locks it frees."""
-    limits: dict[str, object] = {
+    settings = {
         "lock_timeout": LOCK_MILLISECONDS,
         "statement_timeout": int(seconds * 1000),
         "idle_in_transaction_session_timeout": int(seconds * 1500),
         "transaction_timeout": 0,  # the role's, which is meant for the app
         # Over a backlog, the planner would compile a sweep's query for far longer than it takes to run.
         "jit": "off",
-        **(_PLANNED_ONCE if plan_once else {}),
     }
+    return Limits(seconds, settings | (_PLANNED_ONCE if plan_once else _PLANNED_AS_USUAL))
+
+
+def _limit(engine: Engine, wanted: Callable[[], Limits]) -> None:
+    def apply(dbapi_connection: Any, record: Any) -> None:
+        if record.info.get(LIMITS) is not (limits := wanted()):
+            # A pooler would hand a session's settings on to others, so there each transaction pays a trip for its own.
+            if record.info[POOLED]:
+                record.info[OWN_LIMITS] = setting_statement(known_to(dbapi_connection, limits.settings), local=True)
+            else:
+                for_good = known_to(dbapi_connection, limits.settings | {"idle_session_timeout": 0})
+                ask(dbapi_connection, setting_statement(for_good, local=False), min(limits.seconds + 1, PING_SECONDS))
+            record.info[LIMITS] = limits
+            record.info["deadline"] = Deadline(dbapi_connection.fileno, limits.seconds + 1)
 
     @event.listens_for(engine, "connect", insert=True)
     def connected(dbapi_connection: Any, record: Any) -> None:
-        # A pooler would hand a session's settings on to others, so there each transaction pays a trip for its own.
-        if record.info[_POOLED]:
-            record.info[OWN_LIMITS] = setting_statement(known_to(dbapi_connection, limits), local=True)
-        else:
-            for_good = known_to(dbapi_connection, limits | {"idle_session_timeout": 0})
-            ask(dbapi_connection, setting_statement(for_good, local=False))
-        record.info["deadline"] = Deadline(dbapi_connection.fileno, seconds + 1)
+        apply(dbapi_connection, record)
         record.info["deadline"].start()
+
+    @event.listens_for(engine, "checkout")
+    def taken(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
+        record.info["deadline"].stop()
+        apply(dbapi_connection, record)
 
     @event.listens_for(engine, "before_execute")
     def executing(connection: Connection, *_: Any) -> None:
         connection.info["deadline"].start()
 
     @event.listens_for(engine, "checkin")
+    @event.listens_for(engine, "close")
     def returned(_dbapi_connection: Any, record: Any) -> None:
         if deadline := record.info.get("deadline"):
             deadline.stop()
@@ -228,12 +254,14 @@ def _limit(engine: Engine, seconds: float, plan_once: bool) -> None:
     @event.listens_for(engine, "begin")
     def begun(connection: Connection) -> None:
         connection.info["deadline"].start()
-        if connection.info[_POOLED] and connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
+        if connection.info[POOLED] and connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
             connection.exec_driver_sql(connection.info[OWN_LIMITS])
 
     @event.listens_for(engine, "handle_error")
     def name_the_silence(context: ExceptionContext) -> Exception | None:
+        # The others may be sound, and a full server would not give them back.
+        context.invalidate_pool_on_disconnect = False
         connection = context.connection
         if connection and not connection.invalidated and connection.info["deadline"].expired:
-            return silence(seconds)
+            return silence(connection.info[LIMITS].seconds)
         return None

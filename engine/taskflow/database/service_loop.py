@@ -1,4 +1,4 @@
-"""A service loop: one part of a process's upkeep, with a loop, a connection and a deadline of its own."""
+"""A service loop: one part of a process's upkeep, with a thread and a deadline of its own."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from taskflow.base.deadlines import awake_seconds
 from taskflow.base.errors import Refused
 from taskflow.database.errors import cause_of, is_contention
-from taskflow.database.pools import Pool
+from taskflow.database.pools import Pool, UpkeepPool
 from taskflow.hosting.logs.background import BackgroundLog
 
 DEADLINE_SECONDS = 10
@@ -54,8 +54,8 @@ class ServiceLoop:
     def __init__(self, doing: str, *, deadline: float = DEADLINE_SECONDS, plan_once: bool = False) -> None:
         """`doing` completes the sentence "It cannot ...". No statement may take longer than `deadline`."""
         self.failures = FailureLog(doing)
-        self.pool = Pool(deadline, plan_once=plan_once)
-        #: Set by the first round that succeeds, and so has got the connection that the loop keeps.
+        self.pool: Pool = UpkeepPool(deadline, plan_once=plan_once)
+        #: Set by the first round that succeeds, by when the connection for its limits is open.
         self.ready = threading.Event()
         self.ran_out_of_memory = False
         self._deadline = deadline

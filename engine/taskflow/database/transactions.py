@@ -16,10 +16,11 @@ from taskflow.base.errors import Refused
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.tasks import holds_up
 from taskflow.database.async_drivers import is_async
+from taskflow.database.chosen_pool import in_upkeep
 from taskflow.database.commit_actions import BorrowedSession, OwnSession
 from taskflow.database.joining import AnySession, joined, prepare_to_write
 from taskflow.database.local_settings import allow_if_long
-from taskflow.database.pools import borrowed, current_pool, in_upkeep, on_postgresql
+from taskflow.database.pools import borrowed, current_pool, on_postgresql
 from taskflow.database.schema import LEDGER_SCHEMA
 from taskflow.database.writes import connections_of
 from taskflow.hosting import current_host

@@ -1,4 +1,4 @@
-"""A worker process, put together. Its service loops share no thread and no connection, so none waits for another."""
+"""A worker process, put together. Its service loops share no thread, so one that is stuck stops no other."""
 
 import socket
 import time
@@ -21,6 +21,7 @@ from taskflow.ledger.transitions import EXPIRY_BATCH, expire
 from taskflow.monitoring.watcher import Watcher
 from taskflow.worker.claimer import Claimer
 from taskflow.worker.completer import BATCH
+from taskflow.worker.connections import SpareConnections, trouble
 from taskflow.worker.discovery import new_names
 from taskflow.worker.keeper.descendants import descendants, kill_all
 from taskflow.worker.monitor import Monitor
@@ -55,6 +56,7 @@ class WorkerProcess:
         #: The claiming loop, or its stand-in.
         self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
+        self._spare = SpareConnections()
         self._new_jobs: list[str] = []
         self._without_a_lease = Recheck()
         self._mend_at = time.monotonic() + MEND_SECONDS
@@ -121,11 +123,12 @@ class WorkerProcess:
         self.runners.memory.look()
         of_loops = filter(None, (each.trouble(patience) for each in self._loops))
         of_runners = filter(None, (self.runners.loop.tend(patience), self.runners.children.failures.lasting(patience)))
-        self.lease.details["troubles"] = [*of_loops, *of_runners, *self._completer.troubles(patience)][:5]
+        of_jobs = filter(None, [trouble(patience)])
+        self.lease.details["troubles"] = [*of_loops, *of_runners, *self._completer.troubles(patience), *of_jobs][:5]
         if self._storing.is_stuck(patience) and self._storing is self._pipeline.claiming:
             self.drain()
             self._storing = ServiceLoop("store the last outcomes")
-            self._storing.pool = self._pipeline.claiming.pool  # since jobs may have left no other connection
+            self._storing.pool = self._pipeline.claiming.pool  # with the limits that its statements need
             self._storing.start(self._pipeline.claim)
 
     def leave(self, after_the_last_run: Callable[[], None]) -> None:
@@ -167,7 +170,8 @@ class WorkerProcess:
         return self.role.crowded and any(each.began < long_ago and not each.outcome for each in self.monitor.attempts)
 
     def _rescue(self) -> float:
-        self._new_jobs = new_names()  # here, to spare it a connection of its own
+        self._new_jobs = new_names()  # these two are here to spare them a loop of their own
+        self._spare.give_back()
         if anything_to_rescue(self._without_a_lease) and rescue(lambda: self.lease.may_judge):
             self._pipeline.hurry()
             return 0

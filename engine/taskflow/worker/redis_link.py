@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+from taskflow.database.pools import UpkeepPool
+from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.hosting import settings
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.messages.redis_queues import Message, redis_queues
@@ -58,15 +60,16 @@ class RedisLink:
     def listen(self, on_notice: Callable[[str], None]) -> None:
         """Call `on_notice`, from another thread, whenever someone publishes."""
 
-        def relay() -> None:
+        def relay(pool: UpkeepPool) -> None:
             while True:
-                with suppress(Exception):  # meanwhile the sweeps find the work
+                with pool.in_use(), suppress(Exception):  # meanwhile the sweeps find the work
                     for name in redis_queues().listen():
                         on_notice(name)
                 time.sleep(1)
 
         if self._configured:
-            threading.Thread(target=relay, name="listener", daemon=True).start()
+            pool = UpkeepPool(DEADLINE_SECONDS)  # for the ledger's name, which the keys in Redis begin with
+            threading.Thread(target=relay, args=(pool,), name="listener", daemon=True).start()
 
     def _failed(self, error: Exception) -> None:
         if self._failed_at is None:

@@ -4,12 +4,21 @@ from collections.abc import Callable
 
 from taskflow.admission.starting import is_stopped
 from taskflow.database import cause_of
+from taskflow.database.pools import Pool, UpkeepPool
+from taskflow.database.service_loop import DEADLINE_SECONDS
+from taskflow.hosting.current import per_host
 from taskflow.hosting.logs.background import BackgroundLog
 from taskflow.ledger.claiming import confirm_start
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.start_window import StartWindow
 
 log = BackgroundLog(__name__)
+
+
+@per_host
+def _pool() -> Pool:
+    """The connections of the claims, since to open one for the jobs takes longer than a window when the GIL is busy."""
+    return UpkeepPool(DEADLINE_SECONDS, plan_once=True)
 
 
 class StartCheck:
@@ -32,8 +41,9 @@ class StartCheck:
         if (asked_at := self._clock()) > self.until:
             self._seconds = self._window.seconds()
             try:
-                if not is_stopped(self._claim) and confirm_start(self._claim):
-                    self.until = asked_at + self._seconds
+                with _pool().in_use():
+                    if not is_stopped(self._claim) and confirm_start(self._claim):
+                        self.until = asked_at + self._seconds
             except Exception as error:
                 log.warning("The claim of run %d could not be confirmed: %s", self._claim.run_id, cause_of(error))
         return self._clock() <= self.until

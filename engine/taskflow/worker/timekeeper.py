@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.leases import Lease
+from taskflow.worker.connections import excuse_waits
 
 TICK_SECONDS = 0.1
 STOP_SECONDS = 2
@@ -38,6 +39,7 @@ class Timekeeper:
 
     def tick(self) -> None:
         now = time.monotonic()
+        excuse_waits(now)
         for attempt in self.attempts:
             if now > attempt.overdue_at or attempt.workflow:
                 attempt.end_if_overdue(now)

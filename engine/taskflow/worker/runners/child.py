@@ -32,6 +32,7 @@ from taskflow.jobs.tracing import flush_telemetry
 from taskflow.ledger.claims import Claim, Ending, Outcome, not_started
 from taskflow.ledger.messages.publisher import flush_publisher
 from taskflow.ledger.tables import Cause
+from taskflow.worker.connections import excuse_waits
 from taskflow.worker.keeper.descendants import adopt_orphans
 from taskflow.worker.lifespan import Lifespan
 from taskflow.worker.runners.fork_server import LOAD_SECONDS, Order, ignore_stop_signals
@@ -169,6 +170,8 @@ def _watch(attempt: _OwnAttempt, line: int) -> None:
     while not attempt.outcome:
         if readable([line], TICK_SECONDS):
             attempt.end(Outcome(Ending.CANCELLED, "The worker has ended the attempt."))
+        if excuse_waits(time.monotonic()):
+            attempt.note_deadline()
         attempt.end_if_overdue(time.monotonic())
         attempt.tell_news()
     if attempt.was_thrown_into:  # which reaches a system call only when that returns

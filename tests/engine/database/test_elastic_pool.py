@@ -1,0 +1,205 @@
+"""Few connections: the upkeep shares two, and work waits while the server has none to spare."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
+
+import psycopg
+import pytest
+from sqlalchemy import create_engine, text
+from sqlalchemy.exc import OperationalError
+
+from shared.settings import settings
+from taskflow import job
+from taskflow.database import engine, full_server, pools, reading, transaction
+from taskflow.database.host_engine import prepare_host_engine
+from taskflow.database.pools import UpkeepPool
+from taskflow.hosting import current_host
+from taskflow.hosting.current import keep_host
+from taskflow.worker import connections
+from taskflow.worker.connections import SpareConnections, excuse_waits
+from tests.support.ledger import run
+from tests.support.site import configure
+from tests.support.waiting import wait_for
+
+LIMIT = 20
+
+
+class Role:
+    """The one that this process connects as. Others can take its connections."""
+
+    def __init__(self, server):
+        self._server, self._name, self._taken = server, engine().url.database, ExitStack()
+        rights = "IN ROLE pg_read_all_data, pg_write_all_data"
+        server.sql(f"CREATE ROLE {self._name} LOGIN CONNECTION LIMIT {LIMIT} {rights}")
+        self.url = server.url(self._name).replace("postgres@", f"{self._name}@")
+
+    def count(self):
+        return self._server.sql(f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{self._name}'")[0][0]
+
+    def take(self, most=LIMIT):
+        with suppress(psycopg.OperationalError):
+            for _ in range(most):
+                self._taken.enter_context(psycopg.connect(self.url))
+
+    def free(self):
+        self._taken.close()
+
+
+@pytest.fixture
+def role(postgres, monkeypatch):
+    monkeypatch.setattr(full_server, "RETRY_SECONDS", 0.02)
+    made = Role(postgres)
+    configure(DATABASE_URL=made.url)
+    keep_host()
+    yield made
+    made.free()
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(8) as executor:
+        yield executor
+
+
+def ask(query="SELECT pg_backend_pid()", pool=None):
+    with pool.in_use() if pool else nullcontext(), reading() as db:
+        return db.scalar(text(query))
+
+
+def size_jobs_pool(monkeypatch, **changes):
+    monkeypatch.setattr(pools, "_OF_JOBS", replace(pools._OF_JOBS, **changes))
+
+
+def test_loops_share_two_connections_and_each_has_its_own_limits(role):
+    loops = [UpkeepPool(10, plan_once=True), UpkeepPool(3), UpkeepPool(10, plan_once=True), UpkeepPool(30)]
+    limits = "SELECT current_setting('statement_timeout') || ' ' || current_setting('enable_seqscan')"
+    assert [ask(limits, each) for each in loops * 2] == ["10s off", "3s on", "10s off", "30s on"] * 2
+    assert role.count() == 2
+    loops.pop().close()
+    assert role.count() == 2
+    for each in loops:
+        each.close()
+    wait_for(lambda: role.count() == 0)
+
+
+def test_claims_keep_their_connection_while_other_loops_come_and_go(role):
+    claims, others = UpkeepPool(10, plan_once=True), [UpkeepPool(3), UpkeepPool(30)]
+    first = ask(pool=claims)
+    assert first not in [ask(pool=each) for each in others * 2]
+    assert ask(pool=claims) == first
+
+
+def test_loops_that_are_stuck_in_transactions_stop_no_other(role, threads):
+    stuck, working = UpkeepPool(10), UpkeepPool(3)
+    assert ask(pool=stuck) != ask(pool=working)
+    role.take()
+    with stuck.in_use(), transaction() as db:
+        db.connection()
+        assert threads.submit(ask, "SELECT 1", working).result() == 1
+        with reading() as second:
+            second.connection()
+            role.free()
+            assert threads.submit(ask, "SELECT 1", working).result() == 1
+    wait_for(lambda: ask(pool=working) and role.count() == 2)
+
+
+def test_loop_that_gets_no_connection_gives_up_at_its_deadline(role):
+    role.take()
+    with pytest.raises(OperationalError, match=r"No connection came free: .*too many connections for role"):
+        ask(pool=UpkeepPool(0.1))
+
+
+def test_jobs_take_turns_and_leave_the_last_connections_to_others(role, threads):
+    role.take(15)
+    assert len(set(threads.map(ask, ["SELECT pg_backend_pid() FROM pg_sleep(0.02)"] * 40))) <= 3
+    assert engine().pool.size() <= 3
+
+
+def test_job_that_holds_a_connection_may_have_the_servers_last(role, monkeypatch):
+    size_jobs_pool(monkeypatch, stalled_after=0.05)
+    role.take(LIMIT - 2)
+    with transaction() as db:
+        assert db.scalar(text("SELECT pg_backend_pid()")) != ask()
+
+
+def test_worker_gives_back_what_its_jobs_no_longer_need(role, monkeypatch):
+    ask()
+    SpareConnections().give_back()
+    assert engine().pool.size() == 1
+    size_jobs_pool(monkeypatch, linger=0)
+    SpareConnections().give_back()
+    wait_for(lambda: role.count() == 0)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_connection_that_an_interrupted_thread_took_is_forgotten(role):
+    engine().pool._do_get()
+    engine().pool.shrink()
+    assert engine().pool.size() == 1
+    engine().pool.shrink()
+    assert engine().pool.size() == 0
+
+
+def test_worker_gives_way_on_a_crowded_server_with_the_apps_connections_too(role, monkeypatch):
+    theirs = create_engine(settings().database_url)
+    with ExitStack() as stack:
+        for each in [engine(), theirs] * 4:
+            stack.enter_context(each.connect())
+    monkeypatch.setattr(current_host(), "engine", theirs)
+    SpareConnections().give_back()
+    assert role.count() == 8
+    role.take(11)
+    SpareConnections().give_back()
+    wait_for(lambda: role.count() == 12)
+    with theirs.connect() as connection:
+        assert connection.scalar(text("SELECT 1")) == 1
+    theirs.dispose()
+
+
+@pytest.mark.parametrize("whose", ["ours", "the app's"])
+def test_work_waits_for_a_full_server_and_says_so(role, threads, whose):
+    used = engine() if whose == "ours" else create_engine(settings().database_url)
+    if whose != "ours":
+        prepare_host_engine(used)
+    role.take()
+    connecting = threads.submit(lambda: used.connect().close())
+    wait_for(full_server.waits_for_room)
+    assert "too many connections for role" in connections.trouble(0)
+    role.free()
+    connecting.result()
+    assert connections.trouble(0) is None
+    used.dispose()
+
+
+def test_request_waits_only_briefly(role, monkeypatch):
+    configure()
+    monkeypatch.setattr(pools, "_OF_CALLERS", replace(pools._OF_CALLERS, deadline=0.1))
+    role.take()
+    with pytest.raises(OperationalError, match="No connection came free"):
+        ask()
+
+
+def test_wait_moves_the_timeout_and_a_long_one_hands_the_run_back(parts):
+    seen = []
+
+    @job("test:waits", tries=2, timeout=5)
+    def waits() -> None:
+        [attempt] = worker.monitor.attempts
+        with full_server.Wait() as wait:
+            due = attempt.overdue_at
+            assert not excuse_waits(wait.since + 1)  # only for its turn
+            wait.note("too many clients")
+            excuse_waits(wait.since + 7)
+            seen.append(attempt.overdue_at - due)
+            threading.Thread(target=excuse_waits, args=(wait.since + connections.HAND_BACK_SECONDS + 1,)).start()
+            wait_for(lambda: False, what="it is interrupted")
+
+    run_id, worker = waits.dispatch(), parts()
+    worker.execute(*worker.take().values())
+    worker.store()
+    assert math.isclose(seen[0], 7)
+    assert (run(run_id).state, run(run_id).failures) == ("queued", 0)
+    assert "waited in vain for a database connection: too many clients" in run(run_id).reason
