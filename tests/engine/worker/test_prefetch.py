@@ -22,7 +22,7 @@ from taskflow.ledger.tables import IS_STOPPING, runs
 from taskflow.ledger.tallies import roll_up
 from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
-from taskflow.worker import prefetch
+from taskflow.worker import prefetch, start_check
 from taskflow.worker.keeper.orders import keepers_orders
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.rescue import rescue
@@ -272,7 +272,7 @@ def test_worker_whose_answers_come_late_widens_its_window_and_operators_wait_for
         return slept[0]
 
     run_id, worker, seen = quick.using(tries=1).dispatch(), parts(), []
-    for pool in (worker.pipeline.claiming.pool.writer, engine()):
+    for pool in {worker.pipeline.claiming.pool.writer, start_check._pool().writer}:
         event.listen(pool, "commit", lambda _: worker.stand_still(1.5))
     while not notes("quick") and len(seen) < 9:
         worker.execute(*take(worker).values())
