@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
@@ -12,6 +13,7 @@ from django.db import Error, connections
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.errors import Permanent, Skip
+from taskflow.database.full_server import once_there_is_room
 from taskflow.django.connections import ledger_alias
 from taskflow.django.transactions import committing_in_a_test, in_the_drivers_transaction, is_open, of_the_test
 from taskflow.hosting.current import is_kept
@@ -39,6 +41,9 @@ def _fresh_connections() -> Iterator[None]:
     """Outside a daemon, those that are open already are the caller's, which may be reading rows from them."""
     if is_kept():
         _keep_out_of_pools()
+        for alias in connections:
+            backend: Any = type(connections[alias])
+            _wait_when_full(backend)
     in_transactions = [each for each in _opened() if each.in_atomic_block or is_open(each)]
     callers = in_transactions if is_kept() else _opened()
     for each in _opened(besides=callers):
@@ -55,6 +60,13 @@ def _fresh_connections() -> Iterator[None]:
                     each.close_if_unusable_or_obsolete()
             if is_kept():
                 close_caches()
+
+
+@cache
+def _wait_when_full(backend: Any) -> None:
+    """Django has no signal for a connection that is refused, and each thread has its own instance of the backend."""
+    connect = backend.get_new_connection
+    backend.get_new_connection = lambda self, parameters: once_there_is_room(partial(connect, self, parameters))
 
 
 def _keep_out_of_pools() -> None:
