@@ -17,6 +17,7 @@ from benchmarks.rows import Row as Row
 from shared.migrations import migrate
 from shared.settings import Settings
 from taskflow.hosting.keys import generate_key
+from taskflow.worker.keeper.launching import NAME as KEEPER
 from tests.support.servers import Postgres, Redis
 from tests.support.site import Site, configure
 from tests.support.waiting import free_port, port_answers, wait_for
@@ -121,13 +122,14 @@ def timed(work: Callable[[], object]) -> float:
 
 def worker_child(parent_pid: int) -> psutil.Process:
     """One of the processes that run jobs."""
-    return next(each for each in worker_processes(parent_pid)[1:] if "-c" not in each.cmdline())
+    return worker_processes(parent_pid)[1]
 
 
 def worker_processes(parent_pid: int) -> list[psutil.Process]:
-    """One of `dramatiq`'s supervisors, with its keeper and the process that runs jobs."""
+    """The supervisor, one of the processes that run jobs, and one of their keepers."""
     supervisor = psutil.Process(parent_pid).children()[0]
-    return [supervisor, *supervisor.children()]
+    by_kind = {each.name() == KEEPER: each for each in supervisor.children()}
+    return [supervisor, by_kind[False], by_kind[True]]
 
 
 def cpu_share(processes: list[psutil.Process], seconds: float) -> float:

@@ -12,7 +12,7 @@ from tests.support import jobs
 from tests.support.jobs import notes, release
 from tests.support.ledger import all_runs, attempts, dispatch_with, reaches, run
 from tests.support.site import configure
-from tests.support.waiting import children_with, is_gone, wait_for
+from tests.support.waiting import is_gone, wait_for
 
 pytestmark = pytest.mark.long
 
@@ -149,7 +149,7 @@ def test_keeper_that_is_killed_comes_back_while_a_job_holds_the_gil(site):
     supervisor = psutil.Process(site.pid_of(site.worker())).parent()
 
     def keepers():
-        return children_with("-c", supervisor.pid)
+        return [each for each in supervisor.children() if each.name() == "taskflow-keeper"]
 
     [first] = keepers()
     run_id = dispatch_with(jobs.gil, {"seconds": 600}, timeout=4)

@@ -1,8 +1,10 @@
-"""The supervisor: what each child of `dramatiq` becomes. It forks the process that runs the jobs, and replaces it.
+"""The supervisor: what the first child of `dramatiq` becomes. It forks the processes that run jobs, and replaces them.
 
 It has no thread, connection or log, and has loaded none of the user's code, so nothing a job does can stop it.
 """
 
+import gc
+import importlib
 import io
 import mmap
 import multiprocessing
@@ -11,6 +13,7 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -20,7 +23,9 @@ import psutil
 
 from taskflow.base.descriptors import readable
 from taskflow.worker.keeper.handle import Keeper
+from taskflow.worker.keeper.launching import Forked
 from taskflow.worker.keeper.verdict import LEFT, Verdict, of_exit
+from taskflow.worker.placeholder import become_a_placeholder
 from taskflow.worker.signals import STOP_SIGNALS, blocked_signals
 
 TICK_SECONDS = 0.2
@@ -28,7 +33,7 @@ RESTART_SECONDS = 0.5
 #: What a process gets beyond --worker-shutdown-timeout, to interrupt its jobs and hand them back.
 LEAVING_SECONDS = 10
 KEEPER_SECONDS = 3
-#: With this many processes finishing their jobs beside their replacement, the next one puts off retiring.
+#: With this many times --processes finishing their jobs beside a replacement, the next one puts off retiring.
 MAX_RETIRING = 2
 MAX_FAILED_BOOTS = 3
 
@@ -50,8 +55,8 @@ class Role:
     launcher: int
     #: How the process before this one came to an unexpected end, if it did.
     replaces: str | None
-    #: Its one byte, which the supervisor keeps, counts the processes that are retiring.
-    retiring: mmap.mmap
+    #: Its one byte, which the supervisor keeps, says whether too many processes are retiring.
+    crowding: mmap.mmap
     #: How long its jobs may go on once it is told to stop.
     shutdown_seconds: float
     pipe: int
@@ -62,7 +67,7 @@ class Role:
 
     @property
     def crowded(self) -> bool:
-        return self.retiring[0] >= MAX_RETIRING
+        return bool(self.crowding[0])
 
     def give_up(self) -> None:
         """In a fork, which is no worker."""
@@ -90,14 +95,17 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, launcher: int, shutdown_seconds: float) -> None:
+    def __init__(self, launcher: int, processes: int, shutdown_seconds: float) -> None:
         self._launcher = psutil.Process(launcher)
         self._shutdown_seconds = shutdown_seconds
         self._children: list[Child] = []
         #: The keepers of children that are gone, which have a lease to end.
         self._keepers: list[Keeper] = []
-        self._start_at, self._retiring = 0.0, mmap.mmap(-1, 1)
-        self._last_end: str | None = None
+        self._crowding = mmap.mmap(-1, 1)
+        #: One for each of --processes, in order: when a process may next be started.
+        self._start_at = deque([0.0] * processes)
+        #: How each of those that are yet to be replaced came to an unexpected end.
+        self._ends: deque[str] = deque(maxlen=processes)
         self._stop_wanted = False
         self._kill_at: float | None = None
         self._exit_code = self._failed_boots = 0
@@ -107,11 +115,12 @@ class Supervisor:
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_stop_wanted", True))
         while self._children or not self._stop_wanted:
-            if self._lacks_a_worker() and (role := self._fork()):
-                return role
+            while self._lacks_a_worker():
+                if role := self._fork():
+                    return role
             self._listen()
             self._reap()
-            self._retiring[0] = min(sum(News.RETIRING in each.heard for each in self._children), MAX_RETIRING)
+            self._crowding[0] = self._retiring() >= MAX_RETIRING * len(self._start_at)
             self._stop_wanted = self._stop_wanted or not _is_alive(self._launcher)
             self._enforce()
         give_up = time.monotonic() + KEEPER_SECONDS
@@ -122,11 +131,15 @@ class Supervisor:
         raise SystemExit(self._exit_code)
 
     def _lacks_a_worker(self) -> bool:
-        is_due = not self._stop_wanted and time.monotonic() >= self._start_at
-        return is_due and all(News.RETIRING in each.heard for each in self._children)
+        is_due = not self._stop_wanted and time.monotonic() >= self._start_at[0]
+        return is_due and len(self._children) - self._retiring() < len(self._start_at)
+
+    def _retiring(self) -> int:
+        return sum(News.RETIRING in each.heard for each in self._children)
 
     def _fork(self) -> Role | None:
-        keeper, supervisor = Keeper(), os.getpid()
+        keeper, supervisor = Keeper(Forked), os.getpid()
+        replaces = self._ends.popleft() if self._ends else None
         ours, theirs = os.pipe()
         sys.stderr.flush()
         # Until the child has its own handlers, a signal would be taken by its copy of the supervisor's.
@@ -134,7 +147,8 @@ class Supervisor:
             if pid := os.fork():
                 os.close(theirs)
                 self._children.append(Child(pid, keeper, ours))
-                self._start_at, self._last_end = time.monotonic() + RESTART_SECONDS, None
+                self._start_at.popleft()
+                self._start_at.append(time.monotonic() + RESTART_SECONDS)
                 return None
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)  # until it has booted, it has nothing to finish
@@ -143,9 +157,7 @@ class Supervisor:
         for other in (*self._keepers, *(each.keeper for each in self._children)):
             other.forget()
         os.set_blocking(theirs, False)
-        return Role(
-            keeper, supervisor, self._launcher.pid, self._last_end, self._retiring, self._shutdown_seconds, theirs
-        )
+        return Role(keeper, supervisor, self._launcher.pid, replaces, self._crowding, self._shutdown_seconds, theirs)
 
     def _listen(self, seconds: float = TICK_SECONDS) -> None:
         ready = readable([each.pipe for each in self._children], seconds)
@@ -173,14 +185,15 @@ class Supervisor:
         verdict = child.keeper.verdict() or of_exit(code)
         child.keeper.tell(verdict=verdict)
         self._keepers.append(child.keeper)
+        end = f"The worker {child.pid} {verdict.cause}."
         if code or News.RETIRING not in child.heard:
-            self._last_end = f"The worker {child.pid} {verdict.cause}."
+            self._ends.append(end)
         self._failed_boots = 0 if News.BOOTED in child.heard else self._failed_boots + 1
         # An exit code means a bad setting or import, which it has reported. A signal may have come from outside.
-        if not self._stop_wanted and self._failed_boots >= (1 if code >= 0 else MAX_FAILED_BOOTS):
+        if not self._stop_wanted and self._failed_boots >= (1 if code >= 0 else MAX_FAILED_BOOTS * len(self._start_at)):
             self._stop_wanted, self._exit_code = True, max(code, 1)
             if code < 0:
-                print(f"Error: {self._last_end} That keeps happening as it loads the jobs.", file=sys.stderr)
+                print(f"Error: {end} That keeps happening as it loads the jobs.", file=sys.stderr)
 
     def _enforce(self) -> None:
         if self._stop_wanted and self._kill_at is None:
@@ -197,9 +210,16 @@ def supervise() -> Role | None:
     parent = multiprocessing.parent_process()
     if parent is None or getattr(process._target, "__name__", None) != "worker_process":
         return None
-    flags: Namespace = process._args[0]
+    flags: Namespace
+    flags, number, *_, has_booted = process._args
+    if number:
+        has_booted.set()  # the launcher waits for the first child's too, which a worker sets
+        become_a_placeholder(parent.sentinel)
+    with suppress(ImportError):
+        importlib.import_module("psycopg")  # once, and not in each worker and each keeper
     _write_directly(flags.log_file)
-    return Supervisor(int(parent.pid or 0), flags.worker_shutdown_timeout / 1000).run()
+    gc.freeze()  # or the first collection in each fork would write to all that is loaded, and so copy it
+    return Supervisor(int(parent.pid or 0), flags.processes, flags.worker_shutdown_timeout / 1000).run()
 
 
 def _write_directly(log_file: str | None) -> None:

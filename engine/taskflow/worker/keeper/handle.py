@@ -3,27 +3,16 @@
 import json
 import mmap
 import os
-import subprocess
-import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from taskflow.base.descriptors import readable
+from taskflow.worker.keeper.launching import Launch, spawn
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.keeper.verdict import Verdict
 from taskflow.worker.signals import blocked_signals
 
-# An empty stand-in for the package lets it import its own few modules without all that `import taskflow` does.
-_START = """
-import sys, types
-sys.modules["taskflow"] = package = types.ModuleType("taskflow")
-package.__path__ = sys.argv[1:2]
-from taskflow.worker.keeper.process import main
-main(int(sys.argv[2]))
-"""
-_COMMAND = [sys.executable, "-P", "-c", "; ".join(_START.strip().splitlines()), str(Path(__file__).parents[2])]
 RESTART_SECONDS = 1
 _CLAIMS_IN_A_LINE = 100
 #: The news that a later keeper must know too, each with room for its line.
@@ -33,7 +22,8 @@ _LASTING = {"orders": 1 << 16, "login": 1 << 16, "overdue_at": 64}
 class Keeper:
     """A forked child can talk to its parent's keeper too."""
 
-    def __init__(self) -> None:
+    def __init__(self, launch: Launch = spawn) -> None:
+        self._launch = launch
         self._its_input, self._messages = os.pipe()
         self._answers, self._its_output = os.pipe()
         self._requests, self._its_requests = os.pipe()
@@ -100,10 +90,5 @@ class Keeper:
     def _start(self) -> None:
         # It inherits the mask, so that a signal to the whole group leaves it to see the others out.
         with blocked_signals():
-            self._process = subprocess.Popen(
-                [*_COMMAND, str(self._its_requests)],
-                stdin=self._its_input,
-                stdout=self._its_output,
-                pass_fds=[self._its_requests],
-            )
+            self._process = self._launch(self._its_input, self._its_output, self._its_requests)
         self._started_at = time.monotonic()
