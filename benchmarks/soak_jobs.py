@@ -8,11 +8,11 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
+import psycopg
 from sqlalchemy import text
-from sqlalchemy.exc import OperationalError
 
 from taskflow import Limit, Permanent, current_run, job
-from taskflow.database import engine
+from taskflow.database.pools import current_pool
 from taskflow.jobs.definition import JobOptions
 from tests.support.crashes import eat, segfault
 from tests.support.gil import hold_the_gil
@@ -38,9 +38,9 @@ def _log() -> None:
 
 
 def _take_all_connections() -> None:
-    with ExitStack() as taken, suppress(OperationalError):
-        while True:
-            taken.callback(taken.enter_context(engine().connect()).invalidate)
+    with ExitStack() as taken, suppress(psycopg.OperationalError):
+        while True:  # by no pool, which would wait
+            taken.enter_context(psycopg.connect(**current_pool().connect_arguments()[1]))
 
 
 TROUBLES = {

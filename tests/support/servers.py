@@ -36,11 +36,11 @@ def postgres_folder():
 
 
 class Postgres:
-    def __init__(self, *, durable=False, standby_of=None):
+    def __init__(self, *, durable=False, standby_of=None, max_connections=200):
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="taskflow-postgres-"))
-        self._options = f"-p {self.port} -k {self.folder} -c listen_addresses=127.0.0.1 -c max_connections=200"
-        self._options += " -c max_prepared_transactions=2"
+        self._options = f"-p {self.port} -k {self.folder} -c listen_addresses=127.0.0.1"
+        self._options += f" -c max_connections={max_connections} -c max_prepared_transactions=2"
         # A zone and a date style that nothing may depend on.
         self._options += "" if durable else " -c fsync=off -c timezone=Asia/Kathmandu -c datestyle=ISO,DMY"
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
