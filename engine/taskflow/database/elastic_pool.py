@@ -29,6 +29,8 @@ _LOOK_SECONDS, _REST_SECONDS = 0.1, 1
 #: To ask costs the server a process, so a pool that can work on asks this many times less often.
 _LEISURE = 4
 _REMEMBERED_SECONDS = 2
+#: Where the `info` of a connection says that it was taken from what a crowded server leaves to others.
+_FOR_ONCE = "taskflow.for_once"
 _TIMED_OUT = "timeout expired"
 
 
@@ -124,8 +126,10 @@ class ElasticPool(Pool):
         self._returned_at = time.monotonic()
         if not self._idle:
             self._needed_at = awake_seconds()
-        gives_way, self._gives_way = self._gives_way and self.size() > 1, False
-        is_kept = not (gives_way or self._is_disposed or self._has_too_many(self._sizing()))
+        sizing = self._sizing()
+        gives_way = (self._gives_way or record.info.get(_FOR_ONCE)) and self.size() > max(sizing.kept, 1)
+        self._gives_way = False
+        is_kept = not (gives_way or self._is_disposed or self._has_too_many(sizing))
         self._lent.pop(record, None)
         if is_kept and record.dbapi_connection:
             self._idle.append(record)
@@ -205,6 +209,7 @@ class ElasticPool(Pool):
                 return None
             if share == SHARES[0] or not sizing.stalled_after:  # which shows that there is room again
                 self._last_refusal, self._retry_at = "", 0
+            record.info[_FOR_ONCE] = is_extra and bool(self._refusal)
             return self._lend(record)
         except Exception as error:
             # A server that is too busy to take one more in time is no outage, while the jobs have others.
