@@ -23,6 +23,8 @@ from shared.storage.base import CHUNK
 
 #: Excel's limit, less the header.
 ROWS_PER_SHEET = 1_048_575
+#: What a row counts for beside its values, since even a blank one becomes XML.
+_ROW_BYTES = 30
 _WIDTHS = {"id": 10, "title": 48, "description": 60, "creator": 24, "assignee": 24}
 
 
@@ -70,7 +72,7 @@ def _some(lines: Iterator[bytes]) -> list[bytes]:
     size = 0
     while size < CHUNK // 4 and (more := list(islice(lines, 50))):
         some += more
-        size += sum(map(len, more))
+        size += sum(map(len, more)) + _ROW_BYTES * len(more)
     return some
 
 

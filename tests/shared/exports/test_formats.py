@@ -209,6 +209,10 @@ def test_spreadsheet_leaves_missing_values_blank_and_numbers_days_as_excel_does(
     assert b"<v>59.5</v>" in ZipFile(io.BytesIO(data)).read("xl/worksheets/sheet1.xml")
 
 
+def test_rows_of_blanks_are_not_all_held_at_once():
+    assert len(xlsx_format._some(iter([b""] * 1_000_000))) < 10_000
+
+
 def test_jsonl_has_exact_values_and_peoples_ids(database):
     ana = person()
     task(ana, description="", created_at=MOMENT)
