@@ -60,6 +60,8 @@ def update_task(db: Session, user: User, task_id: int, given: TaskChanges, liste
         raise Forbidden("An assignee may change only a task's status.")
     if changes.keys() & {"due_at", "repeat"}:
         task.repeat_from = None  # the series starts anew
+    if changes.keys() & {"due_at", "repeat", "remind_at"}:
+        task.repeat_lead = None
     return _save(db, user, task, changes, listener)
 
 
@@ -93,7 +95,8 @@ def _save(db: Session, user: User, task: Task, changes: dict[str, Any], listener
     db.flush()
     listener(db, user, task, changes.keys(), now)
     if following := add_next(db, task, now):
-        listener(db, user, following, set(), now)
+        # Its assignee is news only if the task changed hands as it was finished.
+        listener(db, user, following, {"remind_at"} | (changes.keys() & {"assigned_to"}), now)
     db.flush()
     return task
 

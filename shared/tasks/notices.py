@@ -21,6 +21,8 @@ BySender = dict[int, list[int]]
 
 #: For each sender, so that one person's heap hides nobody else's task.
 MAX_LISTED = 50
+#: In one mail, whose run's arguments may take 1 MB.
+_MAX_TASKS = 40_000
 _SUBSCRIPTIONS: dict[Kind, Subscription] = {"assignment": "assignment_mail", "reminder": "reminders"}
 
 
@@ -28,14 +30,14 @@ def add_notice(db: Session, kind: Kind, user_id: int, sender_id: int, task_id: i
     db.execute(insert(notices).values(kind=kind, user_id=user_id, sender_id=sender_id, task_id=task_id))
 
 
-def take_notices(db: Session, kind: Kind, user_id: int) -> BySender:
-    """Remove all that wait for this user. Each task counts once, as its latest sender's."""
+def take_notices(db: Session, kind: Kind, user_id: int) -> list[BySender]:
+    """Remove all that wait for this user, and return those of each mail. A task counts once, as its latest sender's."""
     theirs = delete(notices).filter_by(kind=kind, user_id=user_id)
     taken = sorted(db.execute(theirs.returning(notices.c.id, notices.c.task_id, notices.c.sender_id)))
-    tasks: BySender = defaultdict(list)
-    for task_id, sender_id in {each.task_id: each.sender_id for each in taken}.items():
-        tasks[sender_id].append(task_id)
-    return dict(tasks)
+    mails: dict[int, BySender] = defaultdict(dict)
+    for number, (task_id, sender_id) in enumerate({each.task_id: each.sender_id for each in taken}.items()):
+        mails[number // _MAX_TASKS].setdefault(sender_id, []).append(task_id)
+    return list(mails.values())
 
 
 def notice_mail(db: Session, kind: Kind, user_id: int, tasks: BySender) -> Mail | None:

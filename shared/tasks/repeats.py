@@ -32,12 +32,15 @@ RULES: dict[str, Callable[[date, date], bool]] = {
 }
 
 
-def next_due(repeat: str, first: datetime, after: datetime, zone: ZoneInfo) -> datetime:
-    """Each is placed by the series' first, so that neither a short month nor a skipped hour moves the later ones."""
+def _next_due(repeat: str, first: datetime, after: datetime, zone: ZoneInfo) -> datetime:
+    """As the clock on the wall should show it.
+
+    Each is placed by the series' first, so that neither a short month nor a skipped hour moves the later ones.
+    """
     start, day = first.astimezone(zone), after.astimezone(zone).date()
     while True:
-        due = fixed_instant(datetime.combine(day, start.time().replace(fold=0)), zone)
-        if due > after and RULES[repeat](day, start.date()):
+        due = datetime.combine(day, start.time().replace(fold=0))
+        if RULES[repeat](day, start.date()) and fixed_instant(due, zone) > after:
             return due
         day += timedelta(days=1)
 
@@ -47,16 +50,20 @@ def add_next(db: Session, task: Task, now: datetime) -> Task | None:
     if task.status != "done" or not task.repeat or not task.due_at or task.next_id:
         return None
     first, zone = task.repeat_from or task.due_at, clock.parse_zone(db.get_one(User, task.created_by).timezone)
-    due_at = next_due(task.repeat, first, max(task.due_at + _MIN_GAP, now), zone)
-    if due_at.year >= clock.END_OF_TIME:
+    due = _next_due(task.repeat, first, max(task.due_at + _MIN_GAP, now), zone)
+    if (due_at := fixed_instant(due, zone)).year >= clock.END_OF_TIME:
         return None
     following = Task(due_at=due_at, repeat_from=first)
     for name in ("title", "description", "created_by", "repeat"):
         setattr(following, name, getattr(task, name))
     if task.assigned_to and db.get_one(User, task.assigned_to).active:
         following.assigned_to = task.assigned_to
-    if task.remind_at and (remind_at := task.remind_at + (due_at - task.due_at)).year < clock.END_OF_TIME:
-        following.remind_at = remind_at
+    if task.remind_at:
+        if (lead := task.repeat_lead) is None:
+            # Python subtracts two times of one zone as its clocks show them.
+            lead = int((task.due_at.astimezone(zone) - task.remind_at.astimezone(zone)).total_seconds())
+        if (remind_at := fixed_instant(due - timedelta(seconds=lead), zone)).year < clock.END_OF_TIME:
+            following.remind_at, following.repeat_lead = remind_at, lead
     db.add(following)
     db.flush()
     task.next_id = following.id

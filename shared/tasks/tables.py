@@ -43,6 +43,8 @@ class Task(Base):
     repeat: Mapped[str | None]
     #: The due time of the first task in its series. None in that one.
     repeat_from: Mapped[datetime | None]
+    #: By how many seconds on the creator's clock its series' reminders precede their tasks. None where that was set.
+    repeat_lead: Mapped[int | None]
     #: The task that finishing it has made. No foreign key: if that is deleted, no other is made.
     next_id: Mapped[int | None]
 

@@ -4,17 +4,17 @@ import re
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import insert, select
 
 from shared.mail.sending import outbox
 from shared.tasks import notices
 from shared.tasks.tables import Task
 from taskflow import clock
-from taskflow.database import reading
+from taskflow.database import reading, transaction
 from taskflow.jobs.attempt import Attempt
 from taskflow.worker.inline import run_in_caller
 from taskflow.worker.rescue import rescue
-from tests.support.ledger import all_runs, claim, run
+from tests.support.ledger import all_runs, claim
 from tests.support.mail_server import text_of
 from tests.support.people import client, person
 from tests.support.site import configure
@@ -97,19 +97,62 @@ def test_heap_from_one_person_is_cut_short_and_hides_nobody_elses(ledger, monkey
     assert mailed() == [("Ben", ["Noise 1", "Noise 2", "Real"])]
 
 
-@pytest.mark.parametrize("kind", ["assignment", "reminder"])
-def test_flood_is_held_back_without_losing_a_task_or_delaying_another_sender(ledger, parts, kind):
-    """`ledger` applies no limits, so a worker's own stages take the runs."""
-    ana, eve, ben = client(person()), client(person("Eve")), person("Ben")
-    client(ben).patch("/api/v1/me", json={"assignment_mail": kind == "assignment"})
+def test_more_tasks_than_a_runs_arguments_hold_are_still_mailed(ledger):
+    ana, ben = person(), person("Ben")
+    add(client(ana), "Real", assigned_to=ben.id)
+    deleted = {"kind": "assignment", "user_id": ben.id, "sender_id": ana.id}
+    with transaction() as db:
+        db.execute(insert(notices.notices).values(deleted), [{"task_id": 10**15 + each} for each in range(65_000)])
+    ledger.advance(minutes=2)
+    assert mailed() == [("Ben", ["Real"])]
 
+
+def test_task_that_is_handed_over_as_it_is_finished_tells_of_the_next(ledger):
+    ana, ben = client(person()), person("Ben")
+    ana.patch(add(ana, "Water", due_at=after(hours=1), repeat="daily"), json={"assigned_to": ben.id, "status": "done"})
+    ledger.advance(minutes=2)
+    ana.patch(f"{TASKS}/2", json={"status": "done"})
+    ledger.advance(minutes=2)
+    assert mailed() == [("Ben", ["Water"])]
+
+
+@pytest.fixture
+def pass_time(ledger, parts):
+    """`ledger` applies no limits, so a worker's own stages take the runs."""
     worker = parts()
 
-    def pass_time(**length):
+    def by(**length):
         for step in (timedelta(**length), timedelta(seconds=3)):
             clock.shift += step
-            for _ in range(4):
-                worker.execute(*worker.take().values())
+            while taken := worker.take() or worker.take():
+                worker.execute(*taken.values())
+
+    return by
+
+
+def test_own_reminders_come_on_time_up_to_a_rate_of_their_own(pass_time):
+    ana, start = client(person()), clock.now()
+    for number in range(22):
+        add(ana, str(number), remind_at=clock.iso(start + timedelta(minutes=2 * number + 1)))
+    for number in range(22):
+        pass_time(seconds=(start + timedelta(minutes=2 * number + 1) - clock.now()).total_seconds())
+        assert mailed() == ([("Ana", [str(number)])] if number < 20 else [])
+    pass_time(minutes=30)
+    assert mailed() == [("Ana", ["20", "21"])]
+
+
+def test_reminders_of_one_time_share_a_mail(ledger):
+    ana, when = client(person()), after(minutes=1)
+    for title in "abcd":
+        add(ana, title, remind_at=when)
+    ledger.advance(minutes=2)
+    assert mailed() == [("Ana", list("abcd"))]
+
+
+@pytest.mark.parametrize("kind", ["assignment", "reminder"])
+def test_flood_is_held_back_without_losing_a_task_or_delaying_another_sender(pass_time, kind):
+    ana, eve, ben = client(person()), client(person("Eve")), person("Ben")
+    client(ben).patch("/api/v1/me", json={"assignment_mail": kind == "assignment"})
 
     def give(api, title):
         add(api, title, assigned_to=ben.id, remind_at=after(seconds=50) if kind == "reminder" else None)
@@ -164,7 +207,7 @@ def test_reminder_comes_once_at_its_latest_time_to_whoever_has_the_task_then(led
 
     ledger.advance(minutes=59)
     for expected in ([], [("Ana", ["Sooner"])], [("Ana", ["Back"]), ("Ben", ["Given"])], [("Ana", ["Later"])]):
-        assert mailed() == expected
+        assert sorted(mailed()) == expected
         ledger.advance(hours=1)
     for status in ("done", "todo"):
         assert ana.patch(paths["Back"], json={"status": status, "remind_at": first}).status_code == 200
@@ -203,8 +246,9 @@ def test_reminder_needs_a_future_time_of_day_and_the_sync_driver_does_not_send_i
     ana = client(person())
     for when, cause in [("2020-01-01 09:00", "future"), ("15 Jan 2099", "time of day"), (5, "must be a time")]:
         assert cause in ana.post(TASKS, json={"title": "a", "remind_at": when}).json["fields"]["remind_at"][0]
-    add(ana, "Call", remind_at=after(hours=1))
-    assert (run(1).state, outbox) == ("queued", [])
+    for wait in (after(hours=1), after(days=800)):
+        add(ana, "Call", remind_at=wait)
+    assert ([each.state for each in all_runs()], outbox) == (["queued"] * 2, [])
 
 
 def test_worker_that_is_lost_at_either_step_neither_loses_nor_repeats_the_mail(database, monkeypatch):

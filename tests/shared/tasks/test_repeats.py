@@ -6,8 +6,10 @@ import pytest
 import time_machine
 
 from api.app import create_app
+from shared.mail.sending import outbox
 from taskflow import clock
 from tests.support.ledger import all_runs, work_off
+from tests.support.mail_server import text_of
 from tests.support.people import client, person, task
 
 TASKS = "/api/v1/tasks"
@@ -60,7 +62,7 @@ def test_series_keeps_its_local_time_and_its_day_of_the_month():
         assert [f"{clock.parse_instant(it['due_at']).astimezone(zone):%F %R}" for it in made[1:]] == later
 
 
-def test_next_task_is_a_copy_in_the_creators_zone_with_its_reminder_as_long_before(database):
+def test_next_task_is_a_copy_in_the_creators_zone_with_its_reminder(database):
     ana, ben = person(timezone="Europe/Berlin"), person("Ben", timezone="Asia/Tokyo")
     given = {"description": "All of it", "assigned_to": ben.id, "repeat": "weekly", "remind_at": "2028-03-21 07:00"}
     [first] = series(client(ana), 0, due_at="2028-03-21 08:00", **given)
@@ -72,6 +74,42 @@ def test_next_task_is_a_copy_in_the_creators_zone_with_its_reminder_as_long_befo
     assert waiting.run_at == clock.parse_instant(moved["remind_at"])
 
 
+REMINDERS = [
+    # The clocks change between a reminder and its task: in a later one, and in the first.
+    ("weekly", "2028-03-20 09:00", "2028-03-17 17:00", ["2028-03-24 17:00", "2028-03-31 17:00"]),
+    ("weekly", "2028-10-30 09:00", "2028-10-27 17:00", ["2028-11-03 17:00"]),
+    # They skip the reminder's time, and the task's.
+    ("daily", "2028-03-25 09:00", "2028-03-25 02:30", ["2028-03-26 03:00", "2028-03-27 02:30"]),
+    ("daily", "2028-03-25 02:30", "2028-03-24 22:00", ["2028-03-25 22:00", "2028-03-26 22:00"]),
+    ("monthly", "2028-01-31 09:00", "2028-01-30 12:00", ["2028-02-28 12:00", "2028-03-30 12:00"]),
+]
+
+
+def test_reminder_keeps_its_local_time_until_it_is_changed():
+    api, zone = client(person(timezone="Europe/Berlin")), clock.parse_zone("Europe/Berlin")
+
+    def local(made):
+        return f"{clock.parse_instant(made['remind_at']).astimezone(zone):%F %R}"
+
+    for repeat, *times, later in REMINDERS:
+        due_at, remind_at = (clock.iso(clock.parse_instant(each, zone)) for each in times)
+        _, *made = series(api, len(later), repeat=repeat, due_at=due_at, remind_at=remind_at)
+        assert list(map(local, made)) == later
+    api.patch(f"{TASKS}/{made[-1]['id']}", json={"remind_at": "2028-03-31T08:00+02:00"})
+    april = finish(api, made[-1])
+    assert local(april) == "2028-04-30 08:00"
+    api.patch(f"{TASKS}/{april['id']}", json={"remind_at": None})
+    assert finish(api, april)["remind_at"] is None
+
+
+def test_task_that_is_finished_after_the_next_ones_reminder_has_that_mailed_at_once(no_entries, ledger):
+    ana = person()
+    times = {"due_at": clock.parse_instant("2027-12-31 17:00"), "remind_at": clock.parse_instant("2027-12-31 09:00")}
+    finish(client(ana), vars(task(ana, "Water", repeat="daily", **times)))
+    ledger.advance(seconds=5)
+    assert ["- Water, due 2028-01-01 17:00:00" in text_of(mail) for mail in outbox] == [True]
+
+
 def test_next_task_is_never_in_the_past_nor_given_to_someone_deactivated(taskflow):
     ana, ben = person(), person("Ben")
     taskflow("users:update", ben.email, "--inactive")
@@ -79,7 +117,6 @@ def test_next_task_is_never_in_the_past_nor_given_to_someone_deactivated(taskflo
     for repeat, due in [("daily", "2028-01-01 13:00:00"), ("monthly", "2028-01-31 13:00:00")]:
         following = finish(client(ana), vars(task(ana, to=ben, repeat=repeat, **times)))
         assert (following["due_at"], following["assigned_to"]) == (due, None)
-    assert len(all_runs(job="tasks:reminder-due")) == 1  # the daily one's is over
 
 
 def test_it_is_made_once_however_often_the_task_is_reopened_and_even_if_it_was_deleted():
