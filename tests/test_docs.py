@@ -56,6 +56,24 @@ def without_code(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
+def test_readmes_job_workflow_and_entry(ledger, taskflow):
+    page = ROOT / "README.md"
+    _, first, scheduled = (
+        [shlex.split(line, comments=True)[1:] for line in it.splitlines()] for it in examples(page, "sh")
+    )
+    queued = [word for word in first[-1] if word != "--wait"]  # no worker runs here
+    load(page, schedule=schedule)
+    run_id = int(taskflow(*queued))
+    ledger.advance(seconds=2)
+    assert result_of(run_id, timeout=0) == "Shipped a box of tea and a box of cups"
+
+    for command in scheduled:
+        taskflow(*command)
+    ledger.work()
+    assert [result_of(each.id, timeout=0) for each in all_runs(schedule="tea")] == ["a box of tea"]
+    assert upcoming("tea", 1) == ["Mon 07:00:00"]
+
+
 def test_engines_first_example_runs_as_it_stands(site):
     page = ROOT / "engine/README.md"
     Path("demo.py").write_text(examples(page)[0])
