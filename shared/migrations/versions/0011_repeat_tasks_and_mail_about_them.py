@@ -16,6 +16,7 @@ def upgrade() -> None:
     op.add_column("tasks", sa.Column("reminder_run", _ID, nullable=True))
     op.add_column("tasks", sa.Column("repeat", sa.Text(), nullable=True))
     op.add_column("tasks", sa.Column("repeat_from", sa.DateTime(timezone=True), nullable=True))
+    op.add_column("tasks", sa.Column("repeat_lead", _ID, nullable=True))
     op.add_column("tasks", sa.Column("next_id", _ID, nullable=True))
     op.create_table(
         "service_notices",
