@@ -22,7 +22,7 @@ def test_limit_is_read_changed_paused_and_put_back(database, admin_page, parts):
     expect(page.get_by_label("Rate")).to_have_attribute("aria-invalid", "true")
     page.get_by_label("Rate").fill("10/Minute")
     page.get_by_role("button", name="Change").click()
-    expect(page.get_by_role("status")).to_have_text("The limit crm allows 7 at once and a rate of 10/60s.")
+    expect(page.get_by_role("status")).to_have_text("The limit crm allows 7 at once and a rate of 10/minute.")
     crm.get_by_role("button", name="Pause").click()
     expect(crm.get_by_role("heading")).to_have_text("crm paused changed")
     assert admit(push) == []

@@ -13,7 +13,8 @@ MAX_SECONDS = 10 * 366 * 86400
 MAX_TAGS = 20
 MAX_KEY = 255
 Duration = float | timedelta
-_PERIODS = {"s": 1, "second": 1, "m": 60, "minute": 60, "h": 3600, "hour": 3600, "d": 86400, "day": 86400}
+_UNITS = {"day": 86400, "hour": 3600, "minute": 60, "s": 1}
+_PERIODS = _UNITS | {"d": 86400, "h": 3600, "hr": 3600, "m": 60, "min": 60, "sec": 1, "second": 1}
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,18 @@ class Rate:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"([1-9]\d{0,8})/([1-9]\d{0,4})?([a-z]+?)s?", str(text).lower().replace(" ", ""))
+        typed = str(text).lower().replace(" ", "")
+        match = re.fullmatch(r"([1-9]\d{0,8})(?:/|per)([1-9]\d{0,4})?([a-z]+?)s?", typed)
         if not match or match[3] not in _PERIODS:
             raise BadInput(f'rate must read like "10/s", "100/minute" or "5/30s", not {text!r}.')
         return cls(int(match[1]), int(match[2] or 1) * _PERIODS[match[3]])
 
     def __str__(self) -> str:
-        return f"{self.starts}/{self.seconds}s"
+        """In the largest unit that divides its window."""
+        unit = next(name for name, length in _UNITS.items() if self.seconds % length == 0)
+        if (units := self.seconds // _UNITS[unit]) == 1:
+            return f"{self.starts}/{unit}"
+        return f"{self.starts}/{units}s" if unit == "s" else f"{self.starts}/{units} {unit}s"
 
 
 def queue_name(name: str) -> str:

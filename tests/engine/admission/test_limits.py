@@ -59,10 +59,19 @@ def test_one_tenants_rate_holds_up_no_other(database):
 
 
 @pytest.mark.parametrize(
-    ("text", "rate"), [("10/s", (10, 1)), ("100 / Minute", (100, 60)), ("5/30s", (5, 30)), ("1/2 hours", (1, 7200))]
+    ("text", "rate", "printed"),
+    [
+        ("10/s", (10, 1), "10/s"),
+        ("100 / Minute", (100, 60), "100/minute"),
+        ("5/90 secs", (5, 90), "5/90s"),
+        ("1/2 hours", (1, 7200), "1/2 hours"),
+        ("5 per 60 min", (5, 3600), "5/hour"),
+        ("1/7d", (1, 604800), "1/7 days"),
+    ],
 )
-def test_rates_as_people_write_them(text, rate):
-    assert Rate.parse(text) == Rate(*rate)
+def test_rates_as_people_write_them(text, rate, printed):
+    assert Rate.parse(text) == Rate.parse(printed) == Rate(*rate)
+    assert str(Rate(*rate)) == printed
 
 
 def test_priority_holds_across_gates_that_share_a_rate(database):

@@ -45,7 +45,7 @@ def test_list_counts_a_run_that_is_admitted_as_waiting_until_it_starts(database,
     end(start(ids[0]))
     start(ids[1])
     figures = listed(taskflow, "name", "concurrency", "rate", "changed", "running", "starts", "waiting", "jobs")
-    assert figures == [("crm", 3, "9/86400s", False, 1, 2, 4, ["pull", "push"])]
+    assert figures == [("crm", 3, "9/day", False, 1, 2, 4, ["pull", "push"])]
 
 
 def test_list_gives_a_keyed_limits_busiest_key_beside_the_whole(database, taskflow):
@@ -78,7 +78,7 @@ def test_lower_terms_hold_for_runs_that_were_admitted_already(database, taskflow
     start(ids[0])
     taskflow("limits:set", "crm", *lower)
     assert (admit(push), listed(taskflow, "changed")) == ([ids[1]], [(True,)])
-    assert taskflow("limits:set", "crm", "--reset") == "The limit crm allows 3 at once and a rate of 9/86400s.\n"
+    assert taskflow("limits:set", "crm", "--reset") == "The limit crm allows 3 at once and a rate of 9/day.\n"
     assert (admit(push), listed(taskflow, "changed")) == (ids[1:3], [(False,)])
 
 
@@ -87,7 +87,7 @@ def test_one_term_changes_alone_and_earlier_starts_count_for_no_longer_than_the_
     admit(push)
     start(run_id)
     taskflow("limits:set", "crm", "--rate", "5/7day")
-    assert "7 at once and a rate of 5/604800s" in taskflow("limits:set", "crm", "--concurrency", 7)
+    assert "7 at once and a rate of 5/7 days" in taskflow("limits:set", "crm", "--concurrency", 7)
     taskflow("limits:set", "crm", "--rate", "5/minute")
     with reading() as db:
         assert db.scalars(starts.select().with_only_columns(starts.c.counts_until <= db_now(60))).all() == [True]
@@ -126,4 +126,4 @@ def test_list_of_jobs_has_their_options(taskflow):
     job("index", batch=5, batch_wait=2, fair_key=lambda items: 1, limits=[CRM.by("items")])(lambda items: None)
     [index] = [each for each in json.loads(taskflow("jobs:list", "--json")) if each["name"] == "index"]
     assert [index[each] for each in ("batch", "batch_wait", "fair_key", "order_key")] == [5, 2, "<lambda>()", None]
-    assert index["limits"] == [{"name": "crm", "key": "items", "concurrency": 3, "rate": "9/86400s"}]
+    assert index["limits"] == [{"name": "crm", "key": "items", "concurrency": 3, "rate": "9/day"}]
