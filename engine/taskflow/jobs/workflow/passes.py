@@ -17,6 +17,7 @@ from taskflow.jobs.workflow.journal import Owner
 from taskflow.jobs.workflow.replay import Raised, Replay, away
 from taskflow.jobs.workflow.sequencer import Sequencer
 from taskflow.jobs.workflow.step import CALLS, Step
+from taskflow.jobs.workflow.whereabouts import naming
 from taskflow.ledger.claims import Outcome
 from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.workflow_tables import Kind
@@ -95,8 +96,7 @@ class Pass:
 
     def whereabouts(self) -> str | None:
         """For an attempt that is ended from outside, since a step is recorded only when its function has ended."""
-        names = [step.name for step in self.replay.under_way.copy() if step.kind in CALLS]
-        return f"It was in the step {min(names)!r}." if names else None
+        return naming(step.name for step in self.replay.under_way.copy() if step.kind in CALLS)
 
     @property
     def has_undos(self) -> bool:
