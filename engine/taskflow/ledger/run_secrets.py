@@ -41,7 +41,7 @@ def secrets_by_run(db: Session, ids: Sequence[int]) -> dict[int, list[str]]:
     trees = trees_of(db, {row.id: _quoted_runs(row.error) for row in own})
     found: dict[int, list[str]] = defaultdict(list, {row.id: secrets_in_sealed(*row[2:]) for row in own})
     near, others = [each for tree in trees for each in tree.near], [each for tree in trees for each in tree.others]
-    readers = [_of_runs(db, [each for each in near if each not in found]), _of_runs(db, others)]
+    readers = [own_secrets(db, [each for each in near if each not in found]), own_secrets(db, others)]
     for some in filter(None, (near, others)):
         readers += [
             _of_rows(db, some, STEP_COLUMNS, steps.c.id),
@@ -51,6 +51,14 @@ def secrets_by_run(db: Session, ids: Sequence[int]) -> dict[int, list[str]]:
         found[run_id] += secrets
     of_trees = (list({secret for run_id in (*tree.near, *tree.others) for secret in found[run_id]}) for tree in trees)
     return {run_id: secrets for tree, secrets in zip(trees, of_trees, strict=True) for run_id in tree.near}
+
+
+def own_secrets(db: Session, ids: Sequence[int]) -> Found:
+    """Of these runs' arguments and results, but for values that are too large to read so many of."""
+    if ids:
+        values = (_unless_large(column, len(ids)) for column in (runs.c.arguments, runs.c.result))
+        for run_id, *sealed in db.execute(select(runs.c.id, *values).where(_these(ids))):
+            yield run_id, secrets_in_sealed(*sealed)
 
 
 def secrets_in_sealed(*sealed: str | None, name: str = "") -> list[str]:
@@ -75,13 +83,6 @@ def _unless_large(column: ColumnElement[str], rows: int) -> ColumnElement[str]:
     # PostgreSQL knows a value's bytes without reading it.
     size = func.octet_length(column) if on_postgresql() else func.length(column)
     return case((size <= max(MAX_BYTES // rows, LEAST_BYTES), column))
-
-
-def _of_runs(db: Session, ids: Sequence[int]) -> Found:
-    if ids:
-        values = (_unless_large(column, len(ids)) for column in (runs.c.arguments, runs.c.result))
-        for run_id, *sealed in db.execute(select(runs.c.id, *values).where(_these(ids))):
-            yield run_id, secrets_in_sealed(*sealed)
 
 
 def _of_rows(db: Session, ids: Sequence[int], columns: Sequence[Column[str]], age: Column[Any]) -> Found:
