@@ -16,9 +16,10 @@ from taskflow.database.schema import read_clock
 from taskflow.history import Run, attempts_of, get_run, list_runs, runs_caused_by
 from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.workflow.step import step_name
+from taskflow.jobs.workflow.whereabouts import named_in
 from taskflow.ledger.run_filter import KINDS
 from taskflow.ledger.signals import deliver_signal, open_waits
-from taskflow.ledger.tables import QUEUED, STATES
+from taskflow.ledger.tables import QUEUED, STATES, Cause
 from taskflow.monitoring.blocked_keys import waiting_behind
 from taskflow.monitoring.summaries import failure_groups
 from taskflow.operations import control, step_control
@@ -80,6 +81,7 @@ def show(id: int) -> str:
             gather=gather_of(db, run.step_id),
             zone=run.schedule and zone_of(db, run.schedule),
             line=steps and timeline(run, steps[-STEPS:], now),
+            cut_short=named_in(run.reason or "") if run.cause == Cause.TIMEOUT else [],
             earlier_steps=len(steps) > STEPS and url_for(".show", id=id, steps_before=steps[1].id),
             signals=signals_of(db, id, limit=SIGNALS),
             awaited=next(iter(open_waits(db, id)), None),

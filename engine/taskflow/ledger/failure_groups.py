@@ -2,6 +2,7 @@
 
 import hmac
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
@@ -11,8 +12,11 @@ from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.base.errors import BadInput
+from taskflow.base.masking import masked
+from taskflow.base.redaction import MASK
 from taskflow.hosting.keys import Undecryptable, subkey, unseal
 from taskflow.ledger.endings import COUNTED_AS
+from taskflow.ledger.run_secrets import own_secrets
 from taskflow.ledger.tables import FAILED, ended_as, runs
 
 #: A `Cause` where one applies, or else the exception's class.
@@ -32,7 +36,7 @@ class Failure(NamedTuple):
     job: str
     cause: str
     finished_at: datetime
-    #: Equal for the runs of a job whose cause and message differ only in ids and numbers.
+    #: Equal for the runs of a job whose cause and message differ only in ids, numbers and secrets.
     group: str
 
 
@@ -43,14 +47,18 @@ def failures(db: Session, *conditions: ColumnElement[bool]) -> Iterator[Failure]
     columns = (runs.c.id, COUNTED_AS, FAILURE_CAUSE, runs.c.finished_at, runs.c.error)
     newest = select(*columns).join_from(placed, runs, runs.c.id == placed.c.id).where(placed.c.place <= MAX_READ)
     key, of_cause = subkey("failure groups"), cache(_without_ids)
-
-    @cache
-    def group(*alike: str) -> str:
-        """Keyed, since it travels in links and a message may hold a secret."""
-        return hmac.new(key, "\n".join(alike).encode(), "sha256").hexdigest()[:_DIGITS]
-
+    alike: dict[tuple[str, str, str], list[tuple[int, str, datetime, str]]] = defaultdict(list)
     for run_id, job, cause, finished_at, error in db.execute(newest):
-        yield Failure(run_id, job, cause, finished_at, group(job, of_cause(cause), _without_ids(_message(error))))
+        message = _message(error)
+        alike[job, of_cause(cause), _without_ids(message)].append((run_id, cause, finished_at, message))
+    # Or the groups would show which runs have the same secret. One run's stand for those of all that read alike.
+    secrets = dict(own_secrets(db, [max(each)[0] for each in alike.values()]))
+    for (job, kind, _), each in alike.items():
+        example, _, _, message = max(each)
+        shown = _without_ids(masked(message, secrets.get(example, ())).replace(MASK, "#"))
+        # Keyed, since it travels in links and a message may hold what no mask knows of.
+        group = hmac.new(key, f"{job}\n{kind}\n{shown}".encode(), "sha256").hexdigest()[:_DIGITS]
+        yield from (Failure(run_id, job, cause, finished_at, group) for run_id, cause, finished_at, _ in each)
 
 
 def group_name(typed: str) -> str:

@@ -130,7 +130,8 @@ def _error_of(raised: str | None, error: str | None, secrets: Sequence[str]) -> 
         return UNREADABLE
     except Unstorable as problem:
         text = f"Its exception {problem}."
-    return str(masked(text, secrets))[:MAX_ERROR]
+    # As in a traceback, since no page could hold the lone surrogates of a file's name.
+    return str(masked(text.encode(errors="backslashreplace").decode(), secrets))[:MAX_ERROR]
 
 
 def _name_shown(secrets: Sequence[str]) -> Callable[[str], str]:

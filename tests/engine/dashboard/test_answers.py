@@ -1,8 +1,8 @@
 """The pages, and the commands beside them, answer what an operator has come to ask."""
 
+import asyncio
 import json
 import re
-import time
 from html import unescape
 
 import pytest
@@ -58,6 +58,26 @@ def test_failures_are_grouped_by_message_whatever_its_ids_and_a_group_is_retried
     assert [each.id for each in all_runs(state="queued")] == ids[4:7]
 
 
+def test_groups_do_not_tell_which_runs_have_the_same_secret(database, taskflow):
+    @job("connect", tries=1)
+    def connect(password: str, host: str):
+        raise Permanent(f"{host} refused {password}")
+
+    given = [
+        ("rosebud", "bank"),
+        ("swordfish", "bank"),
+        ("swordfish", "bank"),
+        ("hunter2", "bank"),
+        ("rosebud", "shop"),
+    ]
+    connect.using().dispatch_many({"password": password, "host": host} for password, host in given)
+    work_off()
+    groups = json.loads(taskflow("queue:failed", "--grouped", "--json"))
+    told = [(each["runs"], each["reason"]) for each in groups]
+    assert told == [(4, "Permanent: bank refused ***"), (1, "Permanent: shop refused ***")]
+    assert taskflow("queue:retry", "--group", groups[0]["group"]) == "Retried 4 runs.\n"
+
+
 def test_failures_that_are_too_many_to_read_are_counted_and_hide_no_other_cause(read, monkeypatch):
     monkeypatch.setattr(failure_groups, "MAX_READ", 2)
     add_runs(ending("older", "failed"))
@@ -73,7 +93,7 @@ def test_overview_names_the_jobs_with_most_failures_first(read):
 @pytest.mark.parametrize("kind", ["step", "commit"])
 def test_step_that_failed_has_its_error_without_secrets(read, taskflow, kind):
     def charge(*given):
-        raise Permanent(f"The card of {given[-1].get_secret_value()} was declined.")
+        raise Permanent(f"The card of {given[-1].get_secret_value()} was declined at caf\udce9.")
 
     @job("pay")
     def pay():
@@ -82,7 +102,7 @@ def test_step_that_failed_has_its_error_without_secrets(read, taskflow, kind):
     run_id = pay.dispatch()
     work_off()
     assert "between steps" not in read(f"/runs/{run_id}")
-    told = "Permanent: The card of *** was declined."
+    told = r"Permanent: The card of *** was declined at caf\udce9."
     assert told in read(f"/runs/{run_id}").partition("Steps")[2].partition("Attempt")[0]
     assert f"failed: {told}" in taskflow("runs:show", run_id)
 
@@ -104,20 +124,16 @@ def test_failure_is_laid_to_a_gather_only_if_the_workflow_has_not_gone_on(read, 
     assert ("between steps" in page) == catches
 
 
-def test_step_in_which_the_job_timed_out_is_named(read):
-    def hang():
-        while True:
-            time.sleep(0.01)
-
+def test_steps_that_the_jobs_timeout_cut_short_are_among_its_steps_although_none_is_recorded(read):
     @job("pay", tries=1, timeout=1)
-    def pay():
-        current_run().step("load", int)
-        current_run().step("charge", hang)
+    async def pay():
+        await asyncio.gather(*(current_run().step(name, asyncio.sleep, 60) for name in ("ana's <b>", "charge")))
 
     run_id = pay.dispatch()
     work_off()
-    steps = read(f"/runs/{run_id}").partition("Steps")[2].partition("Step to retry")[0]
-    assert re.search("load .* failed .* timed out after 1 s: It was in the step 'charge'.", steps)
+    steps = read(f"/runs/{run_id}").partition("Steps")[2].partition("Attempt 1")[0]
+    assert re.findall(r"(ana's <b>|charge) timed out It was running", steps) == ["ana's <b>", "charge"]
+    assert "between steps" not in steps
 
 
 def test_overview_lists_held_runs_and_failed_undos_and_the_search_finds_them(read, taskflow):
