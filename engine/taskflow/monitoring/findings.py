@@ -13,12 +13,15 @@ from taskflow.database import cause_of, on_postgresql, reading
 from taskflow.database.errors import sqlstate
 from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting import current_host, settings
+from taskflow.hosting.current import per_host
 from taskflow.hosting.extension import Finding
+from taskflow.ledger.backlog import any_run
+from taskflow.ledger.bookmarks import Recheck
 from taskflow.ledger.leases import BEAT, live_processes
 from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.ledger.order import HOLDS_OTHERS
 from taskflow.ledger.probe import probe_database
-from taskflow.ledger.tables import CANCELLED, DONE, FAILED, SUSPENDED, Cause, ended_as, runs, state_is
+from taskflow.ledger.tables import CANCELLED, DONE, FAILED, HOLDS, SUSPENDED, Cause, ended_as, runs, state_is
 from taskflow.ledger.undos import IS_AN_UNDO
 from taskflow.monitoring.alerts import webhook_findings
 from taskflow.monitoring.lists import some_of, worst_first
@@ -39,6 +42,7 @@ _HELD_UP = (runs.c.cause == Cause.UNDO) & (
     (runs.c.blocked_by.is_(None) & (runs.c.created_at < db_now(-PATIENCE_SECONDS)))
     | exists().where(_before.c.id == runs.c.blocked_by, _before.c.state == CANCELLED)
 )
+_for_a_person = per_host(Recheck)
 
 
 def current_findings() -> list[Finding]:
@@ -152,6 +156,22 @@ def _blocked_entries(db: Session, *, started_only: bool) -> Iterator[Finding]:
 
 def _workflows(db: Session) -> Iterator[Finding]:
     """Those that wait for a person: they are held, or their undos have stopped."""
+    any_suspended = _any_suspended_for_a_person(db)
+    if any_suspended:
+        yield from _held_workflows(db)
+    yield from _stopped_undos(db, any_suspended=any_suspended)
+
+
+def _any_suspended_for_a_person(db: Session) -> bool:
+    """The look crosses an old version of every suspension."""
+    if not _for_a_person().is_due():
+        return False
+    found = any_run(db, state_is(SUSPENDED), runs.c.cause.in_(HOLDS) | _HELD_UP)
+    _for_a_person().note(found=found)
+    return found
+
+
+def _held_workflows(db: Session) -> Iterator[Finding]:
     yield from _by_job(
         db,
         state_is(SUSPENDED) & (runs.c.cause == Cause.RENAMED),
@@ -173,13 +193,16 @@ def _workflows(db: Session) -> Iterator[Finding]:
         "`taskflow queue:retry ID --from STEP`.",
         "/runs?state=suspended&kind=held",
     )
+
+
+def _stopped_undos(db: Session, *, any_suspended: bool) -> Iterator[Finding]:
     remedy = "Mend the cause, and retry the undo. If its work was done by hand, forget it, and the next one starts."
     stopped = "Undos have failed for good, and hold back the rest of their workflows' undos"
     title = "A workflow is not undone"
     page = "/runs?kind=undo&state="
     if failed := list(_by_job(db, ended_as(FAILED) & IS_AN_UNDO, "undo", title, stopped, remedy, page + FAILED)):
         yield from failed
-    else:
+    elif any_suspended:
         waiting = "Undos wait for a part of their workflow that has not ended, or behind an undo that was cancelled"
         remedy = "Cancel that part, or retry or forget that undo. The workflow's page lists both."
         yield from _by_job(db, state_is(SUSPENDED) & _HELD_UP, "undo", title, waiting, remedy, page + SUSPENDED)

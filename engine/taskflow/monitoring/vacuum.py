@@ -4,16 +4,20 @@ It reads only what every role may see, and never a session's query. Such a role 
 and nobody is told that of a slot. So the runs serve as the clock: each has its time, and its transaction's id.
 """
 
+import math
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import Integer, Row, func, literal_column, select, text
+from sqlalchemy import ColumnElement, Integer, Row, func, literal_column, select, text
 from sqlalchemy.orm import Session
 
 from taskflow.clock import iso
 from taskflow.database import on_postgresql
 from taskflow.database.schema import db_now, metadata
+from taskflow.hosting.current import per_host
 from taskflow.hosting.extension import Finding
 from taskflow.ledger.tables import DONE, runs, state_is
 from taskflow.monitoring.lists import LISTED, some_of, worst_first
@@ -21,6 +25,7 @@ from taskflow.monitoring.lists import LISTED, some_of, worst_first
 #: Fewer old rows than this slow nothing.
 MANY = 50_000
 HELD_SECONDS, OVERDUE_SECONDS = 10 * 60, 30 * 60
+COUNT_SECONDS = 5 * 60
 #: A run may be written again after its end, so the oldest id among some neighbours stands for their time.
 _NEIGHBOURS = 100
 _XID_AGE = literal_column("age(xmin)", Integer).label("age")
@@ -116,6 +121,19 @@ class Holder(NamedTuple):
         return _KINDS[self.kind][0].format(name=self.name) + (f" ({', '.join(facts)})" if facts else "")
 
 
+@dataclass
+class _Count:
+    """A count back through many runs reads them all, so it is kept. An old one can only make the finding late."""
+
+    #: When the earliest of those runs ended.
+    reached: datetime | None = None
+    #: On the monotonic clock.
+    at: float = -math.inf
+
+
+_last_count = per_host(_Count)
+
+
 def vacuum_findings(db: Session) -> Iterator[Finding]:
     if not on_postgresql():
         return
@@ -135,18 +153,26 @@ def _old_holders(db: Session) -> list[Holder]:
     """Those that are older than many runs which have been done for long."""
     if not db.scalar(_MAY_LOOK):
         return []
-    holders = list(map(Holder._make, db.execute(_HOLDERS)))
-    for count in (0, MANY):  # the first look is cheap, and mostly the last
-        age = _age_of_runs(db, behind=count) if holders else None
-        holders = [each for each in holders if age is not None and each.age >= age]
-    return holders
+    holders = _older(db, list(map(Holder._make, db.execute(_HOLDERS))), db_now(-HELD_SECONDS))
+    if not holders:
+        return []
+    count = _last_count()
+    if len(old := _older(db, holders, count.reached)) == len(holders) or time.monotonic() < count.at + COUNT_SECONDS:
+        return old
+    long_done = select(runs.c.finished_at).where(state_is(DONE), runs.c.finished_at < db_now(-HELD_SECONDS))
+    count.reached = db.scalar(long_done.order_by(runs.c.finished_at.desc()).offset(MANY).limit(1))
+    count.at = time.monotonic()
+    return _older(db, holders, count.reached)
 
 
-def _age_of_runs(db: Session, *, behind: int) -> int | None:
-    long_done = select(_XID_AGE).where(state_is(DONE), runs.c.finished_at < db_now(-HELD_SECONDS))
-    some = long_done.order_by(runs.c.finished_at.desc()).offset(behind).limit(_NEIGHBOURS).subquery()
-    age: int | None = db.scalar(select(func.max(some.c.age)))
-    return age
+def _older(db: Session, holders: list[Holder], than: ColumnElement[datetime] | datetime | None) -> list[Holder]:
+    """Than the runs that were done by that time."""
+    if not holders or than is None:
+        return []
+    done = select(_XID_AGE).where(state_is(DONE), runs.c.finished_at <= than)
+    some = done.order_by(runs.c.finished_at.desc()).limit(_NEIGHBOURS).subquery()
+    age = db.scalar(select(func.max(some.c.age)))
+    return [each for each in holders if age is not None and each.age >= age]
 
 
 def _has_long_been_due(db: Session, table: TableState) -> bool:

@@ -5,8 +5,10 @@ import time_machine
 
 from taskflow import clock
 from taskflow.database import reading, transaction
+from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.pauses import queue_pause, set_pause
 from taskflow.monitoring.stalls import stalls
+from tests.support.bloat import copy_in, explained, other_session
 from tests.support.jobs import limited, quick, slow_export
 from tests.support.ledger import end
 
@@ -50,6 +52,32 @@ def test_runs_that_wait_for_a_reason_are_no_stall(parts, stalled_after):
     limited.using().dispatch_many([{"user": "ana"}] * 3)
     assert len(worker.take()) == 2
     assert stalled_after(600, worker) == []
+
+
+def test_idle_worker_beside_a_waiting_run_costs_no_look_at_delayed_runs_or_old_versions(postgres):
+    def buffers_read():
+        with reading() as db, explained() as buffers:
+            assert stalls(db) == []
+        return sum(buffers)
+
+    Lease(WORKER, {"queues": None, "jobs": [quick.name], "threads": 1}).renew()
+    delayed = quick.using(delay=3600).dispatch()
+    quick.using(queue="paused").dispatch()
+    with transaction() as db:
+        set_pause(db, queue_pause("paused"))
+    with other_session() as other:
+        other.execute("UPDATE taskflow_leases SET started_at = now() - interval '1h', expires_at = now() + '1h'")
+    with other_session() as holder, other_session() as other:
+        at_first = buffers_read()
+        holder.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        first = copy_in(other, delayed, 30_000)
+        some = f"WHERE id BETWEEN {first} AND {first + 10_000}"
+        other.execute(f"UPDATE taskflow_runs SET state = 'running', worker = 'w', started_at = now() {some}")
+        other.execute(f"UPDATE taskflow_runs SET state = 'done', finished_at = now() - interval '1 hour' {some}")
+        other.execute("ANALYZE taskflow_runs")
+        other.commit()
+        buffers_read()  # moves the bookmarks
+        assert buffers_read() < at_first + 150
 
 
 def test_thread_that_is_kept_for_other_queues_is_no_stall(parts, stalled_after):

@@ -5,12 +5,15 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from sqlalchemy import text
 
 from taskflow.database import reading, transaction
 from taskflow.hosting import settings
+from taskflow.ledger import bookmarks
 from taskflow.monitoring import vacuum
 from taskflow.monitoring.alerts import WEBHOOK, reconcile, send_notices
 from taskflow.monitoring.findings import other_findings
+from tests.support.bloat import explained
 from tests.support.people import client, person
 from tests.support.servers import Postgres
 from tests.support.site import configure
@@ -52,6 +55,7 @@ class Ledger:
 @pytest.fixture
 def ledger(postgres, monkeypatch):
     monkeypatch.setattr(vacuum, "MANY", MANY)
+    monkeypatch.setattr(vacuum, "COUNT_SECONDS", 0)
     # Or a real autovacuum might come between a test's steps.
     postgres.sql("ALTER SYSTEM SET autovacuum_naptime = '1d'")
     postgres.sql("SELECT pg_reload_conf()")
@@ -103,6 +107,50 @@ def test_holder_that_is_new_or_keeps_little_or_nothing_is_no_finding(ledger):
             assert found() == {}
             ledger.work()
             assert found()["vacuum"].count("the transaction of") == 1
+
+
+def test_many_runs_are_not_counted_again_in_every_round(ledger, monkeypatch):
+    def rows_read():
+        read = text(
+            "SELECT pg_stat_get_xact_tuples_returned(indexrelid) FROM pg_index WHERE indrelid = to_regclass(:name)"
+        )
+        with reading() as db:
+            db.execute(text("SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off"))
+            before = sum(db.scalars(read, {"name": "taskflow_runs"}))
+            keys = [each.key for each in vacuum.vacuum_findings(db)]
+            return keys, sum(db.scalars(read, {"name": "taskflow_runs"})) - before >= MANY
+
+    ledger.work(minutes_ago=20)
+    with ledger.session(SNAPSHOT):
+        ledger.work(MANY // 2, minutes_ago=12)
+        monkeypatch.setattr(vacuum, "COUNT_SECONDS", 300)
+        assert [rows_read(), rows_read()] == [([], True), ([], False)]
+        ledger.work()
+        monkeypatch.setattr(vacuum, "COUNT_SECONDS", 0)
+        assert [rows_read(), rows_read()] == [(["vacuum"], True), (["vacuum"], False)]
+
+
+def test_look_for_held_workflows_rests_while_suspensions_have_left_many_old_versions(ledger, monkeypatch):
+    def buffers_read():
+        other_findings()
+        with explained() as buffers:
+            other_findings()
+        return sum(buffers)
+
+    monkeypatch.setattr(bookmarks, "DEAD_ROWS_A_SECOND", 1)
+    at_first = buffers_read()
+    with ledger.session(SNAPSHOT):
+        ledger.sql(
+            "INSERT INTO taskflow_runs (job, queue, created_at, run_at, state, reason) "
+            "SELECT 'ship', 'default', now(), now(), 'suspended', 'Sleeps.' FROM generate_series(1, 10000); "
+            "UPDATE taskflow_runs SET state = 'queued'"
+        )
+        ledger.work(minutes_ago=1)
+        ledger.sql("ANALYZE taskflow_runs, taskflow_entries")
+        assert buffers_read() < at_first + 200
+        ledger.sql("UPDATE taskflow_runs SET state = 'suspended', finished_at = NULL, cause = 'held' WHERE id = 1")
+        monkeypatch.setattr(bookmarks, "MAX_REST_SECONDS", 0)
+        assert "held" in [each.key for each in other_findings()]
 
 
 def test_writer_in_another_database_is_blamed_and_not_the_snapshots_that_reach_back_to_it(ledger):
