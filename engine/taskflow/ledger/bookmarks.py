@@ -151,10 +151,6 @@ def note_queued(lane: Lane, run_at: datetime) -> None:
         _latest()[0] = replace(marks, lanes={**marks.lanes, lane: place})
 
 
-def waiting_queues(db: Session) -> set[str]:
-    return {lane.queue for lane in move_bookmarks(db).due_lanes()}
-
-
 class Recheck:
     """A scan from an index's head, for a rare case that nothing else finds. The dearer it is, the longer it rests."""
 
