@@ -75,6 +75,9 @@ class Service(ServiceExtension, Host):
                 yield
         finally:
             settings.cache_clear()
+            # Or the end of the tests would connect to it once more, when its settings are gone.
+            for each in folder.glob("test.db*"):
+                each.unlink(missing_ok=True)
 
 
 def _exit_at_once(refusal: Refused) -> NoReturn:
