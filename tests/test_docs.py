@@ -78,7 +78,7 @@ def test_engines_first_example_runs_as_it_stands(site):
     page = ROOT / "engine/README.md"
     Path("demo.py").write_text(examples(page)[0])
     result = site.run("sh", "-ec", examples(page, "sh")[-1])
-    assert '"Hello, Ana"' in result.stdout, result.stdout + result.stderr
+    assert '"Hello, Ana and Hello, Bo"' in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.slow
@@ -150,8 +150,8 @@ def test_limits_examples(ledger, taskflow):
     assert [each.removeprefix("The limit crm ") for each in said] == [
         "is paused.\n",
         "is resumed.\n",
-        "allows 2 at once and a rate of 20/60s.\n",
-        "allows 5 at once and a rate of 100/60s.\n",
+        "allows 2 at once and a rate of 20/minute.\n",
+        "allows 5 at once and a rate of 100/minute.\n",
     ]
 
 
@@ -264,6 +264,7 @@ def test_services_test_passes_in_a_project_of_its_own_whatever_its_env_file_says
     Path(".env").write_text("APP_ENV=production\nDATABASE_URL=sqlite:///production.db\nQUEUE_CONNECTION=sync\n")
     result = site.run("pytest", "-q", APP_ENV=None, APP_KEY=None, MAIL_URL=None)
     assert ("1 passed" in result.stdout, Path("production.db").exists()) == (True, False), result.stdout
+    assert result.returncode == 0, result.stderr
 
 
 def test_first_releases_pasted_conftest_still_works(site):
