@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from taskflow.admission import admitter
-from taskflow.jobs.definition import known_jobs
+from taskflow.jobs.middleware import process
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.worker.claimer import Claimer
 from taskflow.worker.keeper.unstarted import Unstarted
@@ -75,14 +75,10 @@ class Parts:
         return {each.options["run_id"]: each for each in messages}
 
     def execute(self, *messages):
-        """As one of Dramatiq's threads does."""
+        """As one of Dramatiq's threads does, but without going on to a prefetched run."""
         for message in messages:
-            try:
-                known_jobs()[message.actor_name](*message.args)
-            except Exception:
-                self.runner.nack(message)
-            else:
-                self.runner.ack(message)
+            process(*message.args)
+            self.runner.free(*message.args)
 
     def settle(self):
         """Enough rounds to store what can be stored."""

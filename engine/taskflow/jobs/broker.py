@@ -34,6 +34,10 @@ class LedgerMessage(dramatiq.Message[Any]):
         raise BadInput(f"{self.actor_name} is a TaskFlow job, so only `taskflow.broker` can send its messages.")
 
 
+class OwnMiddleware(dramatiq.Middleware):
+    """The engine's, which looks at no message."""
+
+
 class LedgerBroker(dramatiq.Broker):
     def __init__(self) -> None:
         # Dramatiq's default middleware would retry and time out behind the ledger's back.

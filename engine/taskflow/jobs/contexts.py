@@ -3,8 +3,7 @@
 import decimal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context, copy_context
-from typing import Any
+from contextvars import Context
 
 from sqlalchemy import Connection, event
 from sqlalchemy.exc import SQLAlchemyError
@@ -17,16 +16,10 @@ from taskflow.database.writes import through_its_driver
 from taskflow.hosting import current_host
 
 
-def isolate_messages(thread: Any) -> None:
-    """Have one of Dramatiq's threads process each message, middleware and all, in a copy of the thread's context."""
-    process = thread.process_message
-    thread.process_message = lambda message: fresh_context(copy_context()).run(process, message)
-
-
 def fresh_context(of_the_thread: Context) -> Context:
     """A copy that shares no decimal context, since that is changed in place."""
     context = of_the_thread.copy()
-    context.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
+    context.run(decimal.setcontext, context.run(decimal.getcontext).copy())
     return context
 
 

@@ -77,11 +77,7 @@ class Job(dramatiq.Actor[P, Any], Generic[P, R_co]):
         self.fn = function  # Dramatiq wraps an `async def` for a loop of its own
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Dramatiq calls this with the attempt that a message stands for. Anyone else gets the function."""
-        if args and isinstance(args[0], Attempt):
-            for task in self.execute(args[0]):
-                task.join()
-            return None
+        """Dramatiq's would log the arguments."""
         return self.fn(*args, **kwargs)
 
     def execute(self, attempt: Attempt) -> Iterator[Task]:

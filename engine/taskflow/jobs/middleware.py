@@ -12,7 +12,7 @@ from dramatiq.middleware import SkipMessage
 from taskflow.base.tasks import Task
 from taskflow.hosting.keys import Undecryptable, unseal
 from taskflow.jobs.attempt import Attempt
-from taskflow.jobs.broker import LEDGER, broker, sealed_options
+from taskflow.jobs.broker import LEDGER, OwnMiddleware, broker, sealed_options
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.requests import Recorded, Request
 
@@ -27,18 +27,32 @@ def message_for(attempt: Attempt) -> dramatiq.MessageProxy:
 
 
 def process(attempt: Attempt) -> None:
-    """What one of Dramatiq's threads does, in the caller's. A failure is in the attempt's outcome."""
+    """Execute an attempt in the caller's thread, among the middleware. A failure is in its outcome."""
     for task in processing(attempt):
         task.join()
 
 
 def processing(attempt: Attempt) -> Iterator[Task]:
     """The same, for a caller that waits for each task in its own way."""
-    message, job = message_for(attempt), cast(Any, broker.get_actor(attempt.claim.job))
+    tasks = cast(Any, broker.get_actor(attempt.claim.job)).execute(attempt)
+    for each in broker.middleware:
+        if not isinstance(each, OwnMiddleware):
+            tasks = _as_a_message(attempt, tasks)
+            break
+    try:
+        yield from tasks
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or not attempt.outcome:
+            raise
+
+
+def _as_a_message(attempt: Attempt, tasks: Iterator[Task]) -> Iterator[Task]:
+    """With the calls of middleware that Dramatiq makes."""
+    message = message_for(attempt)
     try:
         broker.emit_before("process_message", message)
         if not message.failed:
-            yield from job.execute(attempt)
+            yield from tasks
         broker.emit_after("process_message", message, result=None)
     except SkipMessage:
         broker.emit_after("skip_message", message)
@@ -52,6 +66,7 @@ def processing(attempt: Attempt) -> Iterator[Task]:
         broker.emit_before(verb, message)
         attempt.end(KEPT_FROM_STARTING)
         broker.emit_after(verb, message)
+        message.clear_exception()  # whose traceback holds the message, and all that the job's frames do
 
 
 def tell_of_new_runs(requests: Sequence[Request]) -> tuple[Sequence[Request], Recorded | None]:

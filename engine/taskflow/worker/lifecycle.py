@@ -16,8 +16,7 @@ from taskflow import broker
 from taskflow.base.errors import BadInput, Refused
 from taskflow.hosting.logs.background import BackgroundLog, flush_log
 from taskflow.jobs.attempt import UNWIND_SECONDS
-from taskflow.jobs.broker import LEDGER
-from taskflow.jobs.contexts import isolate_messages
+from taskflow.jobs.broker import LEDGER, OwnMiddleware
 from taskflow.worker.lifespan import Lifespan
 from taskflow.worker.process import WorkerProcess
 from taskflow.worker.runners.choosing import Runners
@@ -35,7 +34,7 @@ STOP_SECONDS = 8
 _REPLACED = "A new process takes over, and this one ends with its last job."
 
 
-class Lifecycle(dramatiq.Middleware):
+class Lifecycle(OwnMiddleware):
     def __init__(
         self, role: Role, forker: Forker, folder: Folder, stop_dramatiq: Callable[[int, FrameType | None], Any]
     ) -> None:
@@ -69,7 +68,7 @@ class Lifecycle(dramatiq.Middleware):
 
     def after_worker_thread_boot(self, _broker: dramatiq.Broker, thread: Any) -> None:
         if isinstance(thread, WorkerThread):
-            isolate_messages(thread)
+            thread.process_message = self._process.runners.threads.work  # type: ignore[method-assign]
 
     def before_worker_shutdown(self, _broker: dramatiq.Broker, worker: dramatiq.Worker) -> None:
         self._process.drain()

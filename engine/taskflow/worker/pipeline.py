@@ -4,13 +4,13 @@ Admit has a service loop to itself. Another one claims, and stores what has ende
 in whichever thread a runner calls from.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from taskflow.admission.admitter import Admitter, Demand
 from taskflow.admission.starting import start
+from taskflow.base.locks import BriefLock
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.database.service_loop import ServiceLoop
@@ -68,7 +68,7 @@ class Pipeline:
         #: The attempts that hold a place, by whether it is one for async runs.
         self._running: dict[bool, set[Attempt]] = {False: set(), True: set()}
         #: Held while a run is neither among the prefetched, nor among those that have a thread.
-        self._moving = threading.Lock()
+        self._moving = BriefLock()
 
     # Admit: find the runs that may start, and tell the claimers of every worker.
 
@@ -226,8 +226,9 @@ class Pipeline:
     def _on_free(self, attempt: Attempt) -> None:
         self.prefetch.note(attempt)
         self._running[self._scope.is_async(attempt.claim)].discard(attempt)
-        while self._run_prefetched() and self._scope.async_jobs:  # first, so that no round takes this place for free
-            pass  # behind it may be one of the other kind
+        # First, so that no round takes this place for free. Behind the next run may be one of the other kind.
+        while self._run_prefetched() and self._scope.async_jobs and self.prefetch.has_one(self._fits):
+            pass
         self.monitor.remove(attempt)
         if self.prefetch.is_low():
             self.claiming.wake()

@@ -17,7 +17,7 @@ from taskflow.ledger.claims import Claim
 from taskflow.ledger.start_window import START_SECONDS
 from taskflow.worker.keeper.unstarted import Unstarted
 
-MAX_RUNS = 256
+MAX_RUNS = 512
 #: Another queue's run waits for up to two rounds. So for a while after it has served two queues, a process holds fewer.
 MAX_WHEN_SHARED = 80
 SHARED_SECONDS = 2
@@ -69,11 +69,11 @@ class Prefetch:
         if self._last_queue not in (None, claim.queue):
             self._shared_until = now + SHARED_SECONDS
         self._last_queue = claim.queue
-        if ended.age > self._short_seconds:
+        if (age := ended.age) > self._short_seconds:
             self._short.discard(claim.job)
             return
         self._short.add(claim.job)
-        if self.may_hold(claim) and (claim.job not in self._fair or ended.age <= self._short_seconds / FAIR_SHORTER):
+        if self.may_hold(claim) and (claim.job not in self._fair or age <= self._short_seconds / FAIR_SHORTER):
             self._ends.append(now)
 
     def may_hold(self, claim: Claim) -> bool:
@@ -122,6 +122,13 @@ class Prefetch:
         self._round_seconds = (now := self._clock()) - began
         until = min(now + HOLD_SECONDS, opened_at + START_SECONDS)
         self._held += [(claim, place, opened_at, until) for claim, place in new]
+
+    def has_one(self, fits: Callable[[Claim], bool]) -> bool:
+        """Whether the next run has room."""
+        try:
+            return fits(self._held[0][0])
+        except IndexError:
+            return False
 
     def take(self, fits: Callable[[Claim], bool]) -> tuple[Claim, float] | None:
         """The next run, unless it is overdue or has no room, and when its start window opened."""

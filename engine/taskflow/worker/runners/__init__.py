@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from taskflow.jobs.attempt import Attempt
-from taskflow.ledger.claims import cut_short, not_started
+from taskflow.ledger.claims import Ending, Outcome, cut_short, not_started
 
 OnFree = Callable[[Attempt], None]
+BROKEN = Outcome(Ending.FAILED, "The engine failed as it ran the job. The worker's log says how.")
 
 
 class Runner(Protocol):

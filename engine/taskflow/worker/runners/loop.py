@@ -16,9 +16,9 @@ from taskflow.base.tasks import Task, call_on_the_loop
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.contexts import fresh_context
 from taskflow.jobs.middleware import processing
-from taskflow.ledger.claims import Ending, Outcome, cut_short, not_started
+from taskflow.ledger.claims import cut_short, not_started
 from taskflow.worker.leaked_locks import recover_thread
-from taskflow.worker.runners import OnFree
+from taskflow.worker.runners import BROKEN, OnFree
 from taskflow.worker.runners.helpers import Helpers
 
 #: Unless the worker has more threads than these, or fewer async runs.
@@ -28,7 +28,6 @@ PACE_SECONDS = 0.15
 MAX_AT_ONCE = 256
 #: How long a run may wait for a helper before that counts as its own time.
 WAIT_SECONDS = 600
-_BROKEN = Outcome(Ending.FAILED, "The engine failed as it ran the job. The worker's log says how.")
 
 
 class LoopRunner:
@@ -99,7 +98,7 @@ class LoopRunner:
             else:
                 if attempt.was_thrown_into:
                     recover_thread()
-                attempt.end(_BROKEN)
+                attempt.end(BROKEN)
                 self._has_started(attempt)
                 on_free(attempt)
 
