@@ -61,6 +61,8 @@ class NumberedTask(asyncio.Task[Any]):
 
 
 class EventLoop(asyncio.SelectorEventLoop):
+    _is_woken = False
+
     def call_at(self, when: float, callback: Any, *args: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         if owner := scope.get():
             owner.timers.add(callback := Timer(owner, _package_of(sys._getframe(1)), callback))
@@ -77,6 +79,22 @@ class EventLoop(asyncio.SelectorEventLoop):
         if (passing := sys.exc_info()[0]) and getattr(coro, "__name__", None) == "close":
             made_while_handling[task] = passing
         return task
+
+    def _write_to_self(self) -> None:
+        """Once for all that other threads hand it meanwhile, since each write lets go of the GIL."""
+        try:
+            if not self._is_woken:
+                self._is_woken = True
+                super()._write_to_self()  # type: ignore[misc]
+        except BaseException:  # an interruption, which may have come before the write
+            self._is_woken = False
+            raise
+
+    def _read_from_self(self) -> None:
+        try:
+            super()._read_from_self()  # type: ignore[misc]
+        finally:
+            self._is_woken = False  # it looks at what it has been handed before it sleeps again
 
     def _timer_handle_cancelled(self, handle: Any) -> None:
         if isinstance(timer := handle._callback, Timer):

@@ -102,7 +102,9 @@ class Task:
             self._on_end.pop()()
 
     async def _run(self, on_start: Callable[[], object]) -> None:
-        scope.set(own := Scope(asyncio.current_task()))
+        scope.set(own := Scope(task := asyncio.current_task()))
+        if task:
+            task.remove_done_callback(self._end)  # which would take another turn of the loop
         self._scope = own
         try:
             on_start()
@@ -166,10 +168,11 @@ _starting = threading.RLock()
 
 
 def _shared_loop() -> _Loop:
-    with _starting:
-        if not _loops:
-            _loops.append(_Loop())
-        return _loops[0]
+    if not _loops:
+        with _starting:
+            if not _loops:
+                _loops.append(_Loop())
+    return _loops[0]
 
 
 def _forget_the_loop() -> None:

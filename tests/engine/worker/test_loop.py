@@ -3,10 +3,12 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from taskflow import current_run, job
+from taskflow.base.tasks import call_on_the_loop
 from taskflow.jobs.attempt import Attempt
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.worker.runners import helpers
@@ -56,6 +58,29 @@ def test_attempt_is_over_before_the_next_task_can_block_the_loop(start, go_on):
     wait_for(lambda: len(waiting) == 2)
     start(release)
     assert wait_for(lambda: first.outcome, seconds=20).ending is Ending.DONE
+
+
+def test_helper_that_blocks_holds_up_no_other_turn(go_on):
+    few, taken = helpers.Helpers(3, 3), []
+    for number in range(2):
+        few.submit(lambda _: go_on.wait(60))
+        few.submit(lambda _, number=number: taken.append(number))
+    wait_for(lambda: len(taken) == 2)
+    go_on.set()
+    few.close()
+    assert sorted(taken) == [0, 1]
+
+
+def test_loop_is_woken_for_whatever_any_thread_hands_it():
+    def hand_over(_):
+        for _ in range(200):
+            call_on_the_loop((called := threading.Event()).set)
+            if not called.wait(30):
+                return False
+        return True
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(hand_over, range(4)))
 
 
 def test_wait_for_a_helper_is_not_the_runs_time_and_brings_more_helpers(runner, start, go_on, monkeypatch):
