@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, Self, TypeVar
 
 from taskflow.base.errors import Permanent
@@ -71,12 +71,13 @@ class Invocation(AbstractContextManager["Invocation"]):
         if self._task:
             self._task.close()
         _dropped.reset(self._token)
-        if kind is None:
+        if kind is None and (self._dropped or self.value is not None):
             self._refuse_what_has_not_run()
 
     def _take(self, value: Any, on_the_loop: Callable[[], None] | None) -> Task | None:
         self.value = value
-        self._task = Task(value, on_the_loop) if inspect.isawaitable(value) or isinstance(value, Future) else None
+        is_to_come = value is not None and (inspect.isawaitable(value) or isinstance(value, Future))
+        self._task = Task(value, on_the_loop) if is_to_come else None
         return self._task
 
     def _refuse_what_has_not_run(self) -> None:
@@ -111,6 +112,13 @@ def must_be_awaited(job: Callable[..., Any]) -> None:
     """If this job is an `async def`, then whatever calls it and drops the coroutine fails."""
     if inspect.iscoroutinefunction(inner := innermost(job)):
         _async_jobs.add(inner.__code__)
+
+
+def is_an_async_def(function: Callable[..., Any]) -> bool:
+    """As `inspect.iscoroutinefunction`, which takes longer than a short job."""
+    if type(function) is FunctionType and not vars(function):  # so it bears no mark
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
+    return inspect.iscoroutinefunction(function)
 
 
 def is_generator(function: Callable[..., Any]) -> bool:

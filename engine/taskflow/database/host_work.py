@@ -87,6 +87,8 @@ def is_active(db: Session) -> bool:
 
 def uncommitted(*, besides: Session | None = None, of_other_tasks: bool = False) -> list[Session | Connection]:
     """All that would lose changes if the request or attempt ended now."""
+    if not ((host := current_host()).scope() or host.session() is not None):  # as for most attempts
+        return closed_with_changes()
     sessions = (each for each in open_sessions(of_other_tasks=of_other_tasks) if each is not besides)
     return [
         *filter(has_changes, sessions),

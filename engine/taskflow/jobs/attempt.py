@@ -1,7 +1,6 @@
 """An attempt in progress: what its process keeps about it, and how it is ended, from inside or from outside."""
 
 import asyncio
-import inspect
 import math
 import os
 import threading
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 
 from sqlalchemy.orm import Session
 
-from taskflow.base.calling import before_call, while_waiting
+from taskflow.base.calling import before_call, is_an_async_def, while_waiting
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.greenlets import interrupter
 from taskflow.base.masking import masked
@@ -26,7 +25,7 @@ from taskflow.database import after_commit
 from taskflow.jobs.output import Output
 from taskflow.jobs.workflow.passes import Pass
 from taskflow.ledger.batches import outcomes_of
-from taskflow.ledger.claims import MAX_BACKDATING, Claim, Ending, Outcome, Report, Timing, not_started
+from taskflow.ledger.claims import MAX_BACKDATING, SILENT, Claim, Ending, Outcome, Report, Timing, not_started
 from taskflow.ledger.outcomes import Ended, end_attempts
 from taskflow.ledger.run_secrets import secrets_in_sealed
 from taskflow.ledger.tables import Cause
@@ -75,7 +74,7 @@ class Attempt:
         self.outcome: Outcome | None = None
         #: The run's state, once `completing()` has committed it, and the report that went with it.
         self.stored: str | None = None
-        self.stored_report = Report()
+        self.stored_report = SILENT
         #: When the outcome was set, whether the job was running then, and whether its thread got an exception for that.
         self.ended_at: float | None = None
         self.interrupted = self.was_thrown_into = False
@@ -173,7 +172,8 @@ class Attempt:
         raise Interrupted
 
     def report(self) -> Report:
-        text = self.output.text()
+        if not (text := self.output.text()) and self.progress == (None, None):
+            return SILENT
         # It is kept with a batch's first run, whose page would not know the secrets of the others.
         return Report(masked(text, self.secrets()) if text and self.claim.members else text, *self.progress)
 
@@ -265,7 +265,7 @@ class Attempt:
         """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""
         if self.has_started:
             return None
-        is_async = inspect.iscoroutinefunction(function)
+        is_async = is_an_async_def(function)
         self.begin(may_wait=True, is_next=not is_async)
         return partial(self.begin, may_wait=False, is_next=True) if is_async else None  # the loop may be busy for long
 

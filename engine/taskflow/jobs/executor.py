@@ -28,7 +28,7 @@ from taskflow.jobs.tracing import trace_attempt
 from taskflow.jobs.unreadable import wait_if_unreadable
 from taskflow.jobs.values.codec import Unstorable
 from taskflow.jobs.workflow.exceptions import leading_to
-from taskflow.ledger.claims import Claim, Ending, Outcome, Report, cut_short
+from taskflow.ledger.claims import SILENT, Claim, Ending, Outcome, cut_short
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import Cause
 
@@ -36,7 +36,7 @@ F = TypeVar("F")
 MAX_TRACEBACK = 32_000
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _AROUND_A_STEP = (f"{_PACKAGE}jobs/workflow/", f"{_PACKAGE}base/calling.py", f"{_PACKAGE}base/tasks.py")
-_DONE = Outcome(Ending.DONE, report=Report())
+_DONE = Outcome(Ending.DONE, report=SILENT)
 _NO_MEMORY = Outcome(Ending.FAILED, "MemoryError", cause=Cause.MEMORY, suspect=True)
 
 #: What a run's entry wants done before its job. Its conditions raise `Skip`.

@@ -3,7 +3,6 @@
 import codecs
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar
@@ -15,6 +14,7 @@ HEAD = 16_000
 TAIL = 48_000
 #: The most that a pipe holds.
 PIPE_BYTES = 1 << 20
+MAX_LENT = 8
 
 #: Takes every byte that is printed.
 Copy = Callable[[bytes], None]
@@ -50,7 +50,7 @@ class Output(AbstractContextManager["Output"]):
         #: What the job has put in place of sys.stdout and sys.stderr.
         self.streams: dict[str, Any] = {}
         self._passwords: Collection[str] = ()
-        self._lent: deque[_Descriptor] = deque(maxlen=8)
+        self._lent: list[_Descriptor] = []
         self._lock = threading.RLock()
         self._text = ""
         self._cut = 0
@@ -88,6 +88,7 @@ class Output(AbstractContextManager["Output"]):
         """A descriptor of the pipe that is the caller's own."""
         with self._lock:
             self._lent.append(_Descriptor(os.dup(self.pipe())))
+            del self._lent[:-MAX_LENT]
             return self._lent[-1]
 
     def pipe(self) -> int:
@@ -109,16 +110,18 @@ class Output(AbstractContextManager["Output"]):
         while self.streams:
             with suppress(Exception):  # it may be closed, or no stream at all
                 self.streams.popitem()[1].flush()
-        with self._lock:
-            self._drain()
-            self._lent.clear()
-            if self._pipe:
+        if self._pipe:
+            with self._lock:
+                self._drain()
+                self._lent.clear()
                 os.close(self._pipe[1])
-            self._pipe = None
+                self._pipe = None
         if self._copying:
             self._copying.__exit__(*raised)
 
     def text(self) -> str:
+        if not (self._pipe or self.size):
+            return ""
         with self._lock:
             self._drain()
             self._trim()

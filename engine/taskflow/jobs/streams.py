@@ -5,8 +5,8 @@ import logging
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -148,16 +148,28 @@ _LOG_TO_OUTPUT = _LogToOutput()
 _LOG_TO_OUTPUT.setFormatter(RunFormatter())
 
 
-@contextmanager
-def captured(output: Output) -> Iterator[None]:
+class _Captured:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._output)
+
+    def __exit__(self, *raised: object) -> None:
+        try:
+            self._output.__exit__(*raised)
+        finally:
+            _current.reset(self._token)
+
+
+def captured(output: Output) -> AbstractContextManager[None]:
     if not isinstance(vars(sys)["stderr"], _Switch):
         with Bound(_current, None):
             sys.__class__ = _Sys
             sys.stdout, sys.stderr = sys.stdout, sys.stderr
     if _LOG_TO_OUTPUT not in logging.root.handlers:
         logging.root.addHandler(_LOG_TO_OUTPUT)
-    with Bound(_current, output), output:
-        yield
+    return _Captured(output)
 
 
 def _open_the_pipe() -> None:

@@ -52,7 +52,7 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
     given = {"name": first.job, "at_gate": first.gate, "line": line_name(first), "shape": shape, "most": size - 1}
     given |= watermarks([first.job])
     rows = db.connection().execute(_CLAIM, given | {"by": worker, "of_a_test": first.request_id == OF_A_TEST})
-    return first._replace(members=tuple(sorted(map(Claim._make, rows))))
+    return first._replace(members=tuple(sorted(map(Claim._make, rows.all()))))
 
 
 def outcomes_of(claim: Claim, outcome: Outcome) -> list[tuple[Claim, Outcome]]:

@@ -1,11 +1,13 @@
 """An attempt as the ledger knows it: the claim that starts it, and the outcome that ends it."""
 
+import json
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import null
+from sqlalchemy import Dialect, Text, TypeDecorator, cast, null
 
 from taskflow.database.schema import db_now
 from taskflow.hosting.keys import seal
@@ -62,7 +64,19 @@ class Claim(NamedTuple):
         return self.failures + 1 >= self.tries
 
 
-CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(runs.c[name] for name in Claim._fields[2:-1]), null().label("members"))
+class _Backoff(TypeDecorator[list[float]]):
+    """The runs of a job have the same, so it is read as text, and parsed once."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> list[float] | None:
+        return _parsed(value) if value else None
+
+
+_parsed = lru_cache(maxsize=1000)(json.loads)
+_READ = dict(runs.c.items(), backoff=cast(runs.c.backoff, _Backoff).label("backoff"))
+CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(_READ[name] for name in Claim._fields[2:-1]), null().label("members"))
 
 
 class Ending(StrEnum):
@@ -96,6 +110,9 @@ class Report(NamedTuple):
 
     def columns(self) -> dict[str, Any]:
         return self._asdict() | {"output": seal(self.output) if self.output else None}
+
+
+SILENT = Report()
 
 
 @dataclass(frozen=True)

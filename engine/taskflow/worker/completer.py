@@ -19,13 +19,12 @@ from taskflow.jobs.cancelling import cancel_parts
 from taskflow.ledger.ancestry import parts_of
 from taskflow.ledger.batches import outcomes_of
 from taskflow.ledger.claiming import unclaim
-from taskflow.ledger.claims import Claim, Ending, Outcome, Report
+from taskflow.ledger.claims import SILENT, Claim, Ending, Outcome
 from taskflow.ledger.outcomes import Ended, end_attempt, end_attempts, finish_all, save_reports, save_results
 from taskflow.ledger.tables import DONE, FAILED, LIVE, QUEUED, runs
 from taskflow.ledger.transitions import mark_stopped
 
 log = BackgroundLog("taskflow.runs")
-_SILENT = Report()
 _T = TypeVar("_T")
 #: The most outcomes in one transaction, which all claiming waits for.
 BATCH = 1000
@@ -133,12 +132,14 @@ def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
 
     It may be repeated, and is once an interrupted job has stopped.
     """
-    plain = [(it.claim, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
-    finished = finish_all(db, plain) if plain else set()
-    others = [each for each in ended if (each.id, each.claim.token) not in finished]
-    if not others:
+    plain = [(it.claim.batch, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
+    results = [(claim, timing, result) for batch, timing, result in plain for claim in batch]
+    finished = finish_all(db, results) if results else set()
+    if len(plain) == len(ended) and len(finished) == len(results):
         return [DONE] * len(ended)
+    others = [each for each in ended if any((it.run_id, it.token) not in finished for it in each.claim.batch)]
     endings = [(each, Ended(*it, each.timing)) for each in others for it in outcomes_of(each.claim, _outcome(each))]
+    endings = [(each, it) for each, it in endings if _fence(it) not in finished]
     states = dict.fromkeys(finished, DONE) | _end(db, [(each, it) for each, it in endings if not each.stored])
     _add_last_words(db, [(each, it) for each, it in endings if not states.get(_fence(it))])
     return [states.get((each.id, each.claim.token)) or each.stored for each in ended]
@@ -169,10 +170,11 @@ def store_or_fail(claim: Claim, outcome: Outcome) -> str | None:
 def log_ending(attempt: Attempt, state: str | None) -> None:
     """An exception's text stays out of the log, since it may quote the arguments."""
     claim, reason = attempt.claim, attempt.outcome and attempt.outcome.reason
-    fields = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
-    extra = fields | ({"request_id": claim.request_id} if claim.request_id else {})
+    extra: dict[str, object] = {"run_id": claim.run_id, "job": claim.job, "attempt": claim.attempt}
+    if claim.request_id:
+        extra["request_id"] = claim.request_id
     if claim.members and attempt.outcome:
-        counts = Counter(outcome.ending for _, outcome in outcomes_of(claim, attempt.outcome))
+        counts = Counter([outcome.ending for _, outcome in outcomes_of(claim, attempt.outcome)])
         told = ", ".join(f"{count:,} {ending}" for ending, count in counts.items())
         level = logging.INFO if counts.keys() == {Ending.DONE} else logging.WARNING
         log.log(
@@ -184,7 +186,7 @@ def log_ending(attempt: Attempt, state: str | None) -> None:
             extra=extra,
         )
     elif state == DONE:
-        log.info("Done in %.3f s.", (attempt.ended_at or 0) - attempt.began, extra=extra)
+        log.log(logging.INFO, "Done in %.3f s.", (attempt.ended_at or 0) - attempt.began, extra=extra)
     elif state is None:
         log.warning("The attempt was cancelled or taken over, so its result was dropped.", extra=extra)
     else:
@@ -194,12 +196,14 @@ def log_ending(attempt: Attempt, state: str | None) -> None:
 
 
 def _is_plain(attempt: Attempt, outcome: Outcome) -> bool:
-    return _is_bare(attempt.claim, outcome) and not (attempt.stored or attempt.claim.members)
+    if attempt.stored or outcome.of_each or not _is_bare(attempt.claim, outcome):
+        return False
+    return not (members := attempt.claim.members) or all(_is_bare(each, outcome) for each in members if each.hooks)
 
 
 def _is_bare(claim: Claim, outcome: Outcome) -> bool:
     hooked = claim.hooks and any(DONE in hook["on"] for hook in claim.hooks)
-    return outcome.ending is Ending.DONE and not (outcome.cause or hooked) and outcome.report in (_SILENT, None)
+    return outcome.ending is Ending.DONE and not (outcome.cause or hooked) and outcome.report in (SILENT, None)
 
 
 def _outcome(attempt: Attempt) -> Outcome:

@@ -127,6 +127,16 @@ def test_cancel_of_the_first_run_lets_the_others_go_on(database):
     assert run(second).reason is None
 
 
+@pytest.mark.parametrize("cancelled", [0, 1])
+def test_batch_that_returns_nothing_finishes_all_but_a_cancelled_run(database, cancelled):
+    ids, parts = dispatch(job("index", batch=3)(lambda items: None), range(3)), Parts()
+    parts.execute(*parts.take().values())
+    cancel(ids[cancelled])
+    parts.settle()
+    assert [each.state for each in all_runs()] == ["cancelled" if it == cancelled else "done" for it in range(3)]
+    assert not parts.pipeline.completer
+
+
 def test_one_items_secret_does_not_show_on_anothers_page():
     @job("index", batch=2, tries=1)
     def index(items: list[dict[str, str]]):
