@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 from taskflow.hosting import logs
 from taskflow.hosting.logs import Formatter, RunFormatter, log_context
+from taskflow.hosting.logs.background import BackgroundLog, flush_log
+from tests.support.waiting import wait_for
 
 
 def line(message, *, as_json):
@@ -16,6 +18,22 @@ def test_json_line_carries_the_ids_and_no_password():
         logged = json.loads(line("cannot reach redis://:hunter2@cache/0", as_json=True))
     assert (logged["request_id"], logged["run_id"]) == ("r1", 7)
     assert logged["message"] == "cannot reach redis://:***@cache/0"
+
+
+def test_time_is_in_utc_to_the_millisecond():
+    records = [logging.makeLogRecord({"msg": "", "levelname": "INFO", "created": it}) for it in (86399.0075, 86400.5)]
+    times = [Formatter(as_json=False).format(each).split()[0] for each in records]
+    assert times == ["1970-01-01T23:59:59.007Z", "1970-01-02T00:00:00.500Z"]
+
+
+def test_line_from_the_background_reaches_the_apps_handlers_whole(caplog):
+    log, error = BackgroundLog("taskflow.tested"), OSError("No")
+    caplog.set_level(logging.WARNING, "taskflow.tested")
+    log.info("Below the level.")
+    log.error("Run %d.", 7, exc_info=error, extra={"job": "ship"})
+    flush_log()
+    [record] = wait_for(lambda: [each for each in caplog.records if each.name == "taskflow.tested"])
+    assert (record.getMessage(), record.levelname, record.job, record.exc_info[1]) == ("Run 7.", "ERROR", "ship", error)
 
 
 def test_text_cannot_forge_a_line_or_drive_the_terminal():

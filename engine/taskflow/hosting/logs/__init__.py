@@ -5,14 +5,15 @@ import logging
 import math
 import select
 import sys
+from bisect import bisect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from types import MappingProxyType
-from typing import TextIO
+from typing import Any, TextIO
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.redaction import MASK, redact
@@ -20,6 +21,8 @@ from taskflow.hosting import settings
 
 _context: ContextVar[Mapping[str, object]] = ContextVar("log_context", default=MappingProxyType({}))
 _OF_EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_SHORT = 120
+_redact_once = lru_cache(maxsize=1000)(redact)
 
 
 def log_context(**fields: object) -> AbstractContextManager[None]:
@@ -38,15 +41,15 @@ class Formatter(logging.Formatter):
         self.as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
-        message = redact(record.getMessage())
+        at = _instant(int(record.created * 1000))
+        message = _redacted(record.getMessage())
         trace = redact(self.formatException(record.exc_info)) if record.exc_info else ""
         fields = {name: _field(each) for name, each in {**_extras(record), **_context.get()}.items()}
         if self.as_json:
             line = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
             own = {f"extra_{name}" if name in line else name: each for name, each in fields.items()}
             return json.dumps(line | own | ({"traceback": trace} if trace else {}))
-        tags = "".join(f" {name}={value}" for name, value in fields.items())
+        tags = "".join([f" {name}={value}" for name, value in fields.items()])
         # Escaped, so that text from a user can neither forge a line nor drive the terminal.
         text = f"{at} {record.levelname:<7} {printable(message + tags)}"
         return f"{text}\n{trace}" if trace else text
@@ -59,6 +62,16 @@ class RunFormatter(logging.Formatter):
         extras = "".join(f" {name}={value}" for name, value in _extras(record).items())
         text = f"{record.levelname} {record.getMessage()}{extras}"
         return f"{text}\n{self.formatException(record.exc_info)}" if record.exc_info else text
+
+
+@lru_cache(maxsize=1)
+def _instant(milliseconds: int) -> str:
+    return f"{datetime.fromtimestamp(milliseconds // 1000, UTC):%Y-%m-%dT%H:%M:%S}.{milliseconds % 1000:03}Z"
+
+
+def _redacted(text: str) -> str:
+    """A busy worker says the same few short things again and again."""
+    return _redact_once(text) if len(text) <= _SHORT else redact(text)
 
 
 def _extras(record: logging.LogRecord) -> dict[str, object]:
@@ -87,6 +100,8 @@ def _is_for_a_password(name: str) -> bool:
 def _field(value: object) -> object:
     if type(value) is int:
         return value
+    if type(value) is str:
+        return _redacted(value)
     if isinstance(value, list | tuple):
         return [_field(each) for each in value]
     if isinstance(value, dict):
@@ -105,20 +120,23 @@ def printable(text: str) -> str:
 class _Handler(logging.StreamHandler[TextIO]):
     """TaskFlow's own, as against those of the host."""
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> Any:
         if (gathered := _gathered.get()) is None:
-            super().emit(record)
-        else:
-            gathered.setdefault(self, []).append(self.format(record) + self.terminator)
+            return super().handle(record)
+        if passed := self.filter(record):  # from Python 3.12 on, that may give another record
+            line = self.format(passed if isinstance(passed, logging.LogRecord) else record)
+            gathered.setdefault(self, []).append(line + self.terminator)
+        return passed
 
     def write_lines(self, lines: list[str]) -> None:
         """A pipe keeps a write whole only up to a size, and other processes write to it too."""
-        while lines:
-            sizes = accumulate(len(line.encode(errors="backslashreplace")) for line in lines)
-            count = max(sum(1 for _ in takewhile(lambda size: size <= select.PIPE_BUF, sizes)), 1)
-            self.stream.write("".join(lines[:count]))
+        ends = [0, *accumulate([len(line.encode(errors="backslashreplace")) for line in lines])]
+        first = 0
+        while first < len(lines):
+            last = max(bisect(ends, ends[first] + select.PIPE_BUF) - 1, first + 1)
+            self.stream.write("".join(lines[first:last]))
             self.flush()
-            del lines[:count]
+            first = last
 
 
 _gathered: ContextVar[dict[_Handler, list[str]] | None] = ContextVar("gathered_lines", default=None)

@@ -31,7 +31,20 @@ class BackgroundLog(logging.LoggerAdapter[logging.Logger]):
         super().__init__(logging.getLogger(name))
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        _writer().submit(partial(self.logger.log, level, msg, *args, **kwargs))
+        _writer().submit(partial(self._write, level, msg, args, **kwargs))
+
+    def _write(
+        self,
+        level: int,
+        msg: object,
+        args: tuple[object, ...],
+        exc_info: BaseException | None = None,
+        extra: Any = None,
+    ) -> None:
+        """As `Logger.log`, without its search of the stack for a caller, who is in another thread."""
+        if (logger := self.logger).isEnabledFor(level):
+            raised = (type(exc_info), exc_info, exc_info.__traceback__) if exc_info is not None else None
+            logger.handle(logger.makeRecord(logger.name, level, __file__, 0, msg, args, raised, extra=extra))
 
 
 class _Writer:
