@@ -41,9 +41,12 @@ _KEYS = ("gate", "rate_key", "keys", "order_key")
 HOOK_FIELDS = ("job", "queue", "arguments", "tries", "backoff", "timeout", "priority", "hooks", *_KEYS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
-    """Most fields are the column of that name. `Job.request` makes one; `dataclasses.replace` adapts it."""
+    """Most fields are the column of that name. `Job.request` makes one; `dataclasses.replace` adapts it.
+
+    Nothing changes one. It is not frozen only because that would take five times as long to make.
+    """
 
     job: str
     queue: str
@@ -180,7 +183,8 @@ def record_alone(requests: Sequence[Request]) -> list[int]:
             recorded([queued[0].id])
         announce_now(queued)
 
-    given = {name: value for name, value in _row(requests[0]).items() if value is not None}
+    # Each parameter costs, and a flag that is left out is false.
+    given = {name: value for name, value in _row(requests[0]).items() if value is not None and value is not False}
     given |= {name: _to_json(given[name]) for name in _OF_JSON if name in given}
     if not given["given_delay"]:
         del given["given_delay"]

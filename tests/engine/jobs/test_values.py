@@ -25,6 +25,7 @@ from sqlalchemy import select
 from taskflow import RunFailed, job
 from taskflow.base.errors import BadInput
 from taskflow.database import reading
+from taskflow.jobs.values.codec import Codec
 from taskflow.jobs.values.pickling import unpickled
 from taskflow.ledger.tables import runs
 from taskflow.worker.inline import run_in_caller
@@ -286,3 +287,10 @@ def test_keys_keep_the_spelling_of_the_first_release():
 
 def test_pickle_finds_an_exception_of_the_engine_in_whichever_module_it_was():
     assert unpickled(b"ctaskflow.errors\nRunFailed\n.") is RunFailed
+
+
+@given(st.integers(), st.text(st.characters(max_codepoint=126)), st.booleans())
+@settings(max_examples=50, deadline=None)
+def test_simple_arguments_are_stored_as_any_others_would_be(number, text, flag):
+    codec, values = Codec({"number": int, "text": str, "flag": Any}), {"flag": flag, "text": text, "number": number}
+    assert codec.dump(values) == codec.write(codec.check(values, strict=True))

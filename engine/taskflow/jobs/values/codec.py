@@ -30,6 +30,8 @@ from taskflow.jobs.values.shapes import UNKNOWN, Shape
 from taskflow.jobs.values.validators import RefusedByValidator, Validators
 
 MAX_BYTES = 1_000_000
+_SHORT = 10_000
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 _CONFIG = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 #: The name under which stored values have their patches.
 _PATCHES = "mends"
@@ -45,7 +47,7 @@ class Codec:
     """For some named values. A value that does not fit its type raises pydantic's `ValidationError`."""
 
     def __init__(self, types: Mapping[str, Any]) -> None:
-        self._classes = classes_in(types.values())
+        self._types, self._classes = types, classes_in(types.values())
         for each in self._classes.values():
             _suit_pydantic(each)
         try:
@@ -69,6 +71,8 @@ class Codec:
         return checked
 
     def dump(self, values: Mapping[str, Any]) -> str:
+        if all(is_simple(value, self._types.get(name)) for name, value in values.items()):
+            return _within_limit(_compact({name: values[name] for name in self._types if name in values}))
         checked = self.check(values, strict=True)
         stored, found = self.patch(checked, self.write(checked))
         if changed := next((each for each in found if not each.harmless), None):
@@ -190,6 +194,14 @@ class Codec:
         return not any(
             field.validation_alias in [*fields.keys() - {name}] for fields in models for name, field in fields.items()
         )
+
+
+def is_simple(value: Any, annotation: Any) -> bool:
+    """Whether its stored form is known to be the value itself, which spares reading that back."""
+    kind = type(value)
+    small = kind is bool or (kind is int and value.bit_length() < 64)
+    plain = small or (kind is str and len(value) < _SHORT and value.isascii())
+    return plain and (annotation is kind or annotation is Any)
 
 
 @cache

@@ -15,12 +15,19 @@ from taskflow.base.annotations import annotations_of, resolved
 from taskflow.base.calling import innermost
 from taskflow.base.stored_values import as_json
 from taskflow.hosting.keys import Undecryptable
-from taskflow.jobs.values.codec import SPARE, Codec, UnknownClass, Unstorable, first_problem, notes_in, with_notes
+from taskflow.jobs.values.codec import (
+    SPARE,
+    Codec,
+    UnknownClass,
+    Unstorable,
+    first_problem,
+    is_simple,
+    notes_in,
+    with_notes,
+)
 from taskflow.jobs.values.ordered_sets import in_stored_order
 from taskflow.jobs.values.pickling import pickled, signed, unpickled, verified
 from taskflow.jobs.values.validators import RefusedByValidator
-
-_SHORT = 10_000
 
 
 class ValueType:
@@ -71,11 +78,7 @@ class ValueType:
         return in_stored_order(value, untyped(stored)) if stored and "[" in stored else value
 
     def is_simple(self, value: Any) -> bool:
-        """Whether its stored form is known to be the value itself."""
-        kind = type(value)
-        small = kind is bool or (kind is int and value.bit_length() < 64)
-        plain = small or (kind is str and len(value) < _SHORT and value.isascii())
-        return plain and self._annotation in (Any, kind)
+        return is_simple(value, self._annotation)
 
     def _as_json_alone(self, checked: dict[str, Any], stored: str) -> str | None:
         with suppress(Exception):
