@@ -32,6 +32,7 @@ from benchmarks.rows import Row, spreads, table
 
 SPEED = {
     "drain": draining.drain,
+    "kinds": draining.drain_other_kinds,
     "write": draining.drain_writing,
     "distant": draining.drain_distant,
     "isolated": running.isolated,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
-from benchmarks import jobs
+from benchmarks import async_jobs, jobs
 from benchmarks.rig import Rig, fastest
 from benchmarks.rows import Row, compare_rates
 from benchmarks.tally import Tally, check_done, check_lines
@@ -18,12 +18,24 @@ JOBS = 20_000
 #: For the peers that are slow to fill or to drain, whose rate does not depend on the amount.
 FEWER = 5_000
 HISTORY = 1_000_000
+BATCH_SIZE = 1000
 #: The round trip to a database on another machine, in seconds.
 DISTANT = 0.002
 
 
 def drain(rig: Rig) -> Iterator[Row]:
     return _beside_all(rig, "stamp", f"Drain {rig.sized(JOBS):,} no-op jobs")
+
+
+def drain_other_kinds(rig: Rig) -> Iterator[Row]:
+    rates = rig.medians(
+        taskflow=lambda: _taskflow(rig, async_jobs.stamp, TASKFLOW_MODULES=async_jobs.__name__),
+        batched=lambda: _taskflow(rig, jobs.batched),
+        pgqueuer=lambda: _pgqueuer(rig, BATCH_SIZE),
+    )
+    work, peer = f"Drain {rig.sized(JOBS):,} no-op jobs", f"pgqueuer with batches of {BATCH_SIZE:,}"
+    yield compare_rates(f"{work} that are `async def`", rates["taskflow"], peer, rates["pgqueuer"], 0.7)
+    yield compare_rates(f"{work} with `batch=1000`", rates["batched"], peer, rates["pgqueuer"], 1.2)
 
 
 def drain_writing(rig: Rig) -> Iterator[Row]:
@@ -101,7 +113,7 @@ def start_celery(site: Site, pool: str) -> None:
 
 def _beside_all(rig: Rig, job: str, work: str) -> Iterator[Row]:
     rates = rig.medians(
-        taskflow=lambda: _taskflow(rig, job),
+        taskflow=lambda: _taskflow(rig, getattr(jobs, job)),
         celery=lambda: _celery(rig, celery_pool(rig), job),
         pgqueuer=lambda: _pgqueuer(rig, None, job),
         pgqueuer_best=lambda: _pgqueuer(rig, _batch_size(rig, 0), job),
@@ -110,7 +122,7 @@ def _beside_all(rig: Rig, job: str, work: str) -> Iterator[Row]:
     beside = partial(compare_rates, work, rates["taskflow"])
     yield beside("Celery with its best pool", rates["celery"], 2, 4)
     yield beside("pgqueuer", rates["pgqueuer"], 1)
-    yield beside("pgqueuer at its best batch size", rates["pgqueuer_best"], aim=1)
+    yield beside("pgqueuer at its best batch size", rates["pgqueuer_best"], 0.5, 1)
     yield beside("Taskiq on Redis streams", rates["taskiq"])
 
 
@@ -119,15 +131,17 @@ def queue_numbered(job: Any, total: int) -> None:
     publisher().flush(30)
 
 
-def _taskflow(rig: Rig, job: str = "stamp", *, template: str = "template1", round_trip: float = 0) -> float:
+def _taskflow(
+    rig: Rig, job: Any = jobs.stamp, *, template: str = "template1", round_trip: float = 0, **variables: Any
+) -> float:
     total = rig.sized(JOBS)
-    with rig.site(template) as site:
+    with rig.site(template, **variables) as site:
         tally = Tally(total)
-        queue_numbered(getattr(jobs, job), total)
+        queue_numbered(job, total)
         rig.sql("CHECKPOINT")
         site.worker(processes=2, threads=8, wait=False, DATABASE_URL=rig.database_url(site, round_trip))
-        rate = _rate(tally, job, total)
-        check_done(f"bench:{job}", total)
+        rate = _rate(tally, job.fn.__name__, total)
+        check_done(job.name, total)
         return rate
 
 
@@ -146,7 +160,7 @@ def _celery(rig: Rig, pool: str, job: str = "stamp") -> float:
 
 @cache
 def _batch_size(rig: Rig, round_trip: float) -> int:
-    return int(fastest("pgqueuer's batch sizes", partial(_pgqueuer, rig, round_trip=round_trip), 100, 300, 1000))
+    return int(fastest("pgqueuer's batch sizes", partial(_pgqueuer, rig, round_trip=round_trip), 100, 300, BATCH_SIZE))
 
 
 def _pgqueuer(rig: Rig, batch_size: int | None, job: str = "stamp", *, round_trip: float = 0) -> float:

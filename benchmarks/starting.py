@@ -48,7 +48,7 @@ def dispatching(rig: Rig) -> Iterator[Row]:
             return measured
 
     rates = rig.medians(taskflow=taskflow, celery=celery)
-    yield compare_rates("One dispatch after another", rates["taskflow"], "Celery's `delay`", rates["celery"], 0.7, 1)
+    yield compare_rates("One dispatch after another", rates["taskflow"], "Celery's `delay`", rates["celery"], 1)
 
 
 def latency(rig: Rig) -> Iterator[Row]:
@@ -70,7 +70,7 @@ def latency(rig: Rig) -> Iterator[Row]:
 
     ms = rig.medians(taskflow=taskflow, celery=celery)
     work = "From dispatch to start, idle"
-    yield compare_times(work, ms["taskflow"], "Celery with its default pool", ms["celery"], 1.9, 1, unit="ms")
+    yield compare_times(work, ms["taskflow"], "Celery with its default pool", ms["celery"], 1.25, 1, unit="ms")
 
 
 def idling(rig: Rig) -> Iterator[Row]:

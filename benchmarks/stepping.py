@@ -19,7 +19,7 @@ _DBOS = (sys.executable, "-m", "benchmarks.peers.on_dbos")
 def steps(rig: Rig) -> Iterator[Row]:
     count = rig.sized(STEPS)
     rates = rig.medians(taskflow=lambda: _taskflow(rig, 1, count), dbos=lambda: _dbos(rig, 1, count, "call"))
-    yield compare_rates(f"{count:,} steps in one workflow", rates["taskflow"], "DBOS", rates["dbos"], 2, 3)
+    yield compare_rates(f"{count:,} steps in one workflow", rates["taskflow"], "DBOS", rates["dbos"], 3)
 
 
 def workflows(rig: Rig) -> Iterator[Row]:
