@@ -36,7 +36,8 @@ def processing(attempt: Attempt) -> Iterator[Task]:
     """The same, for a caller that waits for each task in its own way."""
     tasks = cast(Any, broker.get_actor(attempt.claim.job)).execute(attempt)
     for each in broker.middleware:
-        if not isinstance(each, OwnMiddleware):
+        # Dramatiq's worker adds one too, which only hears of new queues.
+        if not (isinstance(each, OwnMiddleware) or type(each).__module__ == dramatiq.Worker.__module__):
             tasks = _as_a_message(attempt, tasks)
             break
     try:
