@@ -1,5 +1,8 @@
 """What real workers take of the database's connections, and of the machine."""
 
+import re
+from pathlib import Path
+
 import psutil
 import pytest
 
@@ -32,8 +35,10 @@ def test_idle_workers_hold_three_connections_each_and_a_full_server_costs_no_try
     assert [reaches(each).state for each in ids] == ["done"] * 2
 
 
-def test_processes_share_one_supervisor_and_none_outlives_the_launcher(site):
-    worker = site.worker(processes=2)
+def test_processes_share_one_supervisor_and_none_of_ours_outlives_the_launcher(site):
+    Path("exporter.py").write_text("from signal import pause")  # as Prometheus's, it has the launcher's descriptors
+    worker = site.worker("--fork-function", "exporter:pause", processes=2)
+    exporter = int(wait_for(lambda: re.search(r"PID (\d+)\].*Fork process", worker.log))[1])
     first, second = (psutil.Process(int(each.split(":")[1])) for each in site.leases_of(worker))
     supervisor, family = first.parent(), psutil.Process(worker.pid).children(recursive=True)
     assert second.parent() == supervisor
@@ -43,4 +48,4 @@ def test_processes_share_one_supervisor_and_none_outlives_the_launcher(site):
     site.ready(worker, 2)
     assert second.is_running()
     worker.kill()
-    wait_for(lambda: all(is_gone(each.pid) for each in family))
+    wait_for(lambda: all(is_gone(each.pid) for each in family if each.pid != exporter))

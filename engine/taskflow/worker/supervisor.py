@@ -213,8 +213,7 @@ def supervise() -> Role | None:
     flags: Namespace
     flags, number, *_, has_booted = process._args
     if number:
-        has_booted.set()  # the launcher waits for the first child's too, which a worker sets
-        become_a_placeholder(parent.sentinel)
+        become_a_placeholder(parent.sentinel, has_booted.set)  # the first child's is set by a worker
     with suppress(ImportError):
         importlib.import_module("psycopg")  # once, and not in each worker and each keeper
     _write_directly(flags.log_file)
