@@ -327,6 +327,9 @@ def main(total: int, seed: int, programs: int) -> None:
             progress.look()
         for worker in soak.workers if progress.stalled else ():
             print(*[line for line in worker.log.splitlines() if " INFO " not in line][-15:], "", sep="\n")
+        for worker in soak.workers:  # after a stall they are still at work, and the readings below would disagree
+            worker.signal_group(signal.SIGKILL)
+            worker.wait()
         ledger, applied = {each.id: each for each in all_runs()}, effects()
         broken = soak.policies.broken_promises(ledger)
         with reading() as db:
