@@ -14,9 +14,10 @@ OUTLAST_SECONDS = 120
 T = TypeVar("T")
 READ_ONLY = "25006"
 LOCK_TIMEOUT = "55P03"
+NOT_ALLOWED = "42501"
 
 # SQLSTATEs, whole or by class: the connection, resources, an operator, the system, a standby, the schema, a right.
-_OF_THE_SERVER = ("08", "53", "57", "58", READ_ONLY, "25P03", "42P01", "42703", "42501")
+_OF_THE_SERVER = ("08", "53", "57", "58", READ_ONLY, "25P03", "42P01", "42703", NOT_ALLOWED)
 _OF_THE_FILE = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "CORRUPT", "NOMEM", "PROTOCOL")
 _CONTENTION = (LOCK_TIMEOUT, "40P01", "40001")
 

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 
 from sqlalchemy import column, func, select, table
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
+from taskflow.database.errors import NOT_ALLOWED, sqlstate
 from taskflow.database.naming import connection_name, is_of
 from taskflow.database.pools import on_postgresql
 
@@ -24,9 +26,13 @@ def end_transactions(db: Session, *, of: Collection[str], sparing: Collection[st
         return bool(owners) and max(owners, key=len) not in living
 
     # A session belongs to whoever logged in, and a role that they have taken on may neither see nor end it.
-    with db.begin_nested() as as_the_login:
-        db.connection().exec_driver_sql("SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL ROLE NONE")
-        found = db.execute(select(_sessions.c.pid, _sessions.c.application_name).where(_IN_A_TRANSACTION))
-        for pid in [pid for pid, name in found if is_left_behind(name)]:
-            db.execute(select(func.pg_terminate_backend(pid)))
-        as_the_login.rollback()
+    try:
+        with db.begin_nested() as as_the_login:
+            db.connection().exec_driver_sql("SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL ROLE NONE")
+            found = db.execute(select(_sessions.c.pid, _sessions.c.application_name).where(_IN_A_TRANSACTION))
+            for pid in [pid for pid, name in found if is_left_behind(name)]:
+                db.execute(select(func.pg_terminate_backend(pid)))
+            as_the_login.rollback()
+    except DBAPIError as error:
+        if sqlstate(error) != NOT_ALLOWED:  # without that right, the lost process's runs must still be rescued
+            raise
