@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty
 from typing import Any, NamedTuple, cast
 
@@ -15,7 +16,7 @@ from sqlalchemy import Dialect, Pool
 
 from taskflow.base.deadlines import awake_seconds
 from taskflow.database.errors import cause_of
-from taskflow.database.full_server import FULLNESS, Wait, refusal_in, retry_seconds
+from taskflow.database.full_server import Wait, fullness, refusal_in, retry_seconds
 from taskflow.database.postgresql import LIMITS, POOLED, ask
 
 #: A server that is fuller than the first keeps the rest for the web's requests, and for processes that are starting.
@@ -78,14 +79,24 @@ class ElasticPool(Pool):
     def size(self) -> int:
         return len(self._idle) + len(self._lent)
 
-    def shrink(self) -> None:
+    def open_one(self) -> None:
+        """Unless it has one. Of its failures, only a refusal is the caller's concern."""
+        try:
+            if not self.size():
+                record: Any = self._create_connection()
+                record.close() if self.size() else record.checkin(_fairy_was_created=False)
+        except Exception as error:
+            if refusal_in(error):
+                raise
+
+    def shrink(self, least: int = 0) -> None:
         """Close the idle connections that have not been needed of late. From one thread, every so often."""
         # A thread that was interrupted as it took one has never checked it out, and will never return it.
         unused, self._unused = self._unused, {it: by for it, by in self._lent.copy().items() if not it.in_use}
         for record in [each for each, taker in unused.items() if self._unused.get(each) is taker]:
             self._lent.pop(record, None)  # if it was only slow, the record comes back as any other
         sizing = self._sizing()
-        while self._has_too_many(sizing) and self._close_one():
+        while self.size() > least and self._has_too_many(sizing) and self._close_one():
             pass
 
     def give_way(self) -> None:
@@ -181,7 +192,7 @@ class ElasticPool(Pool):
                     if may_ask and (record := self._grow(sizing, wait, is_nested)):
                         return record
                     wait.note(self._refusal)
-                    if awake_seconds() >= give_up and not (is_first and self._idle):
+                    if wait.is_called_off or (awake_seconds() >= give_up and not (is_first and self._idle)):
                         driver = cast(Dialect, self._dialect).loaded_dbapi
                         raise driver.OperationalError(f"No connection came free: {self._refusal or 'all are in use'}")
                     with suppress(Empty):
@@ -243,7 +254,7 @@ def _fits(record: Any, share: float) -> bool:
     """It closes one that does not. Only a connection that is made already counts for those who ask at the same time."""
     fits = False
     try:
-        fits = share == math.inf or record.info[POOLED] or ask(record.dbapi_connection, FULLNESS) <= share
+        fits = share == math.inf or record.info[POOLED] or fullness(partial(ask, record.dbapi_connection)) <= share
     finally:
         if not fits:
             record.close()

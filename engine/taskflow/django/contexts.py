@@ -66,7 +66,11 @@ def _fresh_connections() -> Iterator[None]:
 def _wait_when_full(backend: Any) -> None:
     """Django has no signal for a connection that is refused, and each thread has its own instance of the backend."""
     connect = backend.get_new_connection
-    backend.get_new_connection = lambda self, parameters: once_there_is_room(partial(connect, self, parameters))
+
+    def get_new_connection(self: Any, parameters: Any) -> Any:
+        return once_there_is_room(partial(connect, self, parameters), to_the_ledger=self.alias == ledger_alias())
+
+    backend.get_new_connection = get_new_connection
 
 
 def _keep_out_of_pools() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import QueuePool
 
 from taskflow.database.elastic_pool import SHARES, ElasticPool
-from taskflow.database.full_server import FULLNESS, JOB_SECONDS, waits_for_room
+from taskflow.database.full_server import JOB_SECONDS, before_the_app_connects, fullness, waits_for_room
 from taskflow.database.host_engine import apps_engine
 from taskflow.database.pools import shared_pool
 from taskflow.database.transactions import autocommit
@@ -22,18 +22,19 @@ HAND_BACK_SECONDS = JOB_SECONDS / 2
 class SpareConnections:
     def __init__(self) -> None:
         self._look_at = 0.0
+        before_the_app_connects()[:] = [_open_one_of_ours]
 
-    def give_back(self) -> None:
+    def give_back(self, *, is_busy: bool = False) -> None:
         """In a service loop. Those that are no longer needed, and on a crowded server some that are."""
         ours = shared_pool().writer.pool
         if not isinstance(ours, ElasticPool):
             return
-        ours.shrink()
+        ours.shrink(least=1 if is_busy and current_host().engine else 0)
         theirs = _pool_of_the_app()
         if time.monotonic() >= self._look_at and (ours.size() > 1 or (theirs and _idle_in(theirs))):
             self._look_at = time.monotonic() + LOOK_SECONDS
             with autocommit() as connection:
-                is_crowded = connection.exec_driver_sql(FULLNESS).scalar_one() > SHARES[0]
+                is_crowded = fullness(lambda query: connection.exec_driver_sql(query).scalar()) > SHARES[0]
             if is_crowded:
                 ours.give_way()
                 if theirs:
@@ -44,7 +45,10 @@ def excuse_waits(now: float) -> bool:
     """A wait for room on the server is no part of an attempt's timeout. Returns whether any timeout has moved."""
     longest: dict[Any, float] = {}
     for wait in waits_for_room():
-        if (attempt := wait.context.copy().run(running_attempt)) and not attempt.outcome:
+        attempt = wait.context.copy().run(running_attempt)
+        if attempt and attempt.interrupted:  # which reaches no thread that the job has handed work to
+            wait.is_called_off = True
+        elif attempt and not attempt.outcome:
             longest[attempt] = max(longest.get(attempt, 0), now - wait.excused_until)
             wait.excused_until = now
             if now - wait.since > HAND_BACK_SECONDS and attempt.claim.tries != 1:
@@ -59,6 +63,12 @@ def trouble(patience: float) -> str | None:
     long_ago = time.monotonic() - patience
     cause = next((each.cause for each in waits_for_room() if each.since < long_ago), None)
     return cause and f"has jobs that wait for a database connection: {cause}"
+
+
+def _open_one_of_ours() -> None:
+    """Jobs that had filled the server with the app's connections would all wait for one to dispatch on, for good."""
+    if running_attempt() and isinstance(ours := shared_pool().writer.pool, ElasticPool):
+        ours.open_one()
 
 
 def _pool_of_the_app() -> QueuePool | None:

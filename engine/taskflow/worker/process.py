@@ -171,7 +171,7 @@ class WorkerProcess:
 
     def _rescue(self) -> float:
         self._new_jobs = new_names()  # these two are here to spare them a loop of their own
-        self._spare.give_back()
+        self._spare.give_back(is_busy=bool(self.monitor.attempts))
         if anything_to_rescue(self._without_a_lease) and rescue(lambda: self.lease.may_judge):
             self._pipeline.hurry()
             return 0

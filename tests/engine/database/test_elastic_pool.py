@@ -1,30 +1,41 @@
 """Few connections: the upkeep shares two, and work waits while the server has none to spare."""
 
+import asyncio
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from contextvars import copy_context
 from dataclasses import replace
 
 import psycopg
 import pytest
-from sqlalchemy import create_engine, text
+from django.db import connection as django_connection
+from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import OperationalError
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.util import greenlet_spawn
 
 from shared.settings import settings
 from taskflow import job
 from taskflow.database import engine, full_server, pools, reading, transaction
 from taskflow.database.host_engine import prepare_host_engine
+from taskflow.database.other_sessions import end_transactions
 from taskflow.database.pools import UpkeepPool
 from taskflow.hosting import current_host
 from taskflow.hosting.current import keep_host
+from taskflow.ledger.claims import Ending, Outcome
 from taskflow.worker import connections
 from taskflow.worker.connections import SpareConnections, excuse_waits
+from tests.support.async_shop import as_async
+from tests.support.django_project import database_of, in_this_process
+from tests.support.jobs import quick
 from tests.support.ledger import run
 from tests.support.site import configure
 from tests.support.waiting import wait_for
 
 LIMIT = 20
+APPS = ["sqlalchemy", "asyncpg", "psycopg", "django"]
 
 
 class Role:
@@ -44,6 +55,9 @@ class Role:
             for _ in range(most):
                 self._taken.enter_context(psycopg.connect(self.url))
 
+    def refuse(self, beyond=0):
+        self._server.sql(f"ALTER ROLE {self._name} CONNECTION LIMIT {beyond}")
+
     def free(self):
         self._taken.close()
 
@@ -56,6 +70,37 @@ def role(postgres, monkeypatch):
     keep_host()
     yield made
     made.free()
+
+
+@pytest.fixture
+def connected(role, whose, postgres, monkeypatch):
+    """Calls a function while it holds a new connection."""
+    if whose == "django":
+        postgres.sql(f"GRANT CREATE ON SCHEMA public TO {engine().url.username}", engine().url.database)
+        with in_this_process(database_of(role.url)) as shop:
+            keep_host()
+
+            def with_the_orm(function):
+                django_connection.close()
+                with current_host().context():
+                    shop.Order.objects.count()
+                    function()
+
+            yield with_the_orm
+        return
+    if whose in ("ours", "sqlalchemy"):
+        used = engine() if whose == "ours" else create_engine(engine().url, poolclass=NullPool)
+    else:
+        used = create_async_engine(as_async(engine().url, whose), poolclass=NullPool).sync_engine
+    if whose != "ours":
+        prepare_host_engine(used)
+        monkeypatch.setattr(current_host(), "engine", create_engine(engine().url))
+
+    def call(function):
+        with used.connect():
+            function()
+
+    yield (lambda function: asyncio.run(greenlet_spawn(call, function))) if used.dialect.is_async else call
 
 
 @pytest.fixture
@@ -159,19 +204,74 @@ def test_worker_gives_way_on_a_crowded_server_with_the_apps_connections_too(role
     theirs.dispose()
 
 
-@pytest.mark.parametrize("whose", ["ours", "the app's"])
-def test_work_waits_for_a_full_server_and_says_so(role, threads, whose):
-    used = engine() if whose == "ours" else create_engine(settings().database_url)
-    if whose != "ours":
-        prepare_host_engine(used)
+@pytest.mark.parametrize("whose", ["ours", *APPS])
+def test_work_waits_for_a_full_server_and_says_so(role, threads, connected):
     role.take()
-    connecting = threads.submit(lambda: used.connect().close())
-    wait_for(full_server.waits_for_room)
-    assert "too many connections for role" in connections.trouble(0)
+    connecting = threads.submit(connected, lambda: None)
+    assert "too many connections for role" in wait_for(lambda: connections.trouble(0))
     role.free()
     connecting.result()
     assert connections.trouble(0) is None
-    used.dispose()
+
+
+@pytest.mark.parametrize("whose", APPS)
+def test_jobs_that_fill_the_server_with_the_apps_connections_can_still_dispatch(role, connected, parts, monkeypatch):
+    size_jobs_pool(monkeypatch, deadline=1)
+    spare = SpareConnections()
+
+    def fill_and_dispatch():
+        size_jobs_pool(monkeypatch, linger=0)
+        spare.give_back(is_busy=True)
+        role.refuse()
+        quick.dispatch()
+
+    @job("test:fills", tries=1)
+    def fills() -> None:
+        pools.shared_pool().close()
+        connected(fill_and_dispatch)
+
+    run_id, worker = fills.dispatch(), parts()
+    worker.execute(*worker.take().values())
+    role.refuse(beyond=LIMIT)
+    worker.store()
+    assert (run(run_id).state, run(run_id).reason) == ("done", None)
+
+
+@pytest.mark.parametrize("whose", ["ours", "asyncpg"])
+def test_thread_of_an_interrupted_job_stops_waiting(role, threads, connected, parts):
+    """Or it would write minutes later, beside the retry."""
+    handed_on = []
+
+    @job("test:hands-on")
+    def hands_on() -> None:
+        pools.shared_pool().close()
+        role.refuse()
+        handed_on.append(threads.submit(copy_context().run, connected, lambda: None))
+        wait_for(full_server.waits_for_room)
+        threads.submit(worker.monitor.attempts.pop().end, Outcome(Ending.CANCELLED, "By an operator."))
+        wait_for(lambda: False, what="it is interrupted")
+
+    hands_on.dispatch()
+    worker = parts()
+    worker.execute(*worker.take().values())
+    try:
+        wait_for(lambda: worker.monitor.tick() or handed_on[0].done(), seconds=10)
+    finally:
+        role.refuse(beyond=LIMIT)
+    assert "too many connections" in str(handed_on[0].exception())
+
+
+def test_role_that_may_not_see_the_sessions_still_gets_connections_and_rescues(role, postgres):
+    name = engine().url.database
+    postgres.sql(f"REVOKE pg_read_all_data FROM {name}; GRANT SELECT ON ALL TABLES IN SCHEMA public TO {name}", name)
+    postgres.sql("REVOKE SELECT ON pg_stat_activity FROM PUBLIC", name)
+    with transaction() as db:
+        assert db.scalar(text("SELECT pg_backend_pid()")) != ask()
+    SpareConnections().give_back()
+    assert engine().pool.size() == 2
+    with transaction() as db:
+        end_transactions(db, of=["lost"])
+        assert db.scalar(text("SELECT 1")) == 1
 
 
 def test_request_waits_only_briefly(role, monkeypatch):
