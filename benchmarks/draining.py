@@ -31,7 +31,7 @@ def drain_other_kinds(rig: Rig) -> Iterator[Row]:
     rates = rig.medians(
         taskflow=lambda: _taskflow(rig, async_jobs.stamp, TASKFLOW_MODULES=async_jobs.__name__),
         batched=lambda: _taskflow(rig, jobs.batched),
-        pgqueuer=lambda: _pgqueuer(rig, BATCH_SIZE),
+        pgqueuer=lambda: pgqueuer_rate(rig, BATCH_SIZE),
     )
     work, peer = f"Drain {rig.sized(JOBS):,} no-op jobs", f"pgqueuer with batches of {BATCH_SIZE:,}"
     yield compare_rates(f"{work} that are `async def`", rates["taskflow"], peer, rates["pgqueuer"], 0.7)
@@ -46,8 +46,8 @@ def drain_distant(rig: Rig) -> Iterator[Row]:
     """Celery and Taskiq use no database, so their rates are those on loopback."""
     rates = rig.medians(
         taskflow=lambda: _taskflow(rig, round_trip=DISTANT),
-        pgqueuer=lambda: _pgqueuer(rig, None, round_trip=DISTANT),
-        pgqueuer_best=lambda: _pgqueuer(rig, _batch_size(rig, DISTANT), round_trip=DISTANT),
+        pgqueuer=lambda: pgqueuer_rate(rig, None, round_trip=DISTANT),
+        pgqueuer_best=lambda: pgqueuer_rate(rig, _batch_size(rig, DISTANT), round_trip=DISTANT),
     )
     beside = partial(compare_rates, f"Drain {rig.sized(JOBS):,} no-op jobs, 2 ms from the database", rates["taskflow"])
     yield beside("pgqueuer", rates["pgqueuer"])
@@ -115,8 +115,8 @@ def _beside_all(rig: Rig, job: str, work: str) -> Iterator[Row]:
     rates = rig.medians(
         taskflow=lambda: _taskflow(rig, getattr(jobs, job)),
         celery=lambda: _celery(rig, celery_pool(rig), job),
-        pgqueuer=lambda: _pgqueuer(rig, None, job),
-        pgqueuer_best=lambda: _pgqueuer(rig, _batch_size(rig, 0), job),
+        pgqueuer=lambda: pgqueuer_rate(rig, None, job),
+        pgqueuer_best=lambda: pgqueuer_rate(rig, _batch_size(rig, 0), job),
         taskiq=lambda: _taskiq(rig, job),
     )
     beside = partial(compare_rates, work, rates["taskflow"])
@@ -160,10 +160,12 @@ def _celery(rig: Rig, pool: str, job: str = "stamp") -> float:
 
 @cache
 def _batch_size(rig: Rig, round_trip: float) -> int:
-    return int(fastest("pgqueuer's batch sizes", partial(_pgqueuer, rig, round_trip=round_trip), 100, 300, BATCH_SIZE))
+    return int(
+        fastest("pgqueuer's batch sizes", partial(pgqueuer_rate, rig, round_trip=round_trip), 100, 300, BATCH_SIZE)
+    )
 
 
-def _pgqueuer(rig: Rig, batch_size: int | None, job: str = "stamp", *, round_trip: float = 0) -> float:
+def pgqueuer_rate(rig: Rig, batch_size: int | None, job: str = "stamp", *, round_trip: float = 0) -> float:
     total = rig.sized(FEWER if round_trip and not batch_size else JOBS)
     with rig.site() as site:
         from benchmarks.peers import on_pgqueuer

@@ -43,12 +43,14 @@ def compare_rates(
 
 
 def compare_times(
-    work: str, ours: Median, peer: str, theirs: Median, target: float, aim: float | None = None, unit: str = "s"
+    work: str, ours: Median, peer: str, theirs: Median, target: float | None, aim: float | None = None, unit: str = "s"
 ) -> Row:
     """The target and the aim are the most that ours may be, as multiples of theirs."""
     ratio = ours / theirs
     figures = f"{ours:.2f} {unit}", f"{peer}: {theirs:.2f} {unit}", f"{ratio:.2f}× its time"
-    return Row(work, *figures, _times(target), ratio <= target, _times(aim), spreads(ours, theirs))
+    return Row(
+        work, *figures, _times(target), None if target is None else ratio <= target, _times(aim), spreads(ours, theirs)
+    )
 
 
 def table(rows: Iterable[Row]) -> str:

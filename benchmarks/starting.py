@@ -22,32 +22,15 @@ def dispatching(rig: Rig) -> Iterator[Row]:
     """No worker runs. TaskFlow's time includes publishing the last run to Redis."""
     total = rig.sized(DISPATCHES)
 
-    def rate(dispatch: Callable[[int], object], finish: Callable[[], object] = lambda: None) -> float:
-        for number in range(WARM_UP):
-            dispatch(number)
-        began = time.perf_counter()
-        for number in range(total):
-            dispatch(number)
-        finish()
-        return total / (time.perf_counter() - began)
-
     def taskflow() -> float:
         with rig.site():
-            measured = rate(jobs.stamp.dispatch, lambda: publisher().flush(30))
+            measured = dispatch_rate(rig, jobs.stamp.dispatch, lambda: publisher().flush(30))
             client = rig.redis.client
             published = sum(map(client.zcard, client.scan_iter("*default*", _type="zset")))
             assert count_runs() == published == WARM_UP + total, "a run was not recorded, or not published"
             return measured
 
-    def celery() -> float:
-        with rig.site():
-            from benchmarks.peers.on_celery import stamp
-
-            measured = rate(stamp.delay)
-            assert rig.redis.client.llen("celery") == WARM_UP + total, "a message was not published"
-            return measured
-
-    rates = rig.medians(taskflow=taskflow, celery=celery)
+    rates = rig.medians(taskflow=taskflow, celery=lambda: celery_dispatch_rate(rig))
     yield compare_rates("One dispatch after another", rates["taskflow"], "Celery's `delay`", rates["celery"], 1)
 
 
@@ -57,18 +40,11 @@ def latency(rig: Rig) -> Iterator[Row]:
     def taskflow() -> float:
         with rig.site() as site:
             site.worker(processes=2, threads=8)
-            waited = _median_wait(jobs.stamp.dispatch, total)
+            waited = median_wait(jobs.stamp.dispatch, total)
             check_done(jobs.stamp.name, total)
             return waited
 
-    def celery() -> float:
-        with rig.site() as site:
-            from benchmarks.peers.on_celery import stamp
-
-            start_celery(site, "prefork")
-            return _median_wait(stamp.delay, total)
-
-    ms = rig.medians(taskflow=taskflow, celery=celery)
+    ms = rig.medians(taskflow=taskflow, celery=lambda: celery_wait(rig, total))
     work = "From dispatch to start, idle"
     yield compare_times(work, ms["taskflow"], "Celery with its default pool", ms["celery"], 1.25, 1, unit="ms")
 
@@ -76,7 +52,7 @@ def latency(rig: Rig) -> Iterator[Row]:
 def idling(rig: Rig) -> Iterator[Row]:
     with rig.site() as site:
         worker = site.worker(processes=2, threads=8)
-        _median_wait(jobs.stamp.dispatch, WARM_UP + 1)
+        median_wait(jobs.stamp.dispatch, WARM_UP + 1)
         share = rig.medians(taskflow=lambda: cpu_share(worker_processes(worker.pid), 10))["taskflow"]
     yield Row("An idle worker process", f"{share:.1f}% of a core", "", "", "2%", share < 2)
 
@@ -100,7 +76,34 @@ def spreading(rig: Rig) -> Iterator[Row]:
     )
 
 
-def _median_wait(dispatch: Callable[[int], object], total: int) -> float:
+def dispatch_rate(rig: Rig, dispatch: Callable[[int], object], finish: Callable[[], object] = lambda: None) -> float:
+    for number in range(WARM_UP):
+        dispatch(number)
+    began = time.perf_counter()
+    for number in range(total := rig.sized(DISPATCHES)):
+        dispatch(number)
+    finish()
+    return total / (time.perf_counter() - began)
+
+
+def celery_dispatch_rate(rig: Rig) -> float:
+    with rig.site():
+        from benchmarks.peers.on_celery import stamp
+
+        measured = dispatch_rate(rig, stamp.delay)
+        assert rig.redis.client.llen("celery") == WARM_UP + rig.sized(DISPATCHES), "a message was not published"
+        return measured
+
+
+def celery_wait(rig: Rig, total: int) -> float:
+    with rig.site() as site:
+        from benchmarks.peers.on_celery import stamp
+
+        start_celery(site, "prefork")
+        return median_wait(stamp.delay, total)
+
+
+def median_wait(dispatch: Callable[[int], object], total: int) -> float:
     """In milliseconds, from before the call to the job's first line. Each is sent 50 ms after the last has started."""
     tally, waits = Tally(total), []
     for number in range(total):

@@ -18,13 +18,13 @@ _DBOS = (sys.executable, "-m", "benchmarks.peers.on_dbos")
 
 def steps(rig: Rig) -> Iterator[Row]:
     count = rig.sized(STEPS)
-    rates = rig.medians(taskflow=lambda: _taskflow(rig, 1, count), dbos=lambda: _dbos(rig, 1, count, "call"))
+    rates = rig.medians(taskflow=lambda: _taskflow(rig, 1, count), dbos=lambda: dbos_rate(rig, 1, count, "call"))
     yield compare_rates(f"{count:,} steps in one workflow", rates["taskflow"], "DBOS", rates["dbos"], 3)
 
 
 def workflows(rig: Rig) -> Iterator[Row]:
     total = rig.sized(WORKFLOWS)
-    dbos = partial(_dbos, rig, total, 10)
+    dbos = partial(dbos_rate, rig, total, 10)
     way = cache(lambda: fastest("DBOS's queue and direct calls, in steps", dbos, "serve", "call"))
     rates = rig.medians(taskflow=lambda: _taskflow(rig, total, 10) / 10, dbos=lambda: dbos(way()) / 10)
     yield compare_rates(f"{total:,} ten-step workflows", rates["taskflow"], "DBOS at its best", rates["dbos"], 2, 3)
@@ -43,7 +43,7 @@ def _taskflow(rig: Rig, total: int, count: int) -> float:
         return rate
 
 
-def _dbos(rig: Rig, total: int, count: int, command: str) -> float:
+def dbos_rate(rig: Rig, total: int, count: int, command: str) -> float:
     """Two processes either `serve` a queue, or `call` half of the workflows each."""
     with rig.site(_dbos_database(rig, total if command == "serve" else 0, count)) as site:
         tally = Tally(total * count)
