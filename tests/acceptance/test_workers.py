@@ -6,6 +6,7 @@ import sys
 import time
 from datetime import timedelta
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 from sqlalchemy import text
@@ -275,3 +276,14 @@ def test_runs_claimed_ahead_go_back_while_a_job_holds_the_gil(postgres, site):
     site.worker(threads=1)
     wait_for(lambda: notes("gil"))
     wait_for(lambda: {(each.state, each.attempt) for each in all_runs() if each.id in after} == {("queued", 0)})
+
+
+def test_worker_that_dies_as_it_boots_leaves_no_lock_for_the_launcher_to_wait_on(site):
+    Path("dying.py").write_text(
+        "import multiprocessing.synchronize, os\n"
+        "multiprocessing.synchronize.Condition.notify_all = lambda _: os._exit(9)  # inside Event.set, under its lock\n"
+    )
+    worker = site.worker(TASKFLOW_MODULES="dying")
+    wait_for(lambda: "is booting up" in worker.log)
+    worker.terminate()
+    assert worker.wait(60) == 0

@@ -132,6 +132,10 @@ class _Upkeep:
         self.engine: Engine | None = None
         self.users: WeakSet[Pool] = WeakSet()
 
+    def close(self) -> None:
+        if self.engine:
+            self.engine.dispose()
+
 
 _upkeep = per_host(_Upkeep)
 

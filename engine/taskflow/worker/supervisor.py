@@ -14,6 +14,7 @@ import sys
 import time
 from argparse import Namespace
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -95,8 +96,8 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, launcher: int, processes: int, shutdown_seconds: float) -> None:
-        self._launcher = psutil.Process(launcher)
+    def __init__(self, launcher: int, processes: int, shutdown_seconds: float, on_boot: Callable[[], None]) -> None:
+        self._launcher, self._on_boot = psutil.Process(launcher), on_boot
         self._shutdown_seconds = shutdown_seconds
         self._children: list[Child] = []
         #: The keepers of children that are gone, which have a lease to end.
@@ -164,6 +165,8 @@ class Supervisor:
         for child in (each for each in self._children if each.pipe in ready):
             news = {News(bytes([each])) for each in os.read(child.pipe, 4096)}
             child.heard |= news
+            if News.BOOTED in news:
+                self._on_boot()
             if not news:
                 time.sleep(0.01)  # it has closed the pipe, and is about to exit
 
@@ -213,12 +216,14 @@ def supervise() -> Role | None:
     flags: Namespace
     flags, number, *_, has_booted = process._args
     if number:
-        become_a_placeholder(parent.sentinel, has_booted.set)  # the first child's is set by a worker
+        become_a_placeholder(parent.sentinel, has_booted.set)
+    # A worker that died while it set the event would keep its lock, and the launcher would wait for ever.
+    on_boot, has_booted.set = has_booted.set, lambda: None
     with suppress(ImportError):
         importlib.import_module("psycopg")  # once, and not in each worker and each keeper
     _write_directly(flags.log_file)
     gc.freeze()  # or the first collection in each fork would write to all that is loaded, and so copy it
-    return Supervisor(int(parent.pid or 0), flags.processes, flags.worker_shutdown_timeout / 1000).run()
+    return Supervisor(int(parent.pid or 0), flags.processes, flags.worker_shutdown_timeout / 1000, on_boot).run()
 
 
 def _write_directly(log_file: str | None) -> None:

@@ -25,6 +25,7 @@ from taskflow import clock
 from taskflow.database import reading, transaction
 from taskflow.database.naming import connection_name
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.middleware import process
 from taskflow.ledger.retention import prune_runs
 from taskflow.worker.inline import run_in_caller
 from taskflow.worker.rescue import rescue
@@ -161,11 +162,11 @@ def test_slow_export_is_left_alone_and_a_replaced_attempt_changes_nothing(api, t
     claim(slow_run)
     successor = Attempt(claim(silent_run), on_end=lambda _: None)
 
-    export_job.build(old)
+    process(old)
     assert (status(api, silent_id), files()) == ("pending", [])
     assert taskflow("exports:detect-stuck") == "Marked 0 stuck exports as failed.\n"
     assert taskflow("exports:prune", "--days", 0) == "Deleted 0 old exports and 0 stuck in pending.\n"
-    export_job.build(successor)
+    process(successor)
     work_off()
     assert (status(api, slow_id), status(api, silent_id), len(files()), len(outbox)) == ("pending", "done", 1, 1)
 
@@ -183,7 +184,7 @@ def test_deleting_a_running_export_cancels_it_and_leaves_no_file(api):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(export_job, "write_file", deleted_meanwhile)
-        export_job.build(running)
+        process(running)
     work_off()
     assert (run(run_id).state, status(api, export_id), files(), outbox) == ("cancelled", None, [], [])
 

@@ -12,6 +12,7 @@ from shared.tasks.tables import Task
 from taskflow import clock
 from taskflow.database import reading, transaction
 from taskflow.jobs.attempt import Attempt
+from taskflow.jobs.middleware import process
 from taskflow.worker.inline import run_in_caller
 from taskflow.worker.rescue import rescue
 from tests.support.ledger import all_runs, claim
@@ -258,7 +259,7 @@ def test_worker_that_is_lost_at_either_step_neither_loses_nor_repeats_the_mail(d
         run_id = all_runs(job=job.name)[0].id
         lost = Attempt(claim(run_id), on_end=lambda _: None)
         rescue()
-        job(lost)
+        process(lost)
         run_in_caller(run_id)
     assert (mailed(), [(each.state, each.attempt) for each in all_runs()]) == ([("Ben", ["Call"])], [("done", 2)] * 2)
 
