@@ -14,7 +14,7 @@ from tests.support.ledger import all_runs, attempts, dispatch_with, reaches, run
 from tests.support.site import configure
 from tests.support.waiting import is_gone, wait_for
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.slow]
 
 
 def test_interrupting_jobs_that_log_leaves_the_others_running(site, taskflow):

@@ -22,6 +22,8 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
+    if item.path.parent.name == "browser":  # Chromium takes more processor time than any other part
+        item.add_marker("slow")
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     if "processes" in item.fixturenames or any(isinstance(each, str) and each in SERVERS for each in parameters):
         item.add_marker("processes")
