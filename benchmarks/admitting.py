@@ -91,7 +91,9 @@ def full_window(rig: Rig) -> Iterator[Row]:
                 f"SELECT '{jobs.daily.name}', now() + n * interval '0.4 s' + '1 h' FROM generate_series(1, {already}) n"
             )
             gates, pool, took = Gates([jobs.daily]), Pool(10, plan_once=True), []
-            for number in range(300):  # the first of which sum up the starts
+            for number in range(300):
+                if number == 100:  # those have summed up all the starts at once, which really takes a day of vacuums
+                    rig.sql("VACUUM taskflow_starts")
                 run_id = jobs.daily.dispatch(number)
                 with pool.in_use():
                     with reading() as db:

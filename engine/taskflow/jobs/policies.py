@@ -80,10 +80,11 @@ class Policies:
         self.counts_starts = bool(self.rate or self.limits or self.batch)
         #: Whether a claim of its runs makes room for more.
         self.has_a_window = bool(self.fair_key or self.limits or self.batch)
-        is_limited = bool(self.counts_starts or self.concurrency or self.order_key)
-        #: Whether nothing keeps its runs waiting but other runs' turns.
-        self.is_only_fair = bool(self.fair_key) and not is_limited
-        self._any = is_limited or self.is_only_fair
+        is_limited = bool(self.counts_starts or self.concurrency)
+        #: Whether that policy is its only one.
+        self.is_only_fair = bool(self.fair_key) and not (is_limited or self.order_key)
+        self.is_only_ordered = bool(self.order_key) and not (is_limited or self.fair_key)
+        self._any = is_limited or bool(self.fair_key or self.order_key)
 
     def __bool__(self) -> bool:
         return self._any

@@ -5,10 +5,11 @@ in whichever thread a runner calls from.
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import attrgetter
 
 from taskflow.admission.admitter import Admitter, Demand
+from taskflow.admission.order import pass_turns
 from taskflow.admission.starting import start
 from taskflow.base.locks import BriefLock
 from taskflow.database import reading, transaction
@@ -22,7 +23,7 @@ from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.start_window import START_SECONDS, StartWindow
-from taskflow.ledger.tables import Cause
+from taskflow.ledger.tables import DONE, Cause
 from taskflow.ledger.transitions import mark_stopped
 from taskflow.ledger.waking import BATCH
 from taskflow.worker.claimer import Claimer, Claiming
@@ -69,6 +70,8 @@ class Pipeline:
         self._running: dict[bool, set[Attempt]] = {False: set(), True: set()}
         #: Held while a run is neither among the prefetched, nor among those that have a thread.
         self._moving = BriefLock()
+        #: The runs of the last round that have given their order keys' turns to the next.
+        self._passed_on: Collection[int] = ()
 
     # Admit: find the runs that may start, and tell the claimers of every worker.
 
@@ -145,6 +148,10 @@ class Pipeline:
             with self.prefetch.filling() as hold:
                 with transaction() as db:
                     states = store(db, ended)
+                    done = (
+                        it.claim for it, state in zip(ended, states, strict=True) if state == DONE and not it.stored
+                    )
+                    following = pass_turns(db, done)
                     asked_at, window = self._clock(), self._window.seconds()
                     at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
                     at_once = start(db, claimed := at_once, self.monitor.lease.id)
@@ -165,6 +172,8 @@ class Pipeline:
             self.admitting.wake()
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
+        self._offer(list(following.values()))
+        self._passed_on = following.keys()
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)
 
@@ -243,7 +252,7 @@ class Pipeline:
     def _follow_up(self, attempt: Attempt) -> None:
         """It may have made room at a gate, ended a workflow's wait, or queued a hook."""
         ended = attempt.claim
-        if makes_room := ended.gate and not self.claimer.bypass.is_in_use(ended.job):
+        if makes_room := ended.gate and not (attempt.id in self._passed_on or self.claimer.bypass.is_in_use(ended.job)):
             self.admitter.note_an_end(ended)
         if attempt.outcome and attempt.outcome.cause is Cause.MISFIT:
             self.admitter.screener.note(ended.job, ended.run_id)

@@ -9,10 +9,11 @@ from taskflow.hosting.keys import generate_key
 from taskflow.ledger.claims import Ending, Wait
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.retention import prune_history
+from taskflow.ledger.tables import runs
 from taskflow.monitoring.findings import other_findings
 from taskflow.operations import control
 from taskflow.worker.inline import run_by_hand
-from tests.support.ledger import admit, all_runs, change, claim, end, run
+from tests.support.ledger import admit, all_runs, change, claim, count_runs, end, run
 from tests.support.parts import Parts
 from tests.support.site import configure
 
@@ -154,3 +155,13 @@ class TestInTheCaller:
         ledger.work(allow_failures=True)
         assert [each.state for each in all_runs()] == states
         assert all("would wait for ever" in each.reason for each in all_runs(state="failed"))
+
+
+@pytest.mark.parametrize(("options", "is_passed_on"), [({}, True), ({"concurrency": 5}, False)])
+def test_end_of_a_run_lets_in_the_next_of_its_key_unless_a_limit_has_a_say(database, options, is_passed_on):
+    apply = job("apply", order_key="account", **options)(lambda account: None)
+    worker, (_, second, third) = Parts(), [apply.dispatch(7) for _ in range(3)]
+    worker.execute(*worker.take().values())
+    worker.store()
+    assert [count_runs(runs.c.id == each, ~runs.c.awaits_limit) for each in (second, third)] == [is_passed_on, 0]
+    assert list(worker.take()) == [second]
