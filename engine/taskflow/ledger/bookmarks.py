@@ -6,7 +6,7 @@ was handed back, is found among the rows of the transactions that have ended sin
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from sqlalchemy import (
     Boolean,
     ColumnElement,
     Integer,
+    Row,
     ScalarSelect,
     Select,
     SmallInteger,
@@ -35,6 +36,7 @@ from taskflow.database.pools import has_only_the_tests_connection
 from taskflow.database.schema import Instant, among
 from taskflow.database.snapshots import Snapshot, snapshot_for
 from taskflow.hosting.current import per_host
+from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import IS_SUSPECT, MAY_EXPIRE, QUEUED, SUSPENDED, WAITS, runs, state_guard, state_is
 
 #: To cross fewer old versions costs less than to keep track of what has changed.
@@ -84,9 +86,9 @@ class Bookmarks:
         return moment is not None and moment <= self.snapshot.time
 
     def first_in(self, lane: Lane) -> Place:
-        """It leaves room for the runs that have been dispatched since."""
+        """It leaves room for the runs that have been dispatched since, and where that is cheap, for any."""
         now = Place(self.snapshot.time, 0)
-        return min(self.lanes.get(lane, now), now)
+        return min(self.lanes.get(lane, now), now) if self.dead_rows_are_many else Place(LONG_AGO, 0)
 
     def of_lane(self, lane: Lane) -> dict[str, Any]:
         """The parameters of `in_lane`."""
@@ -145,10 +147,13 @@ def move_bookmarks(db: Session | None = None) -> Bookmarks:
     return moved
 
 
-def note_queued(lane: Lane, run_at: datetime) -> None:
-    """This process has just queued a run there, and is not to wait for the next move to find it."""
-    if (place := Place(run_at, 0)) < (marks := bookmarks()).first_in(lane):
-        _latest()[0] = replace(marks, lanes={**marks.lanes, lane: place})
+def note_queued(ready: Iterable[Message | Row[*tuple[Any, ...]]]) -> None:
+    """This process has just let these runs in or put them back, and is not to wait for the next move to find them."""
+    marks = bookmarks()
+    places = sorted(((it.run_at, it.queue, it.priority) for it in ready), reverse=True)
+    firsts = {Lane(queue, priority, False): Place(run_at, 0) for run_at, queue, priority in places}
+    if earlier := {lane: place for lane, place in firsts.items() if place < marks.first_in(lane)}:
+        _latest()[0] = replace(marks, lanes={**marks.lanes, **earlier})
 
 
 class Recheck:

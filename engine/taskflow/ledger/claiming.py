@@ -23,11 +23,13 @@ from sqlalchemy import (
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
+from taskflow.database import after_commit
 from taskflow.database.autocommit import Statement, execute_alone
 from taskflow.database.schema import among, db_now, look_up
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
+from taskflow.ledger.bookmarks import note_queued
 from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import NOT_PAUSED
@@ -95,6 +97,7 @@ def record_starts(db: Session, started: Sequence[tuple[Claim, float]]) -> None:
 def release(db: Session, claims: Sequence[Claim]) -> bool:
     """Put prefetched runs that never started back as they were. False means that some are locked, or have moved on."""
     announce(db, released := db.connection().execute(_RELEASE, fences(claims)).all())
+    after_commit(db, lambda: note_queued(released))
     return len(released) == len(claims)
 
 

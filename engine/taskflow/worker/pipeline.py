@@ -6,7 +6,6 @@ in whichever thread a runner calls from.
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from operator import attrgetter
 
 from taskflow.admission.admitter import Admitter, Demand
 from taskflow.admission.order import pass_turns
@@ -18,7 +17,7 @@ from taskflow.database.service_loop import ServiceLoop
 from taskflow.jobs.attempt import Attempt
 from taskflow.jobs.definition import Job
 from taskflow.ledger.announcing import Queued
-from taskflow.ledger.bookmarks import Lane, Recheck, note_queued
+from taskflow.ledger.bookmarks import Recheck, note_queued
 from taskflow.ledger.claiming import held_by, release
 from taskflow.ledger.claims import Claim, not_started
 from taskflow.ledger.messages.redis_queues import Message
@@ -112,9 +111,8 @@ class Pipeline:
 
     def _offer(self, messages: list[Message]) -> None:
         self.sweeper.redis.publish(messages, notify=True)
-        latest_first = sorted(messages, key=attrgetter("run_at"), reverse=True)
-        for (queue, priority), first in {(it.queue, it.priority): it.run_at for it in latest_first}.items():
-            note_queued(Lane(queue, priority, False), first)
+        note_queued(messages)
+        for queue, priority in {(message.queue, message.priority) for message in messages}:
             self.notice({queue: [priority]})
 
     # Claim: one run for each free thread or place on the loop, and a few more while jobs are short.

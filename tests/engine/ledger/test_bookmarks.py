@@ -13,6 +13,7 @@ from taskflow.database.snapshots import first_unread, watermark
 from taskflow.ledger import bookmarks as bookmarking
 from taskflow.ledger import watermarks as watermarking
 from taskflow.ledger.bookmarks import Recheck, bookmarks, move_bookmarks
+from taskflow.ledger.claiming import release
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Occupancy, live_processes
 from taskflow.ledger.tables import stopping
@@ -257,3 +258,24 @@ def test_watcher_reads_no_history_to_count_the_busy_threads(bloated):
     worker.details["threads"] = 1
     assert not occupancy.has_a_free_thread(worker)
     assert 0 < max(buffers) < 100
+
+
+def put_back_and_claim_before_the_next_sweep(worker, put_back):
+    held, later = claim(quick.dispatch()), quick.dispatch()
+    worker.sweep()
+    put_back(held)
+    worker.round()
+    assert list(worker.handed_over()) == [held.run_id, later]
+
+
+def test_run_that_is_handed_back_keeps_its_place_at_once_while_old_versions_are_few(database, parts):
+    put_back_and_claim_before_the_next_sweep(parts(), lambda it: end(it, Ending.HANDED_BACK, "Its worker shut down."))
+
+
+def test_run_that_its_own_worker_releases_keeps_its_place_at_once(worker):
+    def release_prefetched(held):
+        change(held.run_id, prefetched=True, attempt=0)
+        with transaction() as db:
+            assert release(db, [held])
+
+    put_back_and_claim_before_the_next_sweep(worker, release_prefetched)
