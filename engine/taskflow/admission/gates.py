@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from taskflow.database.for_each import ForEach
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.limit_keys import PREFIX, current_spelling, is_bare
 from taskflow.ledger import shared_limits
+from taskflow.ledger.bookmarks import LONG_AGO
 from taskflow.ledger.gating import let_in
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.limit_tables import shared_name
@@ -38,7 +39,6 @@ MAX_LINES = 5000
 PAGE = 256
 #: So many more lines are read than there is room for, since a front may have changed after it was seen.
 SPARE_LINES = 20
-_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _ANY_WAITING = ForEach(
     lambda name, mark: (
         select(runs.c.job)
@@ -113,7 +113,7 @@ class Gates:
         self, job: str, gate: str, rate_key: str | None, keys: str | None, order: str | None, queue: str
     ) -> None:
         """A run has given up its places, and others may wait in its line."""
-        ended = self._front(Waiter(0, job, gate, rate_key, keys, order, queue, 0, _LONG_AGO))
+        ended = self._front(Waiter(0, job, gate, rate_key, keys, order, queue, 0, LONG_AGO))
         self._full.difference_update(ended.buckets)
         if ended.line not in self.fronts.by_line:
             # The next run of an order key may count against other limits than the last.
@@ -141,7 +141,7 @@ class Gates:
         messages = let_in(db, [each.run.id for each in taken if not each.fair_key])
         for name in {each.run.job for each in taken if each.fair_key}:
             its_own = [each for each in taken if each.fair_key and each.run.job == name]
-            messages += _let_in_fairly(db, its_own, places.policy(Window).backs.get(name, _LONG_AGO))
+            messages += _let_in_fairly(db, its_own, places.policy(Window).backs.get(name, LONG_AGO))
         return messages
 
     def admissible(self, db: Session) -> list[Waiter]:
@@ -235,7 +235,7 @@ class Gates:
         return Front(run.run_at, run.id, line, run, buckets, fair_key)
 
     def _traits_of(self, *alike: Any) -> "_Traits":
-        job = self.jobs[(run := Waiter._make((0, *alike, _LONG_AGO))).job]
+        job = self.jobs[(run := Waiter._make((0, *alike, LONG_AGO))).job]
         line = (run.job, current_spelling(run.order_key)) if run.order_key else (run.job, run.gate, run.line)
         fair_key = job.policies.fair_key and keys_in(run.keys).fair
         # Without its prefix, since it is stored as the last turn and need never be decrypted.

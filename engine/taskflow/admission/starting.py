@@ -1,7 +1,6 @@
 """What the policies ask of a claim: its limits are not stopped, its start is counted, and its batch is filled."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from sqlalchemy.orm import Session
 
@@ -12,14 +11,13 @@ from taskflow.database.bounded import bounded_reading
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger import starts
 from taskflow.ledger.batches import filled
+from taskflow.ledger.bookmarks import LONG_AGO
 from taskflow.ledger.claiming import unclaim
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.gating import send_back
 from taskflow.ledger.limit_tables import shared_name
 from taskflow.ledger.lines import Waiter
 from taskflow.ledger.run_keys import keys_in
-
-_ANY_TIME = datetime.min.replace(tzinfo=UTC)
 
 
 def limited_jobs(*, counting_starts: bool = False) -> set[str]:
@@ -91,4 +89,4 @@ def _counted(claims: Sequence[Claim]) -> dict[str, Job[...]]:
 
 
 def _as_waiter(it: Claim) -> Waiter:
-    return Waiter(it.run_id, it.job, it.gate or "", it.rate_key, it.keys, it.order_key, it.queue, 0, _ANY_TIME)
+    return Waiter(it.run_id, it.job, it.gate or "", it.rate_key, it.keys, it.order_key, it.queue, 0, LONG_AGO)

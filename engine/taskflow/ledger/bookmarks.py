@@ -125,11 +125,15 @@ def bookmarks() -> Bookmarks:
     return _latest()[0]
 
 
+def read_snapshot(db: Session | None) -> Snapshot:
+    return Snapshot.from_row(*_rows(db, _SNAPSHOT)[0])
+
+
 def move_bookmarks(db: Session | None = None) -> Bookmarks:
     """From any thread, and with no `db` outside any transaction. Whichever is stored last is right for its snapshot."""
     last = bookmarks()
     # First, so that whatever the next statements miss is among the changes next time.
-    marks = replace(last, snapshot=Snapshot.from_row(*_rows(db, _SNAPSHOT)[0]))
+    marks = replace(last, snapshot=read_snapshot(db))
     is_known = marks.snapshot.follows(last.snapshot) and not marks.may_scan_again(last.scanned_at)
     if is_known and (rewound := _rewound(db, marks, last.snapshot)):
         marks, due, until = rewound, rewound.due_lanes(), rewound.snapshot.time + LOOK_AHEAD

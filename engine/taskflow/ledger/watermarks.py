@@ -11,9 +11,9 @@ from sqlalchemy import ColumnElement, FromClause, Select, Text, bindparam, func,
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
-from taskflow.database.snapshots import Snapshot, first_unread, snapshot_for, watermark
+from taskflow.database.snapshots import Snapshot, first_unread, watermark
 from taskflow.hosting.current import per_host
-from taskflow.ledger.bookmarks import Recheck
+from taskflow.ledger.bookmarks import Recheck, read_snapshot
 from taskflow.ledger.tables import GATED, QUEUED, keeps_order, runs, state_guard
 
 Kind = Literal["waiting", "admitted", "ordered"]
@@ -46,7 +46,7 @@ def raise_watermarks(db: Session, jobs: Iterable[str]) -> bool:
     """
     if afresh := _afresh().is_due():
         _afresh().note(found=False)
-    snapshot = Snapshot.from_row(*db.connection().execute(_SNAPSHOT).one())
+    snapshot = read_snapshot(db)
     # After a crash, the server may use ids again that nothing durable bears.
     highest = min(snapshot.next, db.connection().scalar(_NEWEST) or 0)
     for job, *lowest in _LOWEST.rows(db, [{"name": job, **watermarks([] if afresh else [job])} for job in jobs]):
@@ -78,5 +78,4 @@ _GIVEN = {kind: bindparam(f"{kind}_mark", None, type_=Text) for kind in KINDS}
 #: True of a run that has passed its gate, and has not ended.
 ADMITTED = _RUNS["admitted"] & above_watermark("admitted")
 _LOWEST = ForEach(_lowest, name=Text(), **{f"{kind}_mark": Text() for kind in KINDS})
-_SNAPSHOT = snapshot_for(runs.name)
 _NEWEST = select(runs.c.written_in).order_by(runs.c.id.desc()).limit(1)
