@@ -12,7 +12,6 @@ from taskflow.admission.rekeying import rekey_counted, rekey_line
 from taskflow.admission.screening import Screener
 from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
-from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.bookmarks import Lane, bookmarks
@@ -27,7 +26,6 @@ RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
 QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
-WATERMARK_SECONDS = 2
 
 
 class Demand(NamedTuple):
@@ -64,7 +62,7 @@ class Admitter:
         self._ended: set[tuple[str, str, str | None, str | None, str | None, str]] = set()
         self._claimed: set[str] = set()
         self._groups: dict[str, _Group] = {}
-        self._reconcile_at = self._watermarks_at = 0.0
+        self._reconcile_at = 0.0
         #: Whether every queued run has been checked for a missing gate, and not only those that are due.
         self._has_checked_all = False
         self._windowed = {name for name, job in known_jobs().items() if job.policies.has_a_window}
@@ -90,13 +88,10 @@ class Admitter:
         marks = bookmarks()
         waiting = {each for each in marks.due_lanes() if each.awaits_limit}, marks.any_suspects
         with reading() as db:
-            if not marks.dead_rows_are_many:
+            if marks.dead_rows_are_many:
+                raise_watermarks(db, known_jobs())
+            else:
                 forget_watermarks()
-            elif (began := time.monotonic()) >= self._watermarks_at:
-                self._watermarks_at = began + DEADLINE_SECONDS + WATERMARK_SECONDS  # so that a failure stops no look
-                # A fresh start is rare where it is dear, and every round pays while they are left behind.
-                rests = 20 if raise_watermarks(db, known_jobs()) else 200
-                self._watermarks_at = began + max(WATERMARK_SECONDS, rests * (time.monotonic() - began))
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
                 self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, func, select
+from sqlalchemy import ColumnElement, Select, Text, bindparam, func, select
 
 from taskflow.admission.policy import UNLIMITED, Bucket, Policy, Situation
 from taskflow.database.schema import among, unindexed
@@ -14,23 +14,25 @@ from taskflow.ledger.lines import Waiter
 from taskflow.ledger.misfits import MISFIT_GATE
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import runs, stopping
-from taskflow.ledger.watermarks import ADMITTED, watermarks
+from taskflow.ledger.tables import PAST_BY_GATE, runs, stopping
+from taskflow.ledger.watermarks import ADMITTED, above_watermark, watermarks
 
 #: How many runs that do not fit some worker are let back into their queue at once.
 MAX_MISFITS = 500
 
 
-def _inside(column: ColumnElement[str], *only: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
+def _inside(column: ColumnElement[str], *admitted: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
     """For each value, how many runs of `jobs` have it, and the first. One statement counts a cancelled run once."""
-    admitted = select(column.label("value"), runs.c.id).where(ADMITTED, among(runs.c.job, "jobs"))
+    live = select(column.label("value"), runs.c.id).where(*admitted)
     # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
     its = select(column).where(runs.c.id == stopping.c.run_id, among(unindexed(runs.c.job), "its_jobs"))
-    inside = admitted.where(*only).union_all(select(its.scalar_subquery(), stopping.c.run_id)).subquery()
+    inside = live.union_all(select(its.scalar_subquery(), stopping.c.run_id)).subquery()
     return select(inside.c.value, func.count(), func.min(inside.c.id)).group_by(inside.c.value)
 
 
-_AT_GATES, _BY_KEYS = _inside(runs.c.gate, among(runs.c.gate, "gates")), _inside(runs.c["keys"])
+_OF_THE_GATES = among(runs.c.gate, "gates"), unindexed(runs.c.job) == bindparam("name", type_=Text)
+_AT_GATES = _inside(runs.c.gate, PAST_BY_GATE, above_watermark("admitted"), *_OF_THE_GATES)
+_BY_KEYS = _inside(runs.c["keys"], ADMITTED, among(runs.c.job, "jobs"))
 
 
 class Concurrency(Policy):
@@ -69,7 +71,7 @@ class Concurrency(Policy):
                 yield Bucket(Concurrency, name, key and current_spelling(key), is_shared=True), count, first
 
     def _at_gates(self, job: str, gates: list[str]) -> Iterator[tuple[Bucket, int, int]]:
-        given = {"jobs": [job], "its_jobs": [job], "gates": [each for gate in gates for each in spellings(gate)]}
+        given = {"name": job, "its_jobs": [job], "gates": [each for gate in gates for each in spellings(gate)]}
         for gate, count, first in self.db.connection().execute(_AT_GATES, given | watermarks([job])):
             if gate:
                 yield Bucket(Concurrency, job, current_spelling(gate)), count, first

@@ -31,7 +31,7 @@ from taskflow.ledger.lines import Waiter, fronts, read_lines
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import GATED, QUEUED, runs, state_guard
+from taskflow.ledger.tables import is_in_line, runs
 from taskflow.ledger.watermarks import above_watermark, watermarks
 
 BATCH = 1000
@@ -41,11 +41,7 @@ PAGE = 256
 SPARE_LINES = 20
 _ANY_WAITING = ForEach(
     lambda name, mark: (
-        select(runs.c.job)
-        .where(
-            GATED, runs.c.job == name, runs.c.awaits_limit, state_guard(QUEUED), above_watermark("waiting", mark=mark)
-        )
-        .limit(1)
+        select(runs.c.job).where(is_in_line(runs), runs.c.job == name, above_watermark("waiting", mark=mark)).limit(1)
     ),
     name=Text(),
     mark=Text(),

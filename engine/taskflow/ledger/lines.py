@@ -31,7 +31,7 @@ from taskflow.ledger.entry_order import ITS_TURN, at_the_front
 from taskflow.ledger.misfits import may_fit_shape
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
-from taskflow.ledger.tables import GATED, QUEUED, keeps_order, line_of, runs, state_guard
+from taskflow.ledger.tables import QUEUED, is_in_line, keeps_order, line_of, runs, state_guard
 from taskflow.ledger.watermarks import above_watermark, watermarks
 
 
@@ -69,7 +69,7 @@ _other = runs.alias("in_line")
 
 def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement[bool]:
     """True of the runs of the job `name` that could be admitted from this line."""
-    here = GATED & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line)
+    here = is_in_line(runs) & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line)
     return here & above_watermark("waiting") & MAY_BE_ADMITTED
 
 
@@ -156,9 +156,8 @@ def _stepping(first: ScalarSelect[int], following: Callable[[], ColumnElement[in
 
 def _first_due(*after: ColumnElement[bool], its: ColumnElement[Any] = _other.c.id) -> ScalarSelect[Any]:
     it = _other.c
-    waiting = it.gate.is_not(None) & it.finished_at.is_(None) & (it.job == _JOB) & it.awaits_limit
-    waiting &= above_watermark("waiting", _other)
-    due = select(its).where(waiting, unindexed(it.state) == QUEUED, it.run_at <= db_now(), *after)
+    waiting = is_in_line(_other) & (it.job == _JOB) & above_watermark("waiting", _other)
+    due = select(its).where(waiting, it.run_at <= db_now(), *after)
     in_order = due.order_by(it.gate, line_of(_other), it.priority.desc(), it.run_at, it.id)
     return in_order.limit(_ONE).correlate_except(_other).scalar_subquery()
 

@@ -167,6 +167,12 @@ def line_of(run: FromClause) -> ColumnElement[str]:
     return Grouping(case((run.c.order_key.is_(None), keys), else_=nothing))
 
 
+def is_in_line(run: FromClause) -> ColumnElement[bool]:
+    """True of the runs that wait at a gate. A suspended run awaits its limit too, and so does a batch's member."""
+    gated = run.c.gate.is_not(None) & run.c.finished_at.is_(None)
+    return gated & run.c.awaits_limit & (unindexed(run.c.state) == _literal(QUEUED))
+
+
 def keeps_order(run: FromClause) -> ColumnElement[bool]:
     """True of the runs of order keys that others may have to wait for."""
     return run.c.order_key.is_not(None) & (run.c.finished_at.is_(None) | (run.c.state == _literal(FAILED)))
@@ -182,6 +188,11 @@ TAKES_NO_SLOT = runs.c.schedule.is_not(None) & (runs.c.slot.is_(None) | state_is
 IS_SUSPECT = (runs.c.suspect == literal_column("true")) & LIVE
 MAY_EXPIRE = runs.c.expires_at.is_not(None) & LIVE
 GATED = runs.c.gate.is_not(None) & LIVE
+PAST_ITS_GATE = GATED & ~runs.c.awaits_limit
+#: The same runs, for a question about some gates. It is spelled so that neither fits the other's index.
+PAST_BY_GATE = (
+    runs.c.gate.is_not(None) & ~runs.c.awaits_limit & unindexed(runs.c.state).in_(list(map(_literal, LIVE_STATES)))
+)
 MISFITS = runs.c.misfits.is_not(None) & LIVE
 #: Spelled so that its index fits no other question.
 WAITS = runs.c.state.in_([_literal(QUEUED), _literal(SUSPENDED)]) & (runs.c.written_in > literal_column("0"))
@@ -201,11 +212,12 @@ Index("taskflow_runs_running", runs.c.worker, **where(state_is(RUNNING)))
 Index("taskflow_runs_ended", runs.c.state, runs.c.finished_at, **where(runs.c.finished_at.is_not(None)))
 Index("taskflow_runs_suspect", runs.c.run_at, **where(IS_SUSPECT))
 Index(
-    "taskflow_runs_gated",
-    *(runs.c.job, runs.c.awaits_limit, runs.c.gate, line_of(runs), runs.c.priority.desc(), runs.c.run_at, runs.c.id),
-    runs.c.written_in,
-    **where(GATED),
+    "taskflow_runs_lines",
+    *(runs.c.job, runs.c.gate, line_of(runs), runs.c.priority.desc(), runs.c.run_at, runs.c.id, runs.c.written_in),
+    **where(is_in_line(runs)),
 )
+Index("taskflow_runs_admitted", runs.c.job, runs.c.written_in, runs.c.run_at, **where(PAST_ITS_GATE))
+Index("taskflow_runs_by_gate", runs.c.gate, Grouping(unindexed(runs.c.job)), runs.c.written_in, **where(PAST_BY_GATE))
 Index(
     "taskflow_runs_ordered",
     *(runs.c.job, runs.c.order_key, runs.c.has_turn.desc(), runs.c.id, runs.c.written_in),

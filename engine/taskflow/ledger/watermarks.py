@@ -4,23 +4,28 @@ The indexes of such runs end with that id. So a scan passes over the old version
 rows. Unlike a bookmark, a watermark is exact at any age, so what counts against a limit may rely on it.
 """
 
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Collection
+from functools import partial
 from typing import Any, Literal, get_args
 
 from sqlalchemy import ColumnElement, FromClause, Select, Text, bindparam, func, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
+from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.database.snapshots import Snapshot, first_unread, watermark
 from taskflow.hosting.current import per_host
 from taskflow.ledger.bookmarks import Recheck, read_snapshot
-from taskflow.ledger.tables import GATED, QUEUED, keeps_order, runs, state_guard
+from taskflow.ledger.tables import PAST_ITS_GATE, is_in_line, keeps_order, runs
 
+#: To raise those of one kind gets one part in so many of the time.
+RESTS = 60
 Kind = Literal["waiting", "admitted", "ordered"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 _RUNS: dict[Kind, ColumnElement[bool]] = {
-    "waiting": GATED & runs.c.awaits_limit & state_guard(QUEUED),
-    "admitted": GATED & ~runs.c.awaits_limit,
+    "waiting": is_in_line(runs),
+    "admitted": PAST_ITS_GATE,
     "ordered": keeps_order(runs),
 }
 
@@ -32,50 +37,65 @@ def above_watermark(kind: Kind, run: FromClause = runs, mark: ColumnElement[str]
 
 def watermarks(jobs: Collection[str]) -> dict[str, Any]:
     """The parameters of `above_watermark`."""
-    known = [each for each in map(_known().get, jobs) if each]
-    if len(known) < len(jobs) or len(servers := {snapshot.server for snapshot, _ in known}) != 1:
-        return {f"{kind}_mark": None for kind in KINDS}
-    [server], still_open = servers, {each for snapshot, _ in known for each in snapshot.open}
-    return {f"{kind}_mark": watermark(server, min(it[kind] for _, it in known), still_open) for kind in KINDS}
+    return {f"{kind}_mark": _marks()[kind].of(jobs) for kind in KINDS}
 
 
-def raise_watermarks(db: Session, jobs: Iterable[str]) -> bool:
-    """It reads all their live runs. Returns whether it has started afresh, for a row changed without being named.
-
-    The old ones stay until that has worked, since it may run out of time.
-    """
-    if afresh := _afresh().is_due():
-        _afresh().note(found=False)
-    snapshot = read_snapshot(db)
-    # After a crash, the server may use ids again that nothing durable bears.
-    highest = min(snapshot.next, db.connection().scalar(_NEWEST) or 0)
-    for job, *lowest in _LOWEST.rows(db, [{"name": job, **watermarks([] if afresh else [job])} for job in jobs]):
-        found = (highest if each is None else min(each, highest) for each in lowest)
-        _known()[job] = snapshot, dict(zip(KINDS, found, strict=True))
-    return afresh
+def raise_watermarks(db: Session, jobs: Collection[str]) -> None:
+    """Those of each kind that has rested."""
+    for each in _marks().values():
+        if time.monotonic() >= each.due_at:
+            each.raise_all(db, jobs)
 
 
 def forget_watermarks() -> None:
-    _known().clear()
+    for each in _marks().values():
+        each.known.clear()
+
+
+class _Marks:
+    """Of one kind. For admitted runs they are quick to raise, and for the others that reads every live one."""
+
+    def __init__(self, kind: Kind) -> None:
+        self.known: dict[str, tuple[Snapshot, int]] = {}
+        self.due_at = 0.0
+        self._lowest = ForEach(partial(_lowest, kind), name=Text(), mark=Text())
+        #: For a row that has been changed without being named.
+        self._afresh = Recheck()
+
+    def of(self, jobs: Collection[str]) -> str | None:
+        known = [each for each in map(self.known.get, jobs) if each]
+        if len(known) < len(jobs) or len(servers := {snapshot.server for snapshot, _ in known}) != 1:
+            return None
+        still_open = {each for snapshot, _ in known for each in snapshot.open}
+        return watermark(servers.pop(), min(lowest for _, lowest in known), still_open)
+
+    def raise_all(self, db: Session, jobs: Collection[str]) -> None:
+        """The old ones stay until this has worked, since it may run out of time."""
+        began = time.monotonic()
+        self.due_at = began + 2 * DEADLINE_SECONDS  # so that a failure does not stop what comes after it for good
+        if afresh := self._afresh.is_due():
+            self._afresh.note(found=False)
+        snapshot = read_snapshot(db)
+        # After a crash, the server may use ids again that nothing durable bears.
+        highest = min(snapshot.next, db.connection().scalar(_NEWEST) or 0)
+        keys = [{"name": job, "mark": None if afresh else self.of([job])} for job in jobs]
+        for job, lowest in self._lowest.rows(db, keys):
+            self.known[job] = snapshot, highest if lowest is None else min(lowest, highest)
+        # A fresh start has a rest of its own.
+        self.due_at = time.monotonic() + (0 if afresh else RESTS * (time.monotonic() - began))
 
 
 @per_host
-def _known() -> dict[str, tuple[Snapshot, dict[Kind, int]]]:
-    return {}
+def _marks() -> dict[Kind, _Marks]:
+    return {kind: _Marks(kind) for kind in KINDS}
 
 
-def _lowest(name: ColumnElement[str], **marks: ColumnElement[str]) -> Select[*tuple[Any, ...]]:
-    def of(kind: Kind) -> ColumnElement[int]:
-        above = above_watermark(kind, mark=marks[f"{kind}_mark"])
-        its = select(func.min(runs.c.written_in)).where(_RUNS[kind], runs.c.job == name, above)
-        return its.correlate_except(runs).scalar_subquery().label(kind)
-
-    return select(name.label("job"), *map(of, KINDS)).correlate_except(runs)
+def _lowest(kind: Kind, name: ColumnElement[str], mark: ColumnElement[str]) -> Select[str, int]:
+    its = select(func.min(runs.c.written_in)).where(_RUNS[kind], runs.c.job == name, above_watermark(kind, mark=mark))
+    return select(name.label("job"), its.correlate_except(runs).scalar_subquery().label(kind)).correlate_except(runs)
 
 
-_afresh = per_host(Recheck)
 _GIVEN = {kind: bindparam(f"{kind}_mark", None, type_=Text) for kind in KINDS}
 #: True of a run that has passed its gate, and has not ended.
-ADMITTED = _RUNS["admitted"] & above_watermark("admitted")
-_LOWEST = ForEach(_lowest, name=Text(), **{f"{kind}_mark": Text() for kind in KINDS})
+ADMITTED = PAST_ITS_GATE & above_watermark("admitted")
 _NEWEST = select(runs.c.written_in).order_by(runs.c.id.desc()).limit(1)

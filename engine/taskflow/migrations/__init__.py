@@ -105,8 +105,8 @@ def include_name(name: str | None, kind: str, _parents: object) -> bool:
 
 
 def can_be_compared(_item: object, name: str | None, *_: object) -> bool:
-    """Alembic cannot read this index's expression back. On SQLite, a migration that copies `runs` must make it anew."""
-    return name != "taskflow_runs_gated"
+    """Alembic cannot read their expressions back. On SQLite, a migration that copies `runs` must make them anew."""
+    return name not in ("taskflow_runs_lines", "taskflow_runs_by_gate")
 
 
 def migrate() -> list[str]:

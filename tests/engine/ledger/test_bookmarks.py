@@ -168,11 +168,11 @@ def test_fresh_start_that_fails_keeps_the_watermarks_and_is_not_repeated(worker,
     with monkeypatch.context() as patch:
         patch.setattr(Recheck, "is_due", lambda _: True)
         patch.setattr(watermarking, "_NEWEST", text("SELECT 1 / 0"))
-        with pytest.raises(DataError):
-            worker.sweep()
-    assert watermarks([single.name]) == known
-    assert worker.pipeline.admitter._watermarks_at > 0
-    assert work_off(worker) == [second]
+        for _ in watermarking.KINDS:
+            with pytest.raises(DataError):
+                worker.sweep()
+        assert watermarks([single.name]) == known
+        assert work_off(worker) == [second]
 
 
 def test_watermark_of_another_server_hides_nothing(postgres):
@@ -193,7 +193,8 @@ def test_bookmarks_of_another_server_are_dropped(worker, monkeypatch):
 
 
 @pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
-def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, policy):
+def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, monkeypatch, policy):
+    monkeypatch.setattr(watermarking, "RESTS", 0)
     churned = job("churned", **policy)(lambda key: None)
     worker, first = parts(), churned.dispatch(1)
     with other_session() as holder, other_session() as other:
@@ -210,6 +211,31 @@ def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres
             run_id = churned.dispatch(1)
             assert work_off(worker) == [run_id]
         run_id = churned.dispatch(1)
+        with explained() as buffers:
+            assert list(worker.take()) == [run_id]
+    assert 0 < max(buffers) < 200
+
+
+def test_long_run_of_one_key_does_not_make_a_claim_read_the_ended_runs_of_others(postgres, parts, monkeypatch):
+    monkeypatch.setattr(watermarking, "RESTS", 0)
+    keyed = job("keyed", concurrency=1, concurrency_key="key")(lambda key: None)
+    worker, long = parts(), keyed.dispatch("long")
+    assert list(worker.take()) == [long]
+    first = keyed.dispatch("busy")
+    with other_session() as holder, other_session() as other:
+        other.execute("ALTER TABLE taskflow_runs SET (fillfactor = 10)")
+        other.commit()
+        holder.execute("SELECT pg_current_xact_id()")
+        copy_in(other, first, 3000)
+        for state in ("'running', worker = 'gone', awaits_limit = false", "'done', finished_at = now()"):
+            other.execute(f"UPDATE taskflow_runs SET written_in = DEFAULT, state = {state} WHERE id > {long}")
+        other.commit()
+        other.close()
+        wait_for(lambda: move_bookmarks().dead_rows_are_many)
+        for _ in range(2):
+            run_id = keyed.dispatch("quiet")
+            assert work_off(worker) == [run_id]
+        run_id = keyed.dispatch("quiet")
         with explained() as buffers:
             assert list(worker.take()) == [run_id]
     assert 0 < max(buffers) < 200
