@@ -44,7 +44,11 @@ class Formatter(logging.Formatter):
         at = _instant(int(record.created * 1000))
         message = _redacted(record.getMessage())
         trace = redact(self.formatException(record.exc_info)) if record.exc_info else ""
-        fields = {name: _field(each) for name, each in {**_extras(record), **_context.get()}.items()}
+        fields = _extras(record)
+        fields.update(_context.get())
+        for name, each in fields.items():
+            if type(each) is not int:
+                fields[name] = _field(each)
         if self.as_json:
             line = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
             own = {f"extra_{name}" if name in line else name: each for name, each in fields.items()}
@@ -81,7 +85,7 @@ def _extras(record: logging.LogRecord) -> dict[str, object]:
 
 def _masked(name: object, value: object) -> object:
     """Without whatever stands under a password's name, at any depth."""
-    if value is not None and not isinstance(value, bool) and _is_for_a_password(str(name)):
+    if _is_for_a_password(str(name)) and value is not None and not isinstance(value, bool):
         return MASK
     if type(value) in (int, str):
         return value
@@ -98,8 +102,6 @@ def _is_for_a_password(name: str) -> bool:
 
 
 def _field(value: object) -> object:
-    if type(value) is int:
-        return value
     if type(value) is str:
         return _redacted(value)
     if isinstance(value, list | tuple):

@@ -5,9 +5,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,8 +20,10 @@ FLUSH_SECONDS = 1
 BATCH = 200
 #: Waking for each line of a busy worker would cost more than writing it.
 GATHER_SECONDS = 0.05
+_Extra = Mapping[str, object] | None
+_Line = tuple[logging.Logger, int, object, tuple[object, ...], BaseException | None, _Extra]
 #: A line to write, or an event to set once all before it are written.
-_Entry = Callable[[], None] | threading.Event
+_Entry = _Line | threading.Event
 
 
 class BackgroundLog(logging.LoggerAdapter[logging.Logger]):
@@ -30,21 +32,32 @@ class BackgroundLog(logging.LoggerAdapter[logging.Logger]):
     def __init__(self, name: str) -> None:
         super().__init__(logging.getLogger(name))
 
-    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        _writer().submit(partial(self._write, level, msg, args, **kwargs))
-
-    def _write(
-        self,
-        level: int,
-        msg: object,
-        args: tuple[object, ...],
-        exc_info: BaseException | None = None,
-        extra: Any = None,
+    def log(  # type: ignore[override]
+        self, level: int, msg: object, *args: object, exc_info: BaseException | None = None, extra: _Extra = None
     ) -> None:
-        """As `Logger.log`, without its search of the stack for a caller, who is in another thread."""
-        if (logger := self.logger).isEnabledFor(level):
-            raised = (type(exc_info), exc_info, exc_info.__traceback__) if exc_info is not None else None
-            logger.handle(logger.makeRecord(logger.name, level, __file__, 0, msg, args, raised, extra=extra))
+        _writer().submit((self.logger, level, msg, args, exc_info, extra))
+
+
+class _Records:
+    """Makes those of a batch of lines, as `Logger.log` would without its search of the stack for a caller.
+
+    To make one takes longer than to write it, so the lines of one logger and level are copies of a blank one.
+    """
+
+    def __init__(self) -> None:
+        self._blanks: dict[tuple[logging.Logger, int], dict[str, Any]] = {}
+        self._may_copy = logging.getLogRecordFactory() is logging.LogRecord  # an app's own may make each one differ
+
+    def of(self, line: _Line) -> logging.LogRecord:
+        logger, level, msg, args, error, extra = line
+        if error is not None or not self._may_copy:
+            raised = (type(error), error, error.__traceback__) if error is not None else None
+            return logger.makeRecord(logger.name, level, __file__, 0, msg, args, raised, extra=extra)
+        if (blank := self._blanks.get((logger, level))) is None:
+            blank = self._blanks[logger, level] = vars(logger.makeRecord(logger.name, level, __file__, 0, "", (), None))
+        record = object.__new__(logging.LogRecord)
+        record.__dict__ = {**blank, "msg": msg, "args": args, **(extra or {})}
+        return record
 
 
 class _Writer:
@@ -53,9 +66,9 @@ class _Writer:
         self._waiting: SimpleQueue[_Entry] = SimpleQueue()
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
-    def submit(self, write: _Entry) -> None:
+    def submit(self, entry: _Entry) -> None:
         if self._waiting.qsize() < MAX_WAITING:
-            self._waiting.put(write)
+            self._waiting.put(entry)
 
     def _run(self) -> None:
         while True:
@@ -68,13 +81,20 @@ class _Writer:
         batch += [self._waiting.get() for _ in range(min(self._waiting.qsize(), BATCH))]
         # An error comes from someone's handler or filter, or from the stream, and there is nowhere to report it.
         with suppress(Exception), written_together():
-            for write in (each for each in batch if callable(each)):
-                self.writing_since = awake_seconds()
-                with suppress(Exception):
-                    write()
+            self._write([each for each in batch if isinstance(each, tuple)])
         self.writing_since = None
         for flushed in (each for each in batch if isinstance(each, threading.Event)):
             flushed.set()
+
+    def _write(self, lines: list[_Line]) -> None:
+        records = _Records()
+        for line in lines:
+            self.writing_since = awake_seconds()
+            try:
+                if (logger := line[0]).isEnabledFor(line[1]):
+                    logger.handle(records.of(line))
+            except Exception:
+                pass
 
 
 _writer = cache(_Writer)
