@@ -38,6 +38,7 @@ from taskflow.worker.waker import Waker
 
 REST_SECONDS = 0.25
 AUDIT_SECONDS = 10
+MAX_MEMBERS_BESIDE_A_CLAIM = 200
 
 
 class Pipeline:
@@ -71,6 +72,9 @@ class Pipeline:
         self._moving = BriefLock()
         #: The runs of the last round that have given their order keys' turns to the next.
         self._passed_on: Collection[int] = ()
+        #: Whether a place has come free since the last round began, with few runs prefetched.
+        self._has_run_low = False
+        self._is_in_a_round = False
 
     # Admit: find the runs that may start, and tell the claimers of every worker.
 
@@ -119,6 +123,15 @@ class Pipeline:
 
     def claim(self) -> float:
         """One round. Returns how long it may rest."""
+        self._is_in_a_round, self._has_run_low = True, False
+        try:
+            rest = self._claim()
+        finally:
+            self._is_in_a_round = False
+        # Only now can it be told whether this round has brought enough.
+        return 0 if self._has_run_low and self.prefetch.is_low() else rest
+
+    def _claim(self) -> float:
         self.completer.store_those_apart()
         self._release(every=not self._may_claim())
         self._window.seconds()  # so that an idle worker's narrows too
@@ -129,14 +142,15 @@ class Pipeline:
         if left := self.completer.left_out_of(ended):
             counted = {(claim.run_id, claim.token) for claim in busy}
             busy += [each.claim for each in left if (each.id, each.claim.token) not in counted]
-        claiming = (
-            self.claimer.choose(Room(self._scope, busy, self.runners.async_room())) if self._may_claim() else None
-        )
+        # What it claimed would wait for that, and with it the next batch of its line, which others could take.
+        stores_long = sum(len(each.claim.members or ()) for each in ended) > MAX_MEMBERS_BESIDE_A_CLAIM
+        may_claim = self._may_claim() and not stores_long
+        claiming = self.claimer.choose(Room(self._scope, busy, self.runners.async_room())) if may_claim else None
         if ended or claiming:
             self._exchange(ended, claiming)
         while self._run_prefetched():
             pass
-        if left or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
+        if left or stores_long or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
             return 0
         return AHEAD_SECONDS if self.prefetch else REST_SECONDS
 
@@ -238,7 +252,9 @@ class Pipeline:
             pass
         self.monitor.remove(attempt)
         if self.prefetch.is_low():
-            self.claiming.wake()
+            self._has_run_low = True
+            if not self._is_in_a_round:
+                self.claiming.wake()
 
     # Complete: the outcome waits for the next round of claims. Once it is stored, what waited for it may go on.
 
