@@ -95,6 +95,8 @@ _among = spelled(
     on_postgresql="({0} = ANY ((SELECT CAST({1} AS {type}[]))::{type}[]))",  # as a subquery, it is parsed once
     on_sqlite="({0} IN (SELECT value FROM json_each({1})))",
 )
+#: Whether a value is among those of a subquery, which is executed once, and before the statement that it is in.
+found_by = spelled(NullType(), on_postgresql="({0} = ANY (ARRAY{1}))", on_sqlite="({0} IN {1})")
 _look_up = spelled(
     Text(),
     on_postgresql="((SELECT CAST({1} AS JSONB)) ->> ({0}))",  # as a subquery, it is parsed once for all rows
@@ -127,7 +129,7 @@ class _List(TypeDecorator[Sequence[Any]]):
     def process_bind_param(self, value: Sequence[Any] | None, dialect: Dialect) -> str:
         if dialect.name != "postgresql":
             return json.dumps(value)
-        if all(type(each) is int for each in value or ()):
+        if set(map(type, value or ())) <= {int}:
             return "{" + ",".join(map(str, value or ())) + "}"
         items = ('"' + str(each).replace("\\", "\\\\").replace('"', '\\"') + '"' for each in value or ())
         return "{" + ",".join(items) + "}"

@@ -25,7 +25,7 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import after_commit
 from taskflow.database.autocommit import Statement, execute_alone
-from taskflow.database.schema import among, db_now, look_up
+from taskflow.database.schema import among, db_now, found_by, look_up
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
@@ -45,29 +45,32 @@ class Candidates:
 
     def __init__(self, ids: Select[int], worker: str) -> None:
         self._claim = _claiming(_unless_locked(ids), worker).returning(*CLAIM_COLUMNS)
-        self._claim_locked = _claiming(among(runs.c.id, "ids"), worker, among(runs.c.id, "prefetch"))
-        columns = as_if_claimed(ids).add_columns(runs.c.run_at, runs.c.priority)
-        self._lock = columns.with_for_update(skip_locked=True, of=runs)
+        self._claim_locked = _claiming(among(runs.c.id, "ids"), worker, ~among(runs.c.id, "at_once"))
+        self._lock = as_if_claimed(ids).with_for_update(skip_locked=True, of=runs)
 
     def claim(self, db: Session | None, **parameters: object) -> list[Claim]:
         """With no `db`, outside any transaction."""
         rows = db.connection().execute(self._claim, parameters).all() if db else execute_alone(self._claim, parameters)
         return list(map(Claim._make, rows))
 
-    def lock(self, db: Session, **parameters: object) -> list[tuple[Claim, Message]]:
-        """What each one's claim would be, and its place in its queue."""
-        rows = db.connection().execute(self._lock, parameters).all()
-        return [(claim := Claim._make(row[:-2]), Message(claim.run_id, claim.queue, *row[-2:])) for row in rows]
+    def lock(self, db: Session, **parameters: object) -> list[Claim]:
+        """What each one's claim would be."""
+        return list(map(Claim._make, db.connection().execute(self._lock, parameters).all()))
 
     def claim_locked(self, db: Session, at_once: list[Claim], prefetched: list[Claim]) -> None:
         if ids := [claim.run_id for claim in (*at_once, *prefetched)]:
-            db.connection().execute(self._claim_locked, {"ids": ids, "prefetch": ids[len(at_once) :]})
+            db.connection().execute(self._claim_locked, {"ids": ids, "at_once": ids[: len(at_once)]})
 
 
 def as_if_claimed(ids: Select[int]) -> Select[*tuple[Any, ...]]:
     """What each run's claim would be, for a statement that locks them."""
     columns = (runs.c.id, (runs.c.attempt + 1).label("attempt"), (runs.c.token + 1).label("token"), *CLAIM_COLUMNS[3:])
     return ids.with_only_columns(*columns).where(ended_if_idle_for(IDLE_SECONDS))
+
+
+def messages_for(db: Session, unclaimed: Sequence[Claim]) -> list[Message]:
+    """The places in their queues of runs that have only been locked."""
+    return list(map(Message._make, db.connection().execute(_PLACES, {"ids": [each.run_id for each in unclaimed]})))
 
 
 def claim(db: Session, run_id: int, worker: str) -> Claim | None:
@@ -121,8 +124,7 @@ def held_by(db: Session, worker: str) -> tuple[list[Claim], list[Claim], set[tup
 
 
 def _unless_locked(candidates: Select[int]) -> ColumnElement[bool]:
-    unlocked = candidates.with_for_update(skip_locked=True, of=runs).cte("chosen").prefix_with("MATERIALIZED")
-    return runs.c.id.in_(select(unlocked.c.id))
+    return found_by(runs.c.id, candidates.with_for_update(skip_locked=True, of=runs).correlate(None).scalar_subquery())
 
 
 def _claiming(
@@ -147,6 +149,7 @@ def _releasing(which: ColumnElement[bool]) -> Update:
     return queued.returning(*columns, runs.c.run_at.label("created_at"))
 
 
+_PLACES = select(*runs.c["id", "queue", "run_at", "priority"]).where(among(runs.c.id, "ids"))
 _ONE = owned(bindparam("run", 0), bindparam("by", 0))
 _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
 _RELEASE = _releasing(_unless_locked(_PREFETCHED.where(FENCED)))

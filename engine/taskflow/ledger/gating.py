@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, bindparam, case, select, update
 from sqlalchemy.orm import Session
 
-from taskflow.database.schema import Instant, among, db_now, earlier, later
+from taskflow.database.schema import Instant, among, db_now, earlier, found_by, later
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
@@ -16,7 +16,7 @@ from taskflow.ledger.transitions import FENCE_NAME, fences
 _UNLOCKED = select(runs.c.id).where(among(runs.c.id, "ids"), state_guard(QUEUED)).with_for_update(skip_locked=True)
 _LET_IN = (
     update(runs)
-    .where(runs.c.id.in_(select(_UNLOCKED.cte("unlocked").prefix_with("MATERIALIZED").c.id)))
+    .where(found_by(runs.c.id, _UNLOCKED.correlate(None).scalar_subquery()))
     .values(awaits_limit=False, has_turn=runs.c.order_key.is_not(None))
     .returning(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority)
 )

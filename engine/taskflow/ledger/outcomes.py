@@ -99,16 +99,19 @@ def end_attempts(db: Session, endings: Sequence[Ended], *, undo: bool = True) ->
     return [states.get(fence_name(each.claim)) for each in endings]
 
 
-def finish_all(db: Session, results: Sequence[tuple[Claim, Timing, str | None]]) -> set[tuple[int, int]]:
+def finish_all(db: Session, results: Sequence[tuple[Sequence[Claim], Timing, str | None]]) -> set[tuple[int, int]]:
     """Mark runs done that have only a result to store, in one statement. Returns each id and token that was."""
-    named = [(fence_name(claim), timing, result) for claim, timing, result in results]
-    given = {
-        "ids": [claim.run_id for claim, _, _ in results],
+    ids, starts, ends, sealed = [], {}, {}, {}
+    for claims, timing, result in results:
         # Whole microseconds, which take a fraction of the time to write that a float does.
-        "starts": json.dumps({name: int(timing.start * 1e6) for name, timing, _ in named}),
-        "ends": json.dumps({name: int(timing.end * 1e6) for name, timing, _ in named}),
-        "results": json.dumps({name: seal(result) for name, _, result in named if result}),
-    }
+        start, end = int(timing.start * 1e6), int(timing.end * 1e6)
+        for claim in claims:
+            ids.append(claim.run_id)
+            name = fence_name(claim)
+            starts[name], ends[name] = start, end
+            if result:
+                sealed[name] = seal(result)
+    given = {"ids": ids, "starts": json.dumps(starts), "ends": json.dumps(ends), "results": json.dumps(sealed)}
     return set(map(tuple, db.connection().execute(_FINISH_ALL, given).all()))
 
 

@@ -17,7 +17,7 @@ from taskflow.database import after_commit
 from taskflow.database.schema import among, unindexed
 from taskflow.ledger.backlog import of_jobs
 from taskflow.ledger.bookmarks import Lane, bookmarks, in_lane
-from taskflow.ledger.claiming import Candidates
+from taskflow.ledger.claiming import Candidates, messages_for
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.tables import QUEUED, runs, state_guard
@@ -125,12 +125,12 @@ class Claimer:
                 claims = self._uncounted.claim(None, **named) if alone else []
                 claims += self._named.claim(db, **named) if len(claims) < len(place) else []
                 return sorted(claims, key=lambda claim: place[claim.run_id]), []
-            locked = sorted(self._named.lock(db, **named), key=lambda each: place[each[0].run_id])
-            at_once, ahead = self._claim_first(db, [claim for claim, _ in locked], room)
-            if left := [message for _, message in locked[len(at_once) + len(ahead) :]]:
-                after_commit(db, partial(self._put_back, left))
-            for message in left:
-                starts[message.queue] -= 1
+            locked = sorted(self._named.lock(db, **named), key=lambda each: place[each.run_id])
+            at_once, ahead = self._claim_first(db, locked, room)
+            if left := locked[len(at_once) + len(ahead) :]:
+                after_commit(db, partial(self._put_back, messages_for(db, left)))
+            for claim in left:
+                starts[claim.queue] -= 1
             return at_once, ahead
         finally:
             self._shares.count(starts)
@@ -143,7 +143,7 @@ class Claimer:
                 found = sorted(self._oldest.claim(db, **lane))
                 at_once, ahead = found, list[Claim]()
             else:
-                found = [claim for claim, _ in self._oldest.lock(db, **lane)]
+                found = self._oldest.lock(db, **lane)
                 at_once, ahead = self._claim_first(db, found, room)
             starts = len(at_once) + len(ahead) if found else 1
         finally:

@@ -133,9 +133,8 @@ def store(db: Session, ended: Sequence[Attempt]) -> list[str | None]:
     It may be repeated, and is once an interrupted job has stopped.
     """
     plain = [(it.claim.batch, it.timing, it.outcome.result) for it in ended if it.outcome and _is_plain(it, it.outcome)]
-    results = [(claim, timing, result) for batch, timing, result in plain for claim in batch]
-    finished = finish_all(db, results) if results else set()
-    if len(plain) == len(ended) and len(finished) == len(results):
+    finished = finish_all(db, plain) if plain else set()
+    if len(plain) == len(ended) and len(finished) == sum([len(batch) for batch, _, _ in plain]):
         return [DONE] * len(ended)
     others = [each for each in ended if any((it.run_id, it.token) not in finished for it in each.claim.batch)]
     endings = [(each, Ended(*it, each.timing)) for each in others for it in outcomes_of(each.claim, _outcome(each))]
@@ -215,7 +214,7 @@ def _end(db: Session, endings: list[tuple[Attempt, Ended]]) -> dict[tuple[int, i
     """By each run's id and token."""
     quiet = [it for each, it in endings if each.claim.members and _is_bare(it.claim, it.outcome)]
     states: dict[tuple[int, int], str | None] = {}
-    if results := [(it.claim, it.timing, it.outcome.result) for it in quiet if it.timing]:
+    if results := [([it.claim], it.timing, it.outcome.result) for it in quiet if it.timing]:
         states |= dict.fromkeys(finish_all(db, results), DONE)
     unstarted = [it for _, it in endings if it.outcome.unstarted]
     if traceless := [it.claim for it in unstarted if not (it.outcome.still_running or it.outcome.delay)]:

@@ -35,7 +35,7 @@ class Suspects:
             return []
         claims: list[Claim] = []
         for candidates in (self._any, self._not_slow):  # the first may find only runs whose slow queue has no room
-            waiting = [claim for claim, _ in candidates.lock(db, most=room.threads)]
+            waiting = candidates.lock(db, most=room.threads)
             allowed = [each for each in waiting if not each.quarantined] or ([] if running or claims else waiting[:1])
             candidates.claim_locked(db, taken := list(filter(room.take, allowed)), [])
             claims += taken

@@ -66,8 +66,8 @@ def test_worker_that_lost_its_lease_cannot_finish(work):
     assert end(first) is None
     assert end(first, Ending.PERMANENT, "Late") is None
     with transaction() as db:
-        assert finish_all(db, [(first, Timing(0, 0), None)]) == set()
-        both = [(second, Timing(0, 0), None), (first, Timing(0, 0), '{"value":"late"}')]
+        assert finish_all(db, [([first], Timing(0, 0), None)]) == set()
+        both = [([second], Timing(0, 0), None), ([first], Timing(0, 0), '{"value":"late"}')]
         assert finish_all(db, both) == {(first.run_id, 2)}
     assert [each.ending for each in attempts(first.run_id)] == ["lost", "done"]
     assert result_of(first.run_id) is None
