@@ -8,21 +8,24 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from types import CodeType, FunctionType
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from taskflow.base.errors import Permanent
 from taskflow.base.forks import ForkEndsHere
 from taskflow.base.tasks import Task
 
-#: Entered around each wait for a task, with the function that cancels it. An attempt sets this.
-while_waiting: ContextVar[Callable[[Callable[[], object]], AbstractContextManager[object]]] = ContextVar(
-    "while_waiting", default=lambda _cancel: nullcontext()
-)
-#: Told of each function that is about to be called, and may raise. What it returns is called on the loop, just before
-#: the first line of an `async def`. An attempt sets this.
-before_call: ContextVar[Callable[[Callable[..., Any]], Callable[[], None] | None]] = ContextVar(
-    "before_call", default=lambda _function: None
-)
+
+class Overseer(Protocol):
+    """The attempt on whose behalf functions are called."""
+
+    def before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
+        """It may raise. What it returns is called on the loop, just before the first line of an `async def`."""
+
+    def while_waiting(self, cancel: Callable[[], object]) -> AbstractContextManager[object]:
+        """Entered around each wait for a task, with the function that cancels it."""
+
+
+overseer: ContextVar[Overseer | None] = ContextVar("attempt", default=None)
 F = TypeVar("F")
 _dropped: ContextVar[list[CodeType] | None] = ContextVar("coroutines_never_awaited", default=None)
 #: The code of each job that is an `async def`.
@@ -34,7 +37,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with Invocation(function) as invocation:
         task = invocation.begin(args, kwargs)
         while task:
-            with while_waiting.get()(task.cancel):
+            with its.while_waiting(task.cancel) if (its := overseer.get()) else nullcontext():
                 task.join()
             task = invocation.go_on()
     return invocation.value
@@ -56,8 +59,8 @@ class Invocation(AbstractContextManager["Invocation"]):
         return self
 
     def begin(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Task | None:
-        function = self._function
-        on_the_loop = None if getattr(function, "delegates", None) is True else before_call.get()(function)
+        function, its = self._function, overseer.get()
+        on_the_loop = its.before_call(function) if its and getattr(function, "delegates", None) is not True else None
         with ForkEndsHere():
             value = function(*args, **kwargs)
         return self._take(value, on_the_loop)

@@ -2,10 +2,11 @@
 
 import asyncio
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,18 +14,21 @@ from weakref import WeakKeyDictionary
 from taskflow.base.child_watcher import lend_child_watcher
 
 
-@dataclass(eq=False)
 class Scope:
     """One call of an async function, with the tasks that it starts."""
 
-    root: asyncio.Task[Any] | None
-    #: How many of its timers have fired, such as those of `asyncio.sleep` and `asyncio.timeout`.
-    fired: int = 0
-    #: Each with the top package of the code that started it.
-    tasks: WeakKeyDictionary[asyncio.Task[Any], str] = field(default_factory=WeakKeyDictionary)
-    started: Counter[str] = field(default_factory=Counter)
-    #: Those that have neither fired nor been cancelled.
-    timers: set["Timer"] = field(default_factory=set)
+    def __init__(self, root: asyncio.Task[Any] | None) -> None:
+        self.root = root
+        #: How many of its timers have fired, such as those of `asyncio.sleep` and `asyncio.timeout`.
+        self.fired = 0
+        #: Those that have neither fired nor been cancelled.
+        self.timers: set[Timer] = set()
+        self.started: defaultdict[str, int] = defaultdict(int)
+
+    @cached_property
+    def tasks(self) -> WeakKeyDictionary[asyncio.Task[Any], str]:
+        """Each with the top package of the code that started it."""
+        return WeakKeyDictionary()
 
 
 scope: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -6,6 +6,17 @@ import traceback
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
+#: How many lie between the first process and this one. To ask for its id would take two system calls for each job.
+_forks = 0
+
+
+def _count_a_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_a_fork)
+
 
 class ForkEndsHere(AbstractContextManager["ForkEndsHere"]):
     """A child that is forked inside the block exits at its end, as a script would, and never goes on as the engine.
@@ -14,10 +25,10 @@ class ForkEndsHere(AbstractContextManager["ForkEndsHere"]):
     """
 
     def __init__(self, complaint: str | None = None) -> None:
-        self._pid, self._complaint = os.getpid(), complaint
+        self._forks, self._complaint = _forks, complaint
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if os.getpid() != self._pid:
+        if _forks != self._forks:
             _exit(error or SystemExit(self._complaint))
 
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import sys
-import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,14 +13,21 @@ from taskflow.base.errors import Interrupted
 from taskflow.base.real_threads import patched_by
 
 
-def interrupter(is_running: Callable[[], bool]) -> Callable[[], object]:
-    """A function that raises `Interrupted` in the caller's thread, or in the greenlet that stands in for one."""
+def interrupter() -> Callable[[int, Callable[[], bool]], object]:
+    """A function that raises `Interrupted` in the caller's thread, or in the greenlet that stands in for one.
+
+    It is given that thread's id, and a way to ask whether the job is still running.
+    """
     if patched_by() != "gevent":
-        return partial(raise_thread_exception, threading.get_ident(), Interrupted)
+        return _interrupt_thread
     gevent = sys.modules["gevent"]
-    job = gevent.getcurrent()
+    job, hub = gevent.getcurrent(), gevent.get_hub()
     # Only the hub may switch to it, and the job may have returned by the hub's next turn.
-    return partial(gevent.get_hub().loop.run_callback, lambda: is_running() and job.throw(Interrupted))
+    return lambda _thread, is_running: hub.loop.run_callback(lambda: is_running() and job.throw(Interrupted))
+
+
+def _interrupt_thread(thread: int, _is_running: Callable[[], bool]) -> None:
+    raise_thread_exception(thread, Interrupted)  # type: ignore[no-untyped-call]
 
 
 def drop_greenlets() -> None:

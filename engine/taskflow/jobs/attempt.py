@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from sqlalchemy.orm import Session
 
-from taskflow.base.calling import before_call, is_an_async_def, while_waiting
+from taskflow.base.calling import is_an_async_def, overseer
 from taskflow.base.errors import Interrupted, Permanent, Suspended
 from taskflow.base.greenlets import interrupter
 from taskflow.base.masking import masked
@@ -32,7 +32,7 @@ from taskflow.ledger.tables import Cause
 
 #: How long an interrupted job may take to clean up before its process exits without it.
 UNWIND_SECONDS = 3
-_current: ContextVar["Attempt | None"] = ContextVar("attempt", default=None)
+_current = cast("ContextVar[Attempt | None]", overseer)
 
 
 class Attempt:
@@ -180,8 +180,7 @@ class Attempt:
     def perform(self, body: Generator[Task, None, Outcome]) -> Generator[Task, None, Outcome]:
         """Call the job. Only in here can an interruption be raised."""
         self._callers_loop = running_loop()
-        token, waiting = _current.set(self), while_waiting.set(self._waiting_for_a_task)
-        calling = before_call.set(self._before_call)
+        token = _current.set(self)
         try:
             try:
                 with self._lock:
@@ -201,8 +200,6 @@ class Attempt:
             return outcome
         finally:
             self._thread = None  # again, since the interruption may have landed just above
-            before_call.reset(calling)
-            while_waiting.reset(waiting)
             _current.reset(token)
 
     def end(self, outcome: Outcome, *, if_unstarted: Outcome | None = None) -> None:
@@ -213,13 +210,13 @@ class Attempt:
             outcome = outcome if self.has_started else if_unstarted or outcome
             self.interrupted = self.running
             report = self.report()
-            reported = outcome if report == outcome.report else replace(outcome, report=report)
+            reported = outcome if report is outcome.report else replace(outcome, report=report)
             self.outcome, self.ended_at = reported, time.monotonic()
             if self._stop:
                 self._stop()
             elif self._thread is not None:
                 self.was_thrown_into = True
-                self._interrupt()
+                self._interrupt(self._thread, lambda: self.running)
             self._on_end(self)  # before its own thread can go on to say that it is free
 
     @contextmanager
@@ -259,9 +256,9 @@ class Attempt:
         return excused or Outcome(Ending.FAILED, reason, where, cause=Cause.TIMEOUT)
 
     def _run_here(self) -> None:
-        self._thread, self._interrupt = threading.get_ident(), interrupter(lambda: self.running)
+        self._thread, self._interrupt = threading.get_ident(), interrupter()
 
-    def _before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
+    def before_call(self, function: Callable[..., Any]) -> Callable[[], None] | None:
         """A run starts with the first of the user's code: a condition, a hook, a decorator or the job itself."""
         if self.has_started:
             return None
@@ -269,7 +266,7 @@ class Attempt:
         self.begin(may_wait=True, is_next=not is_async)
         return partial(self.begin, may_wait=False, is_next=True) if is_async else None  # the loop may be busy for long
 
-    def _waiting_for_a_task(self, cancel: Callable[[], object]) -> AbstractContextManager[None]:
+    def while_waiting(self, cancel: Callable[[], object]) -> AbstractContextManager[None]:
         """Meanwhile an interruption cancels the task, and reaches the thread only when that has ended."""
         is_the_jobs = threading.get_ident() == self._thread and not self._stop  # or its task has made a call of its own
         return self.stopped_by(cancel) if is_the_jobs else nullcontext()

@@ -3,7 +3,7 @@
 import codecs
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, ClassVar
 
@@ -45,21 +45,22 @@ class _Descriptor(int):
 class Output(AbstractContextManager["Output"]):
     """Keeps the start and the end of a long output, since those say the most."""
 
+    #: It grows with each write.
+    size = 0
+    _text = ""
+    _cut = 0
+    _passwords: Collection[str] = ()
+    _lent: Sequence[_Descriptor] = ()
+    _decoder: codecs.IncrementalDecoder | None = None
+    _copy: Copy | None = None
+    _copying: ExitStack | None = None
+    _pipe: tuple[int, int] | None = None
+
     def __init__(self, *, echo: bool = False) -> None:
         self.echo = echo
         #: What the job has put in place of sys.stdout and sys.stderr.
         self.streams: dict[str, Any] = {}
-        self._passwords: Collection[str] = ()
-        self._lent: list[_Descriptor] = []
         self._lock = threading.RLock()
-        self._text = ""
-        self._cut = 0
-        #: It grows with each write.
-        self.size = 0
-        self._decoder: codecs.IncrementalDecoder | None = None
-        self._copy: Copy | None = None
-        self._copying: ExitStack | None = None
-        self._pipe: tuple[int, int] | None = None
 
     def copy_to(self, copying: AbstractContextManager[Copy]) -> None:
         """Enter the block now, and leave it as the job ends. An error in leaving it is the job's."""
@@ -87,8 +88,7 @@ class Output(AbstractContextManager["Output"]):
     def fileno(self) -> int:
         """A descriptor of the pipe that is the caller's own."""
         with self._lock:
-            self._lent.append(_Descriptor(os.dup(self.pipe())))
-            del self._lent[:-MAX_LENT]
+            self._lent = [*self._lent, _Descriptor(os.dup(self.pipe()))][-MAX_LENT:]
             return self._lent[-1]
 
     def pipe(self) -> int:
@@ -113,7 +113,7 @@ class Output(AbstractContextManager["Output"]):
         if self._pipe:
             with self._lock:
                 self._drain()
-                self._lent.clear()
+                self._lent = ()
                 os.close(self._pipe[1])
                 self._pipe = None
         if self._copying:

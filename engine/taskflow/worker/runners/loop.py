@@ -8,7 +8,6 @@ import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
@@ -89,8 +88,9 @@ class LoopRunner:
 
         task = None
         try:
-            with suppress(KeyboardInterrupt):  # the job's own, which has failed its attempt
-                task = context.run(next, tasks, None)
+            task = context.run(next, tasks, None)
+        except KeyboardInterrupt:
+            pass  # the job's own, which has failed its attempt
         finally:
             if task:
                 self._tasks[attempt] = task

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from contextvars import copy_context
 
 import dramatiq
@@ -48,8 +47,9 @@ class ThreadRunner(dramatiq.Consumer):
         while attempt:
             try:
                 try:
-                    with suppress(KeyboardInterrupt):  # the job's own, which has failed its attempt
-                        fresh_context(own).run(process, attempt)
+                    fresh_context(own).run(process, attempt)
+                except KeyboardInterrupt:
+                    pass  # the job's own, which has failed its attempt
                 finally:
                     self._next[thread] = None
                     self.free(attempt)
