@@ -6,7 +6,7 @@ On PostgreSQL it goes straight to the driver, which takes one trip for three and
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Dialect, Engine, Row, Select, Update
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -15,11 +15,12 @@ from sqlalchemy.types import TypeDecorator, TypeEngine
 
 from taskflow.base.deadlines import Deadline
 from taskflow.database.commit_actions import after_commit
+from taskflow.database.elastic_pool import ElasticPool
 from taskflow.database.errors import READ_ONLY, sqlstate
 from taskflow.database.joining import prepare_to_write
 from taskflow.database.plain_cursors import CURSORS
 from taskflow.database.pools import borrowed, engine, has_only_the_tests_connection
-from taskflow.database.postgresql import OWN_LIMITS, connection_in_a_hurry, silence
+from taskflow.database.postgresql import OWN_LIMITS, silence
 from taskflow.database.transactions import hosts_transactions, reading, set_aside, transaction
 
 DEADLINE_SECONDS = 10
@@ -64,7 +65,7 @@ def execute_at_hand(statement: Statement, parameters: Mapping[str, Any], then: C
 def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequence[Any]]:
     driver, held, deadline = ours.dialect.loaded_dbapi, None, None
     try:
-        held = connection_in_a_hurry(ours)
+        held = cast(ElasticPool, ours.pool).lend_the_last() or ours.raw_connection()
         connection: Any = held.dbapi_connection
         limits = held.info.get(OWN_LIMITS)
         connection.autocommit = not limits

@@ -17,7 +17,7 @@ from sqlalchemy import Dialect, Pool
 from taskflow.base.deadlines import awake_seconds
 from taskflow.database.errors import cause_of
 from taskflow.database.full_server import Wait, fullness, refusal_in, retry_seconds
-from taskflow.database.postgresql import LIMITS, POOLED, ask
+from taskflow.database.postgresql import LIMITS, POOLED, ask, is_trusted, note_use
 
 #: A server that is fuller than the first keeps the rest for the web's requests, and for processes that are starting.
 #: Each reason to think that no turn will come moves a thread on by one.
@@ -58,6 +58,20 @@ class _Taker(NamedTuple):
     thread: int
 
 
+class Loan:
+    """A connection for one statement. To check one out and in again takes a sixth of a dispatch's time."""
+
+    def __init__(self, record: Any, give_back: Callable[[Any], None]) -> None:
+        self.dbapi_connection, self.info, self.invalidate = record.dbapi_connection, record.info, record.invalidate
+        self._record, self._give_back = record, give_back
+
+    def close(self) -> None:
+        """No transaction may be open on it."""
+        if self._record.dbapi_connection:
+            note_use(self.dbapi_connection, self._record)
+        self._give_back(self._record)
+
+
 class ElasticPool(Pool):
     """It holds no lock, so a thread that is interrupted at any point stops no other."""
 
@@ -78,6 +92,21 @@ class ElasticPool(Pool):
 
     def size(self) -> int:
         return len(self._idle) + len(self._lent)
+
+    def lend_the_last(self) -> Loan | None:
+        """The one that has just come back, if it can be trusted and nobody waits."""
+        if self._line:
+            return None
+        try:
+            record = self._lend(self._idle.pop())
+        except IndexError:
+            return None
+        if not record._is_hard_or_soft_invalidated() and is_trusted(record):
+            return Loan(record, self._do_return_conn)
+        self._lent.pop(record, None)
+        self._idle.append(record)
+        self._wake_the_first()
+        return None
 
     def open_one(self) -> None:
         """Unless it has one. Of its failures, only a refusal is the caller's concern."""

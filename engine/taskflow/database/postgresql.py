@@ -3,18 +3,17 @@
 They may lead to a pooler, such as PgBouncer, where each transaction may get another server session.
 """
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event
+from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import InvalidatePoolError, OperationalError
 
-from taskflow.base.context_vars import Bound
 from taskflow.base.deadlines import Deadline
 from taskflow.base.descriptors import readable
 from taskflow.database.connecting import Options, connect_like
@@ -29,7 +28,6 @@ TRUSTED_SECONDS = 0.25
 _USED_AT = "taskflow.used_at"
 #: Where the `info` of a service loop's connection to a pooler has the statement that each transaction must begin with.
 OWN_LIMITS = "taskflow.own_limits"
-_in_a_hurry = ContextVar("in_a_hurry", default=False)
 #: Long enough for a lock that is about to be released, and too short to hold up any other work.
 LOCK_MILLISECONDS = 100
 _CONNECTING = {
@@ -81,7 +79,7 @@ def postgresql_engine(
         _limit(created, limits)  # a service loop tries again by itself, so its connection is not tested
     else:
         event.listen(created, "checkout", _test)
-        event.listen(created, "checkin", _note_use)
+        event.listen(created, "checkin", note_use)
     event.listen(created, "connect", _prepare, insert=True)  # last, so that it is called first
     return created
 
@@ -153,23 +151,18 @@ def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
                 dbapi_connection.commit()
 
 
-def connection_in_a_hurry(engine: Engine) -> PoolProxiedConnection:
-    """One that was just in use is not tested with a trip, so the caller needs a deadline of its own."""
-    with Bound(_in_a_hurry, True):
-        return engine.raw_connection()
+def is_trusted(record: Any) -> bool:
+    """Whether it was just in use, and needs no test by a caller that has a deadline of its own."""
+    is_recent = time.monotonic() - record.info.get(_USED_AT, -math.inf) < TRUSTED_SECONDS
+    return is_recent and not readable([record.dbapi_connection.fileno()], 0)  # a server speaks unasked as it closes one
 
 
-def _note_use(_dbapi_connection: Any, record: Any) -> None:
+def note_use(_dbapi_connection: Any, record: Any) -> None:
     record.info[_USED_AT] = time.monotonic()
 
 
 def _test(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
-    if _USED_AT not in record.info:
-        return
-    is_trusted = _in_a_hurry.get() and time.monotonic() - record.info[_USED_AT] < TRUSTED_SECONDS
-    if is_trusted and not readable([dbapi_connection.fileno()], 0):  # a server speaks unasked when it closes one
-        return
-    if not _is_usable(dbapi_connection):
+    if _USED_AT in record.info and not _is_usable(dbapi_connection):
         raise InvalidatePoolError("A connection in the pool was found broken.")
 
 
