@@ -15,7 +15,7 @@ from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.bookmarks import Lane, bookmarks
-from taskflow.ledger.claims import Claim
+from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.watermarks import forget_watermarks, raise_watermarks
@@ -68,9 +68,15 @@ class Admitter:
         self._windowed = {name for name, job in known_jobs().items() if job.policies.has_a_window}
         self.screener = Screener()
 
-    def note_an_end(self, claim: Claim) -> None:
-        """From any thread: a run has given up its places."""
-        self._ended.add((claim.job, claim.gate or "", claim.rate_key, claim.keys, claim.order_key, claim.queue))
+    def note_an_end(self, claim: Claim, outcome: Outcome | None) -> bool:
+        """From any thread: a run has given up its places. Returns whether another may now be let in."""
+        if not claim.gate or self._is_bypassed(claim.job):
+            return False
+        has_had_no_place = claim.members and known_jobs()[claim.job].policies.is_only_batched
+        if has_had_no_place and outcome and outcome.ending is Ending.DONE and not outcome.of_each:
+            return False
+        self._ended.add((claim.job, claim.gate, claim.rate_key, claim.keys, claim.order_key, claim.queue))
+        return True
 
     def note_claims(self, claims: Iterable[Claim]) -> bool:
         """From any thread. Returns whether that makes room."""

@@ -84,6 +84,7 @@ class Policies:
         #: Whether that policy is its only one.
         self.is_only_fair = bool(self.fair_key) and not (is_limited or self.order_key)
         self.is_only_ordered = bool(self.order_key) and not (is_limited or self.fair_key)
+        self.is_only_batched = bool(self.batch) and not (self.concurrency or self.rate or self.limits or self.fair_key)
         self._any = is_limited or bool(self.fair_key or self.order_key)
 
     def __bool__(self) -> bool:

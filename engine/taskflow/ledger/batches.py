@@ -22,8 +22,9 @@ from taskflow.ledger.watermarks import watermarks
 # A suspect may kill its process, and an entry's run has conditions of its own.
 _MAY_JOIN = ~runs.c.suspect & runs.c.schedule.is_(None)
 _AS_THE_FIRST = (func.coalesce(runs.c.request_id, "") == OF_A_TEST) == bindparam("of_a_test")
-_NEXT = select(runs.c.id).where(in_line(bindparam("at_gate"), bindparam("line")), _MAY_JOIN, _AS_THE_FIRST)
-_CLAIM = claiming_members(_NEXT.order_by(*IN_LINE_ORDER).limit(bindparam("most")))
+_LINE = select(runs.c.id).where(in_line(bindparam("at_gate"), bindparam("line"))).order_by(*IN_LINE_ORDER)
+_CLAIM = claiming_members(_LINE.where(_MAY_JOIN, _AS_THE_FIRST).limit(bindparam("most")))
+_FRONT = _LINE.add_columns(_MAY_JOIN.label("may_join")).limit(1)
 _RAISED = (Ending.FAILED, Ending.PERMANENT, Ending.SKIPPED, Ending.LOST)
 
 
@@ -49,10 +50,21 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
     """The same claim, with the runs that wait behind it as its members."""
     if first.suspect or first.schedule or size == 1:
         return first
-    given = {"name": first.job, "at_gate": first.gate, "line": line_name(first), "shape": shape, "most": size - 1}
-    given |= watermarks([first.job])
-    rows = db.connection().execute(_CLAIM, given | {"by": worker, "of_a_test": first.request_id == OF_A_TEST})
+    given = {"most": size - 1, "by": worker, "of_a_test": first.request_id == OF_A_TEST}
+    rows = db.connection().execute(_CLAIM, given | _line_of(first, shape))
     return first._replace(members=tuple(sorted(map(Claim._make, rows.all()))))
+
+
+def next_to_lead(db: Session, batch: Claim, shape: str) -> int | None:
+    """The run that is now first in its line, unless that must go alone."""
+    front = db.connection().execute(_FRONT, _line_of(batch, shape)).first()
+    return front.id if front and front.may_join else None
+
+
+def _line_of(first: Claim, shape: str) -> dict[str, Any]:
+    return {"name": first.job, "at_gate": first.gate, "line": line_name(first), "shape": shape} | watermarks(
+        [first.job]
+    )
 
 
 def outcomes_of(claim: Claim, outcome: Outcome) -> list[tuple[Claim, Outcome]]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from taskflow.admission.admitter import Admitter, Demand
+from taskflow.admission.batches import pass_leads
 from taskflow.admission.order import pass_turns
 from taskflow.admission.starting import start
 from taskflow.base.locks import BriefLock
@@ -70,7 +71,7 @@ class Pipeline:
         self._running: dict[bool, set[Attempt]] = {False: set(), True: set()}
         #: Held while a run is neither among the prefetched, nor among those that have a thread.
         self._moving = BriefLock()
-        #: The runs of the last round that have given their order keys' turns to the next.
+        #: The runs of the last round that have let in the next of their lines.
         self._passed_on: Collection[int] = ()
         #: Whether a place has come free since the last round began, with few runs prefetched.
         self._has_run_low = False
@@ -167,6 +168,7 @@ class Pipeline:
                     asked_at, window = self._clock(), self._window.seconds()
                     at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
                     at_once = start(db, claimed := at_once, self.monitor.lease.id)
+                    following |= pass_leads(db, at_once)
                     hold(prefetched, asked_at)
                 begun = self._begin(at_once, asked_at, window)  # before a prefetched run can take one's place
         except Exception as error:
@@ -180,7 +182,7 @@ class Pipeline:
         if newcomers := self.claimer.bypass.take_newcomers():
             with self._moving:
                 self.prefetch.put_first(newcomers)
-        if self.admitter.note_claims(claimed):
+        if self.admitter.note_claims(each for each in claimed if each.run_id not in following):
             self.admitting.wake()
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
@@ -266,8 +268,7 @@ class Pipeline:
     def _follow_up(self, attempt: Attempt) -> None:
         """It may have made room at a gate, ended a workflow's wait, or queued a hook."""
         ended = attempt.claim
-        if makes_room := ended.gate and not (attempt.id in self._passed_on or self.claimer.bypass.is_in_use(ended.job)):
-            self.admitter.note_an_end(ended)
+        makes_room = attempt.id not in self._passed_on and self.admitter.note_an_end(ended, attempt.outcome)
         if attempt.outcome and attempt.outcome.cause is Cause.MISFIT:
             self.admitter.screener.note(ended.job, ended.run_id)
         if self.waker.note(attempt) or makes_room or self.admitter.screener:
