@@ -346,4 +346,3 @@ def bookmarks_only(monkeypatch):
     """As under an old snapshot: on PostgreSQL, only the first scan starts at an index's head."""
     monkeypatch.setattr(Bookmarks, "dead_rows_are_many", property(lambda _: on_postgresql()))
     monkeypatch.setattr(Bookmarks, "may_scan_again", lambda it, last: last < 0 or not it.dead_rows_are_many)
-    monkeypatch.setattr("taskflow.ledger.watermarks.RESTS", 0)

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from taskflow.admission import admitter
 from taskflow.jobs.middleware import process
+from taskflow.ledger import watermarks
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.worker.claimer import Claimer
 from taskflow.worker.keeper.unstarted import Unstarted
@@ -50,7 +51,8 @@ class Parts:
         self.pipeline.waker._gatherers_at = self.pipeline.waker._held_at = 0
         for of_job in self.pipeline.admitter._groups.values():
             of_job.look_at = of_job.admit_at = 0
-        self.pipeline.admitter._watermarks_at = 0
+        for of_a_kind in watermarks._marks().values():
+            of_a_kind.due_at = 0
         # However slow the machine, the admitter takes no rest between its two tries.
         with self.pipeline.admitting.pool.in_use(), patch.object(admitter, "QUICK_SECONDS", math.inf):
             self.pipeline.admit()

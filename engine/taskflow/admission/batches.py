@@ -13,7 +13,7 @@ from taskflow.ledger.backlog import DUE
 from taskflow.ledger.batches import GATHERED, next_to_lead
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.gating import let_in
-from taskflow.ledger.lines import Waiter, line_name
+from taskflow.ledger.lines import Waiter, in_lines_of, line_name, queue_of
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import QUEUED, line_of, runs, state_guard
@@ -53,9 +53,8 @@ class Batches(Policy):
         size, patience = job.policies.batch, timedelta(seconds=job.policies.batch_wait)
         lines = [dict(zip(("at_gate", "line"), each.key.split("\n"), strict=True)) for each in buckets if patience]
         unsplit = [each for each in lines if not keys_in(each["line"]).half]
-        for gate, line, waiting, since, now in GATHERED.rows(
-            self.db, unsplit, name=name, shape=job.signature.shape, most=size, **watermarks([name])
-        ):
+        given = in_lines_of(name, job.signature.shape, {queue_of(each["line"]) for each in unsplit})
+        for gate, line, waiting, since, now in GATHERED.rows(self.db, unsplit, most=size, **given):
             if 0 < waiting < size and (left := (since + patience - now).total_seconds()) > 0:
                 why = f"Waits until {iso(since + patience)} for more items: its batch has {waiting:,} of {size:,}"
                 self._why[Bucket(Batches, name, f"{gate}\n{line}")] = why

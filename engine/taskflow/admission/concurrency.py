@@ -14,7 +14,7 @@ from taskflow.ledger.lines import Waiter
 from taskflow.ledger.misfits import MISFIT_GATE
 from taskflow.ledger.requests import TURN_GATE
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import PAST_BY_GATE, runs, stopping
+from taskflow.ledger.tables import PAST_ITS_GATE, runs, stopping
 from taskflow.ledger.watermarks import ADMITTED, above_watermark, watermarks
 
 #: How many runs that do not fit some worker are let back into their queue at once.
@@ -31,7 +31,7 @@ def _inside(column: ColumnElement[str], *admitted: ColumnElement[bool]) -> Selec
 
 
 _OF_THE_GATES = among(runs.c.gate, "gates"), unindexed(runs.c.job) == bindparam("name", type_=Text)
-_AT_GATES = _inside(runs.c.gate, PAST_BY_GATE, above_watermark("admitted"), *_OF_THE_GATES)
+_AT_GATES = _inside(runs.c.gate, PAST_ITS_GATE, above_watermark("admitted"), *_OF_THE_GATES)
 _BY_KEYS = _inside(runs.c["keys"], ADMITTED, among(runs.c.job, "jobs"))
 
 

@@ -19,7 +19,7 @@ from taskflow.ledger.entry_order import ITS_TURN, leaders
 from taskflow.ledger.lines import WAITERS, Waiter, read_lines
 from taskflow.ledger.order import still_stopping
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import FAILED, PAST_ITS_GATE, QUEUED, RUNNING, SUSPENDED, runs, stopping
+from taskflow.ledger.tables import FAILED, GATED_BY_JOB, QUEUED, RUNNING, SUSPENDED, runs, stopping
 
 _OF_THE_HEAD = {
     QUEUED: "is waiting too",
@@ -65,7 +65,7 @@ def _by_the_ledger(db: Session, job: str, waiting: list[Waiter]) -> Iterator[str
     situation = Situation(db, [])
     situation.limits = {each.name: Limit(each.name) for its_own in buckets.values() for each in its_own}
     rooms = (stops := Stops(situation)).rooms({each for its_own in buckets.values() for each in its_own})
-    inside = select(runs.c.gate, func.min(runs.c.id)).where(PAST_ITS_GATE, runs.c.job == job)
+    inside = select(runs.c.gate, func.min(runs.c.id)).where(GATED_BY_JOB, runs.c.job == job, ~runs.c.awaits_limit)
     ahead: dict[str, int] = dict(db.execute(inside.group_by(runs.c.gate)).all())
     for run in waiting:
         if stopped := [each for each in buckets[run] if not rooms[each]]:

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from sqlalchemy import Text, select
+from sqlalchemy import Text
 from sqlalchemy.orm import Session
 
 from taskflow.admission.fronts import Front, Fronts, Line
@@ -31,8 +31,8 @@ from taskflow.ledger.lines import Waiter, fronts, read_lines
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.run_keys import keys_in
-from taskflow.ledger.tables import is_in_line, runs
-from taskflow.ledger.watermarks import above_watermark, watermarks
+from taskflow.ledger.tables import runs
+from taskflow.ledger.watermarks import oldest_of, watermarks
 
 BATCH = 1000
 MAX_LINES = 5000
@@ -40,11 +40,7 @@ PAGE = 256
 #: So many more lines are read than there is room for, since a front may have changed after it was seen.
 SPARE_LINES = 20
 _ANY_WAITING = ForEach(
-    lambda name, mark: (
-        select(runs.c.job).where(is_in_line(runs), runs.c.job == name, above_watermark("waiting", mark=mark)).limit(1)
-    ),
-    name=Text(),
-    mark=Text(),
+    lambda name, mark: oldest_of("waiting", name, mark).with_only_columns(runs.c.job), name=Text(), mark=Text()
 )
 
 

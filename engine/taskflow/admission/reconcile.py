@@ -17,7 +17,7 @@ from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.misfits import MISFIT_GATE, any_may_take, may_fit
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.requests import TURN_GATE
-from taskflow.ledger.tables import GATED, PAST_ITS_GATE, QUEUED, runs, state_guard
+from taskflow.ledger.tables import GATED, GATED_BY_JOB, QUEUED, runs, state_guard
 
 BATCH = 1000
 #: Its attempt will say what is wrong with such a run.
@@ -30,7 +30,7 @@ def hold_stranded() -> None:
     marks = move_bookmarks()
     if not (heads := [marks.lanes[lane].run_at for lane in marks.due_lanes() if not lane.awaits_limit]):
         return
-    admitted = PAST_ITS_GATE & state_guard(QUEUED) & DUE & (runs.c.run_at >= min(heads))
+    admitted = GATED_BY_JOB & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE & (runs.c.run_at >= min(heads))
     with reading() as db:
         rows = db.execute(
             select(*runs.c["id", "job", "queue", "misfits"], NOT_PAUSED.label("goes_on"))

@@ -18,7 +18,7 @@ from taskflow.ledger.gating import change_gates
 from taskflow.ledger.limit_tables import starts
 from taskflow.ledger.lines import IN_LINE_ORDER, Waiter, in_line
 from taskflow.ledger.misfits import may_fit
-from taskflow.ledger.tables import PAST_ITS_GATE, QUEUED, runs, state_is
+from taskflow.ledger.tables import GATED_BY_JOB, QUEUED, runs, state_is
 
 #: The run that a counted start belongs to is looked for among so many of its job's latest.
 RECENT_RUNS = 50_000
@@ -26,12 +26,13 @@ _RUNS = select(
     runs.c.id, runs.c.arguments, runs.c.gate, runs.c.rate_key, runs.c.order_key, runs.c["keys"].label("its_keys")
 )
 _BARE = holds_a_bare_key(runs.c.gate) | holds_a_bare_key(runs.c.rate_key)
+_BARE_INSIDE = _RUNS.where(GATED_BY_JOB, ~runs.c.awaits_limit, _BARE)
 
 
 def rekey_counted(job: Job[...]) -> bool:
     """Convert a batch of what counts against the job's limits. Returns whether that was all."""
     with reading() as db:
-        inside = db.execute(_RUNS.where(PAST_ITS_GATE, runs.c.job == job.name, _BARE).limit(BATCH)).all()
+        inside = db.execute(_BARE_INSIDE.where(runs.c.job == job.name).limit(BATCH)).all()
         # Those from before the job had an order key are not in any line yet, and would be passed.
         ungated = state_is(QUEUED), runs.c.job == job.name, awaits_its_gate(), may_fit(known_shapes())
         if job.policies.order_key and any_run(db, *ungated):

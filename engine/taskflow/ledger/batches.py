@@ -14,10 +14,9 @@ from taskflow.database.schema import db_now
 from taskflow.hosting.under_test import OF_A_TEST
 from taskflow.ledger.claiming import claiming_members
 from taskflow.ledger.claims import Claim, Ending, Outcome, cut_short
-from taskflow.ledger.lines import IN_LINE_ORDER, in_line, line_name
+from taskflow.ledger.lines import IN_LINE_ORDER, in_line, in_lines_of, line_name
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import Cause, runs
-from taskflow.ledger.watermarks import watermarks
 
 # A suspect may kill its process, and an entry's run has conditions of its own.
 _MAY_JOIN = ~runs.c.suspect & runs.c.schedule.is_(None)
@@ -62,9 +61,7 @@ def next_to_lead(db: Session, batch: Claim, shape: str) -> int | None:
 
 
 def _line_of(first: Claim, shape: str) -> dict[str, Any]:
-    return {"name": first.job, "at_gate": first.gate, "line": line_name(first), "shape": shape} | watermarks(
-        [first.job]
-    )
+    return {"at_gate": first.gate, "line": line_name(first), **in_lines_of(first.job, shape, [first.queue])}
 
 
 def outcomes_of(claim: Claim, outcome: Outcome) -> list[tuple[Claim, Outcome]]:

@@ -86,9 +86,11 @@ class Bookmarks:
         return moment is not None and moment <= self.snapshot.time
 
     def first_in(self, lane: Lane) -> Place:
-        """It leaves room for the runs that have been dispatched since, and where that is cheap, for any."""
-        now = Place(self.snapshot.time, 0)
-        return min(self.lanes.get(lane, now), now) if self.dead_rows_are_many else Place(LONG_AGO, 0)
+        return min(self.lanes.get(lane, fresh := self.fresh()), fresh)
+
+    def fresh(self) -> Place:
+        """Before the runs that have been dispatched since, and where that is cheap, before any."""
+        return Place(self.snapshot.time if self.dead_rows_are_many else LONG_AGO, 0)
 
     def of_lane(self, lane: Lane) -> dict[str, Any]:
         """The parameters of `in_lane`."""

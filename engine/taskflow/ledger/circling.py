@@ -22,9 +22,17 @@ from sqlalchemy.orm import Session
 from taskflow.database.for_each import ForEach
 from taskflow.ledger.claiming import as_if_claimed
 from taskflow.ledger.claims import Claim
-from taskflow.ledger.lines import IN_LINE_ORDER, NO_LINE, any_due_outside_the_lines_of, in_line, line_after, line_name
+from taskflow.ledger.lines import (
+    IN_LINE_ORDER,
+    NO_LINE,
+    any_due_outside_the_lines_of,
+    in_line,
+    in_lines_of,
+    line_after,
+    line_name,
+    queue_of,
+)
 from taskflow.ledger.tables import runs
-from taskflow.ledger.watermarks import watermarks
 
 _GATE, _PRIORITY = bindparam("at_gate", type_=Text), bindparam("of_priority", type_=SmallInteger)
 
@@ -40,17 +48,17 @@ class Circle:
 
         It passes no run that needs admission, which rests while this finds any. So it stops before such a run's line.
         """
-        given = {"name": self._job, "at_gate": gate, "in_queue": queue, "of_priority": priority}
-        given |= watermarks([self._job])
+        given = {"at_gate": gate, "in_queue": queue, "of_priority": priority}
+        given |= in_lines_of(self._job, self._shape, [queue])
         lines = [*db.connection().scalars(_LINES, given | {"after": self._served_last, "most": most})]
         if len(lines) < most and self._served_last:
             lines += db.connection().scalars(_LINES, given | {"after": "", "most": most - len(lines)})
-        queues = {line: line.rpartition(" ")[2] for line in lines}
+        queues = {line: queue_of(line) for line in lines}
         if "" in queues or any(map(self._serves, set(queues.values()) - {queue})):
             return []
         by_line: dict[str, list[Claim]] = {line: [] for line in lines if queues[line] == queue}
         keys, depth = [{"line": line} for line in by_line], ceil(most / (len(by_line) or 1))
-        for row in self._fronts.rows(db, keys, **given, shape=self._shape, most=depth):
+        for row in self._fronts.rows(db, keys, **given, most=depth):
             by_line[row[-1]].append(Claim._make(row[:-1]))
         return list(filter(None, chain(*zip_longest(*by_line.values()))))[:most]
 

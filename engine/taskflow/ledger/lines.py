@@ -3,7 +3,7 @@
 So only a line's front matters, and every question here steps from one front to the next, reading no backlog.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,9 +14,11 @@ from sqlalchemy import (
     Integer,
     ScalarSelect,
     Select,
+    SmallInteger,
     Text,
     bindparam,
     case,
+    exists,
     func,
     literal_column,
     select,
@@ -24,8 +26,9 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
-from taskflow.database.schema import among, db_now, unindexed
+from taskflow.database.schema import Instant, among, db_now, unindexed
 from taskflow.ledger.backlog import READY
+from taskflow.ledger.bookmarks import LONG_AGO, bookmarks
 from taskflow.ledger.claims import Claim
 from taskflow.ledger.entry_order import ITS_TURN, at_the_front
 from taskflow.ledger.misfits import may_fit_shape
@@ -56,6 +59,10 @@ def line_name(run: Waiter | Claim) -> str:
     return "" if run.order_key else f"{run.rate_key or ''} {run.keys or ''} {run.queue}"
 
 
+def queue_of(line: str) -> str:
+    return line.rpartition(" ")[2]
+
+
 WAITERS = select(*runs.c[Waiter._fields])
 # A suspended run awaits its limit too, and so has given up its place.
 MAY_BE_ADMITTED = (
@@ -63,14 +70,34 @@ MAY_BE_ADMITTED = (
 )
 IN_LINE_ORDER = (runs.c.priority.desc(), runs.c.run_at, runs.c.id)
 _JOB, _ONE = bindparam("name", type_=Text), literal_column("1", Integer)
+_TOP, _SINCE = bindparam("top", 0, type_=SmallInteger), bindparam("since", LONG_AGO, type_=Instant)
+_ANY_PRIORITY = literal_column("32767", SmallInteger)
 NO_LINE = literal_column("''", Text)
 _other = runs.alias("in_line")
 
 
 def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement[bool]:
-    """True of the runs of the job `name` that could be admitted from this line."""
-    here = is_in_line(runs) & (runs.c.job == _JOB) & (runs.c.gate == gate) & (line_of(runs) == line)
-    return here & above_watermark("waiting") & MAY_BE_ADMITTED
+    """True of the runs of the job `name` that could be admitted from this line. Give it `in_lines_of`."""
+
+    def is_here(run: FromClause) -> ColumnElement[bool]:
+        its = is_in_line(run) & (run.c.job == _JOB) & (run.c.gate == gate) & (line_of(run) == line)
+        return its & above_watermark("waiting", run)
+
+    # A scan can begin at a time only if it also begins at a priority. No run of a higher one is passed for that.
+    higher = exists().where(is_here(_other), _other.c.priority > _TOP).correlate_except(_other)
+    begins = (runs.c.priority <= case((higher, _ANY_PRIORITY), else_=_TOP)) & (runs.c.run_at >= _SINCE)
+    return is_here(runs) & begins & MAY_BE_ADMITTED
+
+
+def in_lines_of(job: str, shape: str, queues: Collection[str]) -> dict[str, Any]:
+    """The parameters of `in_line`, for lines that lead to these queues."""
+    marks = bookmarks()
+    lanes = [each for each in marks.due_lanes() if each.awaits_limit and each.queue in queues]
+    begins = {
+        "top": max((each.priority for each in lanes), default=0),
+        "since": min([marks.fresh().run_at, *(marks.first_in(each).run_at for each in lanes)]),
+    }
+    return {"name": job, "shape": shape, **begins, **watermarks([job])}
 
 
 def first_in_order(job: ColumnElement[str], *which: ColumnElement[bool]) -> ScalarSelect[int]:
@@ -111,15 +138,14 @@ def read_lines(
 ) -> list[Waiter]:
     """From the line of each of these runs, so many of the first."""
     found: list[Waiter] = []
+    given = in_lines_of(job, shape, {run.queue for run, _ in wanted})
     for of_entries in (False, True):
         keys = [
             {"at_gate": run.gate, "line": run.line, "most": most}
             for run, most in wanted
             if run.gate.startswith(TURN_GATE) == of_entries
         ]
-        found += map(
-            Waiter._make, _reading(of_entries, locking).rows(db, keys, name=job, shape=shape, **watermarks([job]))
-        )
+        found += map(Waiter._make, _reading(of_entries, locking).rows(db, keys, **given))
     return found
 
 

@@ -189,9 +189,12 @@ IS_SUSPECT = (runs.c.suspect == literal_column("true")) & LIVE
 MAY_EXPIRE = runs.c.expires_at.is_not(None) & LIVE
 GATED = runs.c.gate.is_not(None) & LIVE
 PAST_ITS_GATE = GATED & ~runs.c.awaits_limit
-#: The same runs, for a question about some gates. It is spelled so that neither fits the other's index.
-PAST_BY_GATE = (
-    runs.c.gate.is_not(None) & ~runs.c.awaits_limit & unindexed(runs.c.state).in_(list(map(_literal, LIVE_STATES)))
+#: The runs that are in line or past their gates, for a question about all of a job's. Spelled so that no question
+#: about one gate fits its index, nor it theirs.
+GATED_BY_JOB = (
+    runs.c.gate.is_not(None)
+    & (runs.c.written_in >= literal_column("0"))
+    & (state_guard(QUEUED) | (state_guard(RUNNING) & ~runs.c.awaits_limit))
 )
 MISFITS = runs.c.misfits.is_not(None) & LIVE
 #: Spelled so that its index fits no other question.
@@ -216,8 +219,8 @@ Index(
     *(runs.c.job, runs.c.gate, line_of(runs), runs.c.priority.desc(), runs.c.run_at, runs.c.id, runs.c.written_in),
     **where(is_in_line(runs)),
 )
-Index("taskflow_runs_admitted", runs.c.job, runs.c.written_in, runs.c.run_at, **where(PAST_ITS_GATE))
-Index("taskflow_runs_by_gate", runs.c.gate, Grouping(unindexed(runs.c.job)), runs.c.written_in, **where(PAST_BY_GATE))
+Index("taskflow_runs_by_gate", runs.c.gate, Grouping(unindexed(runs.c.job)), runs.c.written_in, **where(PAST_ITS_GATE))
+Index("taskflow_runs_gated_by_job", *runs.c["job", "awaits_limit", "written_in", "run_at"], **where(GATED_BY_JOB))
 Index(
     "taskflow_runs_ordered",
     *(runs.c.job, runs.c.order_key, runs.c.has_turn.desc(), runs.c.id, runs.c.written_in),

@@ -1,7 +1,7 @@
 """For each job with a gate, the oldest transaction whose runs are still in its lines, or past them.
 
-The indexes of such runs end with that id. So a scan passes over the old versions of ended runs without reading their
-rows. Unlike a bookmark, a watermark is exact at any age, so what counts against a limit may rely on it.
+The indexes of such runs have that id. So a scan begins past the old versions of ended runs, or at least reads none of
+their rows. Unlike a bookmark, a watermark is exact at any age, so what counts against a limit may rely on it.
 """
 
 import time
@@ -9,7 +9,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, Literal, get_args
 
-from sqlalchemy import ColumnElement, FromClause, Select, Text, bindparam, func, select
+from sqlalchemy import ColumnElement, FromClause, Integer, Select, Text, bindparam, literal_column, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.for_each import ForEach
@@ -17,15 +17,15 @@ from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.database.snapshots import Snapshot, first_unread, watermark
 from taskflow.hosting.current import per_host
 from taskflow.ledger.bookmarks import Recheck, read_snapshot
-from taskflow.ledger.tables import PAST_ITS_GATE, is_in_line, keeps_order, runs
+from taskflow.ledger.tables import GATED_BY_JOB, keeps_order, runs
 
 #: To raise those of one kind gets one part in so many of the time.
 RESTS = 60
 Kind = Literal["waiting", "admitted", "ordered"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 _RUNS: dict[Kind, ColumnElement[bool]] = {
-    "waiting": is_in_line(runs),
-    "admitted": PAST_ITS_GATE,
+    "waiting": GATED_BY_JOB & runs.c.awaits_limit,
+    "admitted": GATED_BY_JOB & ~runs.c.awaits_limit,
     "ordered": keeps_order(runs),
 }
 
@@ -33,6 +33,12 @@ _RUNS: dict[Kind, ColumnElement[bool]] = {
 def above_watermark(kind: Kind, run: FromClause = runs, mark: ColumnElement[str] | None = None) -> ColumnElement[bool]:
     """True of every run of this kind, of the jobs whose `watermarks` the statement is given, if it is given any."""
     return run.c.written_in >= first_unread(_GIVEN[kind] if mark is None else mark)
+
+
+def oldest_of(kind: Kind, job: ColumnElement[str], mark: ColumnElement[str]) -> Select[int]:
+    """The lowest id of a transaction that has written such a run of the job, if it has any."""
+    its = select(runs.c.written_in).where(_RUNS[kind], runs.c.job == job, above_watermark(kind, mark=mark))
+    return its.order_by(runs.c.written_in).limit(literal_column("1", Integer))
 
 
 def watermarks(jobs: Collection[str]) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def forget_watermarks() -> None:
 
 
 class _Marks:
-    """Of one kind. For admitted runs they are quick to raise, and for the others that reads every live one."""
+    """Of one kind. To raise them for ordered runs reads every live one, so each kind rests for itself."""
 
     def __init__(self, kind: Kind) -> None:
         self.known: dict[str, tuple[Snapshot, int]] = {}
@@ -91,11 +97,11 @@ def _marks() -> dict[Kind, _Marks]:
 
 
 def _lowest(kind: Kind, name: ColumnElement[str], mark: ColumnElement[str]) -> Select[str, int]:
-    its = select(func.min(runs.c.written_in)).where(_RUNS[kind], runs.c.job == name, above_watermark(kind, mark=mark))
-    return select(name.label("job"), its.correlate_except(runs).scalar_subquery().label(kind)).correlate_except(runs)
+    its = oldest_of(kind, name, mark).correlate_except(runs).scalar_subquery()
+    return select(name.label("job"), its.label(kind)).correlate_except(runs)
 
 
 _GIVEN = {kind: bindparam(f"{kind}_mark", None, type_=Text) for kind in KINDS}
 #: True of a run that has passed its gate, and has not ended.
-ADMITTED = PAST_ITS_GATE & above_watermark("admitted")
+ADMITTED = _RUNS["admitted"] & above_watermark("admitted")
 _NEWEST = select(runs.c.written_in).order_by(runs.c.id.desc()).limit(1)

@@ -9,6 +9,7 @@ from taskflow.database.schema import db_now
 from taskflow.ledger.claims import Ending, Outcome
 from taskflow.ledger.tables import Cause
 from taskflow.operations import control
+from taskflow.worker import pipeline
 from tests.support.ledger import all_runs, attempts, change, output, run
 from tests.support.parts import Parts
 
@@ -57,6 +58,37 @@ def test_batch_starts_when_it_is_full_or_has_waited_and_takes_one_thread_and_one
     change(ids[-1], run_at=db_now(-61))
     work(parts, 1)
     assert run(ids[-1]).state == "done"
+
+
+def batches_of_a_round(parts):
+    parts.round()
+    return [[it.run_id for it in each.args[0].claim.batch] for each in parts.handed_over().values()]
+
+
+def test_claim_of_a_full_batch_lets_in_the_next_once_that_is_full_too(database):
+    index = job("index", batch=3, batch_wait=60)(lambda items: None)
+    ids, parts = dispatch(index, range(8)), Parts()
+    parts.sweep()
+    assert [batches_of_a_round(parts) for _ in range(3)] == [[ids[:3]], [ids[3:6]], []]
+    assert "for more items: its batch has 2 of 3" in run(ids[6]).reason
+
+
+@pytest.mark.parametrize("policy", [{"concurrency": 1}, {"rate": "1/hour"}])
+def test_claim_of_a_batch_lets_in_no_other_past_a_limit(database, policy):
+    index = job("index", batch=2, **policy)(lambda items: None)
+    ids, parts = dispatch(index, range(4)), Parts()
+    parts.sweep()
+    assert [batches_of_a_round(parts) for _ in range(2)] == [[ids[:2]], []]
+
+
+def test_round_that_stores_a_large_batch_leaves_the_next_to_other_workers(database, monkeypatch):
+    monkeypatch.setattr(pipeline, "MAX_MEMBERS_BESIDE_A_CLAIM", 1)
+    index = job("index", batch=3)(lambda items: None)
+    ids, parts = dispatch(index, range(6)), Parts()
+    parts.execute(*parts.take().values())
+    assert parts.pipeline.claiming.perform(parts.pipeline.claim) == 0
+    assert [each.state for each in all_runs()] == ["done"] * 3 + ["queued"] * 3
+    assert batches_of_a_round(parts) == [ids[3:]]
 
 
 def test_batch_that_raises_is_split_until_the_bad_item_fails_alone(database):

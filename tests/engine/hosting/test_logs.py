@@ -36,6 +36,35 @@ def test_line_from_the_background_reaches_the_apps_handlers_whole(caplog):
     assert (record.getMessage(), record.levelname, record.job, record.exc_info[1]) == ("Run 7.", "ERROR", "ship", error)
 
 
+def test_lines_that_are_written_together_share_no_fields(caplog):
+    log = BackgroundLog("taskflow.tested")
+    log.warning("Run %d.", 7, extra={"job": "ship"})
+    log.warning("%s", {"a": 1})
+    log.error("Another level.")
+    flush_log()
+    records = [each for each in caplog.records if each.name == "taskflow.tested"]
+    assert [(it.getMessage(), it.levelname, getattr(it, "job", None)) for it in records] == [
+        ("Run 7.", "WARNING", "ship"),
+        ("{'a': 1}", "WARNING", None),
+        ("Another level.", "ERROR", None),
+    ]
+
+
+def test_apps_own_factory_makes_every_record_of_the_background(caplog, monkeypatch):
+    numbers = iter(range(3))
+
+    class Numbered(logging.LogRecord):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.number = next(numbers, None) if self.name == "taskflow.tested" else None
+
+    monkeypatch.setattr(logging, "_logRecordFactory", Numbered)
+    for _ in range(3):
+        BackgroundLog("taskflow.tested").warning("One more.")
+    flush_log()
+    assert [each.number for each in caplog.records if each.name == "taskflow.tested"] == [0, 1, 2]
+
+
 def test_text_cannot_forge_a_line_or_drive_the_terminal():
     assert line("a\nb\x1b[2J", as_json=False).endswith(r"a\nb\x1b[2J")
 

@@ -7,6 +7,7 @@ from sqlalchemy import insert, select, text
 from sqlalchemy.exc import DataError
 
 from taskflow import current_run, job
+from taskflow.admission.gates import Gates, jobs_at_gates
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
 from taskflow.database.snapshots import first_unread, watermark
@@ -168,11 +169,15 @@ def test_fresh_start_that_fails_keeps_the_watermarks_and_is_not_repeated(worker,
     with monkeypatch.context() as patch:
         patch.setattr(Recheck, "is_due", lambda _: True)
         patch.setattr(watermarking, "_NEWEST", text("SELECT 1 / 0"))
-        for _ in watermarking.KINDS:
-            with pytest.raises(DataError):
-                worker.sweep()
-        assert watermarks([single.name]) == known
-        assert work_off(worker) == [second]
+        with pytest.raises(DataError):
+            worker.sweep()
+        for _ in watermarking.KINDS[1:]:
+            with pytest.raises(DataError), reading() as db:
+                raise_watermarks(db, [single.name])
+        with reading() as db:
+            raise_watermarks(db, [single.name])
+    assert watermarks([single.name]) == known
+    assert work_off(worker) == [second]
 
 
 def test_watermark_of_another_server_hides_nothing(postgres):
@@ -193,8 +198,7 @@ def test_bookmarks_of_another_server_are_dropped(worker, monkeypatch):
 
 
 @pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
-def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, monkeypatch, policy):
-    monkeypatch.setattr(watermarking, "RESTS", 0)
+def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, policy):
     churned = job("churned", **policy)(lambda key: None)
     worker, first = parts(), churned.dispatch(1)
     with other_session() as holder, other_session() as other:
@@ -216,8 +220,7 @@ def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres
     assert 0 < max(buffers) < 200
 
 
-def test_long_run_of_one_key_does_not_make_a_claim_read_the_ended_runs_of_others(postgres, parts, monkeypatch):
-    monkeypatch.setattr(watermarking, "RESTS", 0)
+def test_long_run_of_one_key_does_not_make_a_claim_read_the_ended_runs_of_others(postgres, parts):
     keyed = job("keyed", concurrency=1, concurrency_key="key")(lambda key: None)
     worker, long = parts(), keyed.dispatch("long")
     assert list(worker.take()) == [long]
@@ -239,6 +242,44 @@ def test_long_run_of_one_key_does_not_make_a_claim_read_the_ended_runs_of_others
         with explained() as buffers:
             assert list(worker.take()) == [run_id]
     assert 0 < max(buffers) < 200
+
+
+@pytest.mark.parametrize("policy", [{"concurrency": 1}, {"rate": "100/s"}, {"batch": 2, "batch_wait": 0.001}])
+def test_old_snapshot_does_not_make_a_round_of_admission_cross_its_lines_index(postgres, parts, policy):
+    churned = job("churned", **policy)(lambda items: None)
+    worker, first = parts(), churned.dispatch(1)
+    with other_session() as holder, other_session() as other:
+        for index in ("lines", "by_gate", "gated_by_job"):
+            other.execute(f"ALTER INDEX taskflow_runs_{index} SET (fillfactor = 10)")
+        other.commit()
+        holder.execute("SELECT pg_current_xact_id()")
+        copy_in(other, first, 4000)
+        other.execute("UPDATE taskflow_runs SET awaits_limit = false, state = 'running', worker = 'gone'")
+        other.execute("UPDATE taskflow_runs SET state = 'done', finished_at = now()")
+        other.commit()
+        other.close()
+        wait_for(lambda: move_bookmarks().dead_rows_are_many)
+        for _ in range(2):
+            run_ids, gates = [churned.dispatch(1), churned.dispatch(2)], Gates([churned])
+            move_bookmarks()
+            with transaction() as db:
+                gates.look(db)
+                with explained() as buffers:
+                    assert jobs_at_gates(db) == [churned.name]
+                    assert gates.admissible(db)[0].id == run_ids[0]
+            while work_off(worker):
+                pass
+    assert 0 < max(buffers) < 200
+
+
+def test_higher_priority_passes_in_its_line_before_a_sweep_has_found_it(worker, parts):
+    single = job("single", concurrency=1)(lambda: None)
+    worker, [first, _] = parts(), [single.dispatch() for _ in range(2)]
+    running = worker.take()
+    assert list(running) == [first]
+    urgent = single.using(priority=5).dispatch()
+    end(running[first].args[0].claim)
+    assert admit(single) == [urgent]
 
 
 @pytest.fixture
