@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from functools import cache
+from typing import Any
 
 import dramatiq
 from dramatiq.middleware import SkipMessage
@@ -34,17 +35,21 @@ def process(attempt: Attempt) -> None:
 
 def processing(attempt: Attempt) -> Iterator[Task]:
     """The same, for a caller that waits for each task in its own way."""
-    tasks = cast(Any, broker.get_actor(attempt.claim.job)).execute(attempt)
-    for each in broker.middleware:
-        # Dramatiq's worker adds one too, which only hears of new queues.
-        if not (isinstance(each, OwnMiddleware) or type(each).__module__ == dramatiq.Worker.__module__):
-            tasks = _as_a_message(attempt, tasks)
-            break
+    job: Any = broker.get_actor(attempt.claim.job)
+    tasks = job.execute(attempt)
+    if any(map(_sees_messages, map(type, broker.middleware))):
+        tasks = _as_a_message(attempt, tasks)
     try:
         yield from tasks
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt) or not attempt.outcome:
             raise
+
+
+@cache
+def _sees_messages(middleware: type[dramatiq.Middleware]) -> bool:
+    """Dramatiq's worker adds one too, which only hears of new queues."""
+    return not (issubclass(middleware, OwnMiddleware) or middleware.__module__ == dramatiq.Worker.__module__)
 
 
 def _as_a_message(attempt: Attempt, tasks: Iterator[Task]) -> Iterator[Task]:

@@ -1,6 +1,7 @@
 """An attempt as the ledger knows it: the claim that starts it, and the outcome that ends it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
@@ -71,10 +72,17 @@ class _Backoff(TypeDecorator[list[float]]):
     cache_ok = True
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> list[float] | None:
-        return _parsed(value) if value else None
+        return _parsed(value)
+
+    def result_processor(self, dialect: Dialect, coltype: Any) -> Callable[[Any], list[float] | None]:
+        return _parsed  # which spares each row two calls
 
 
-_parsed = lru_cache(maxsize=1000)(json.loads)
+@lru_cache(maxsize=1000)
+def _parsed(backoff: str | None) -> list[float] | None:
+    return json.loads(backoff) if backoff else None
+
+
 _READ = dict(runs.c.items(), backoff=cast(runs.c.backoff, _Backoff).label("backoff"))
 CLAIM_COLUMNS = (runs.c.id, ATTEMPT, *(_READ[name] for name in Claim._fields[2:-1]), null().label("members"))
 

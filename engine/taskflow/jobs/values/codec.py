@@ -110,7 +110,7 @@ class Codec:
 
     def load_whole(self, stored: str) -> dict[str, Any]:
         """As `load`, but it refuses to drop a field that was given, or to take a value for one of another class."""
-        notes, values = notes_in(stored), split_notes(stored)[1]
+        notes, values = (notes_in(stored), split_notes(stored)[1]) if stored.startswith(NOTES) else ({}, stored)
         try:
             loaded = self._read_whole(values)
         except ValidationError:
