@@ -1,4 +1,7 @@
-"""Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there."""
+"""Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there.
+
+Each look follows a sweep, and goes by the bookmarks that it has left.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, of_jobs
-from taskflow.ledger.bookmarks import LANE_KEY, in_lane, move_bookmarks
+from taskflow.ledger.bookmarks import LANE_KEY, in_lane, bookmarks
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.misfits import MISFIT_GATE, any_may_take, may_fit
@@ -27,7 +30,7 @@ _WAITS = {"awaits_limit": True}
 
 def hold_stranded() -> None:
     """Take back the places of admitted runs whose queue has since been paused, or lost the workers that they fit."""
-    marks = move_bookmarks()
+    marks = bookmarks()
     if not (heads := [marks.lanes[lane].run_at for lane in marks.due_lanes() if not lane.awaits_limit]):
         return
     admitted = GATED_BY_JOB & ~runs.c.awaits_limit & state_guard(QUEUED) & DUE & (runs.c.run_at >= min(heads))
@@ -58,7 +61,7 @@ def awaits_its_gate() -> ColumnElement[bool]:
 
 def gate_older_runs(*, only_due: bool) -> bool:
     """Put a batch of such runs behind their gates. Returns whether there were any."""
-    marks = move_bookmarks()
+    marks = bookmarks()
     if not limited_jobs() or (only_due and not marks.due_lanes()):
         return False
     older = select(*runs.c["id", "job", "arguments"]).where(awaits_its_gate(), may_fit(known_shapes())).limit(BATCH)

@@ -124,17 +124,17 @@ class Prefetch:
         self._held += [(claim, place, opened_at, until) for claim, place in new]
 
     def has_one(self, fits: Callable[[Claim], bool]) -> bool:
-        """Whether the next run has room."""
+        """Whether the next run has room, and is not overdue."""
         try:
-            return fits(self._held[0][0])
+            return not self._is_overdue() and fits(self._held[0][0])
         except IndexError:
             return False
 
     def take(self, fits: Callable[[Claim], bool]) -> tuple[Claim, float] | None:
-        """The next run, unless it is overdue or has no room, and when its start window opened."""
+        """That run, and when its start window opened."""
+        if not self.has_one(fits):
+            return None
         try:
-            if self._is_overdue() or not fits(self._held[0][0]):
-                return None
             claim, place, asked_at, _ = self._held.popleft()
         except IndexError:
             return None

@@ -9,6 +9,7 @@ from taskflow.admission.concurrency import MAX_MISFITS
 from taskflow.admission.reconcile import hold_stranded
 from taskflow.database import reading, transaction
 from taskflow.jobs.arguments import BadArguments, Misfit
+from taskflow.ledger.bookmarks import move_bookmarks
 from taskflow.ledger.tables import runs
 from taskflow.monitoring import stalls
 from taskflow.monitoring.worker_findings import worker_findings
@@ -150,6 +151,7 @@ def test_place_that_a_fitting_worker_gave_it_is_taken_back_when_that_one_goes(pa
     new.start(parts).worker.sweep()
     new.worker.lease.release()
     fits = new.ship.dispatch(2)
+    move_bookmarks()
     hold_stranded()
     assert (old.work(), run(waits).state) == ([fits], "queued")
 
