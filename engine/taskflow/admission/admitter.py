@@ -14,7 +14,7 @@ from taskflow.database import reading, transaction
 from taskflow.database.errors import affects_every_row
 from taskflow.hosting import settings
 from taskflow.jobs.definition import Job, known_jobs
-from taskflow.ledger.bookmarks import Lane, bookmarks
+from taskflow.ledger.bookmarks import Lane, bookmarks, move_bookmarks
 from taskflow.ledger.claims import Claim, Ending, Outcome
 from taskflow.ledger.leases import WORKER, live_processes
 from taskflow.ledger.messages.redis_queues import Message
@@ -132,6 +132,7 @@ class Admitter:
     def reconcile(self) -> None:
         if time.monotonic() >= self._reconcile_at:
             self._reconcile_at = time.monotonic() + settings().lease_seconds / 3
+            move_bookmarks()  # past what has been let in since the sweep
             hold_stranded()
             if gate_older_runs(only_due=self._has_checked_all):
                 self._reconcile_at = 0.0

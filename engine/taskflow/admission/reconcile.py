@@ -1,6 +1,6 @@
 """Runs that are on the wrong side of their gate, because a queue or a job has changed since they got there.
 
-Each look follows a sweep, and goes by the bookmarks that it has left.
+The caller moves the bookmarks first.
 """
 
 from typing import Any
