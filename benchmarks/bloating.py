@@ -24,7 +24,11 @@ SETTLING_SECONDS = 12
 
 def old_snapshot(rig: Rig) -> Iterator[Row]:
     """Each job is drained three times, then as often as makes the churn, and then three times more."""
-    for job, what, target in ((jobs.stamp, "Plain runs", 0.8), (jobs.keyed, "Runs under a concurrency key", 0.7)):
+    for job, what, target in (
+        (jobs.stamp, "Plain runs", 0.8),
+        (jobs.keyed, "Runs under a concurrency key", 0.7),
+        (jobs.batched, "Runs in batches, from one line", 0.7),
+    ):
         with rig.site(**DATABASE_DRIVER) as site:
             (idle_before, before), (idle_after, after) = _before_and_after(rig, site, job)
         work = f"after {rig.sized(CHURN):,} runs under an old snapshot"

@@ -63,27 +63,6 @@ def drain_with_history(rig: Rig) -> Iterator[Row]:
     yield compare_rates(work, rates["taskflow"], "An empty ledger", rates["empty"], 0.9, 1)
 
 
-def cost_of_a_job(rig: Rig) -> Iterator[Row]:
-    """What the database and Redis do for each job of a drain, by their own counters."""
-    with rig.site() as site:
-        rig.sql(f"ALTER DATABASE {rig.database} SET log_statement = 'all'")
-        total = rig.sized(JOBS)
-        tally = Tally(total)
-        queue_numbered(jobs.stamp, total)
-        log = rig.postgres.folder / "log"
-        start, commands = log.stat().st_size, rig.redis.client.info("stats")["total_commands_processed"]
-        wal = rig.sql("SELECT pg_current_wal_lsn()::text")[0][0]
-        site.worker(processes=2, threads=8, wait=False)
-        tally.times()
-        written = rig.sql(f"SELECT pg_current_wal_lsn() - '{wal}'")[0][0] / total
-        commands = rig.redis.client.info("stats")["total_commands_processed"] - commands
-        lines = [line for line in log.read_bytes()[start:].splitlines() if b"LOG:  " in line]
-    commits = sum(line.endswith(b"COMMIT") for line in lines)
-    statements = sum(not line.endswith((b"BEGIN", b"COMMIT", b"ROLLBACK", b": ")) for line in lines)
-    costs = f"{statements / total:.2f} statements, {commits / total:.2f} commits, {written:,.0f} bytes of WAL"
-    yield Row("Cost of one job in that drain", f"{costs}, {commands / total:.2f} Redis commands", "", "", "", None)
-
-
 def fill_history(rig: Rig) -> None:
     """A day of finished runs, one in a hundred failed."""
     rig.sql(f"""

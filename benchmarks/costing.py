@@ -1,0 +1,77 @@
+"""What one run of a drain costs the servers and the workers."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from benchmarks import async_jobs, jobs
+from benchmarks.draining import JOBS, queue_numbered
+from benchmarks.rig import Rig
+from benchmarks.rows import Median, Row, spreads
+from benchmarks.tally import Tally, check_done
+from taskflow.database import transaction
+from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
+
+#: More than a drain has, since the processes' clocks tick only a hundred times a second.
+TIMED_JOBS = 3 * JOBS
+_PAUSE = queue_pause("default")
+
+
+def cost_of_a_job(rig: Rig) -> Iterator[Row]:
+    yield _by_the_servers_counters(rig)
+    for what, job in (("plain", jobs.stamp), ("`async def`", async_jobs.stamp), ("batched", jobs.batched)):
+        samples = [_microseconds(rig, job) for _ in range(rig.repeats)]
+        server, workers = (Median(list(each)) for each in zip(*samples, strict=True))
+        took = f"{server:.0f} µs in PostgreSQL, {workers:.0f} µs in the workers"
+        yield Row(f"Processor time of one {what} run", took, "", "", "", None, spread=spreads(server, workers))
+
+
+def _microseconds(rig: Rig, job: Any) -> tuple[float, float]:
+    """By the processes' own clocks. The queue is paused until the workers have started."""
+    total = rig.sized(TIMED_JOBS)
+    with rig.site(TASKFLOW_MODULES=async_jobs.__name__ if job.is_async else jobs.__name__) as site:
+        tally = Tally(total)
+        with transaction() as db:
+            set_pause(db, _PAUSE)
+        queue_numbered(job, total)
+        rig.sql("CHECKPOINT")
+        worker = site.worker(processes=2, threads=8)
+        postmaster = int((rig.postgres.folder / "data" / "postmaster.pid").read_text().split()[0])
+        before = [_seconds(each) for each in (postmaster, worker.pid)]
+        with transaction() as db:
+            clear_pause(db, _PAUSE)
+        tally.times()
+        server, workers = _seconds(postmaster) - before[0], _seconds(worker.pid) - before[1]
+        check_done(job.name, total)
+    return server / total * 1e6, workers / total * 1e6
+
+
+def _seconds(pid: int) -> float:
+    """With its descendants, also those that have ended."""
+    first, seconds = psutil.Process(pid), 0.0
+    for each in (*first.children(recursive=True), first):
+        with suppress(psutil.NoSuchProcess):  # which its parent then counts
+            seconds += sum(each.cpu_times()[:4])
+    return seconds
+
+
+def _by_the_servers_counters(rig: Rig) -> Row:
+    with rig.site() as site:
+        rig.sql(f"ALTER DATABASE {rig.database} SET log_statement = 'all'")
+        total = rig.sized(JOBS)
+        tally = Tally(total)
+        queue_numbered(jobs.stamp, total)
+        log = rig.postgres.folder / "log"
+        start, commands = log.stat().st_size, rig.redis.client.info("stats")["total_commands_processed"]
+        wal = rig.sql("SELECT pg_current_wal_lsn()::text")[0][0]
+        site.worker(processes=2, threads=8, wait=False)
+        tally.times()
+        written = rig.sql(f"SELECT pg_current_wal_lsn() - '{wal}'")[0][0] / total
+        commands = rig.redis.client.info("stats")["total_commands_processed"] - commands
+        lines = [line for line in log.read_bytes()[start:].splitlines() if b"LOG:  " in line]
+    commits = sum(line.endswith(b"COMMIT") for line in lines)
+    statements = sum(not line.endswith((b"BEGIN", b"COMMIT", b"ROLLBACK", b": ")) for line in lines)
+    costs = f"{statements / total:.2f} statements, {commits / total:.2f} commits, {written:,.0f} bytes of WAL"
+    return Row("Cost of one plain run", f"{costs}, {commands / total:.2f} Redis commands", "", "", "", None)
