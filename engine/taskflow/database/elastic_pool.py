@@ -75,6 +75,9 @@ class Loan:
 class ElasticPool(Pool):
     """It holds no lock, so a thread that is interrupted at any point stops no other."""
 
+    #: Under this module's name, what SQLAlchemy says of each connection would be logged at the engine's level.
+    _sqla_logger_namespace = "sqlalchemy.pool.ElasticPool"
+
     def __init__(self, creator: Any, sizing: Callable[[], Sizing], **options: Any) -> None:
         super().__init__(creator, **options)
         self._sizing = sizing

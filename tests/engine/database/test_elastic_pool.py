@@ -303,3 +303,11 @@ def test_wait_moves_the_timeout_and_a_long_one_hands_the_run_back(parts):
     assert math.isclose(seen[0], 7)
     assert (run(run_id).state, run(run_id).failures) == ("queued", 0)
     assert "waited in vain for a database connection: too many clients" in run(run_id).reason
+
+
+def test_engines_log_says_nothing_of_each_connection(postgres, caplog):
+    caplog.set_level("DEBUG", logger="taskflow")
+    engine().dispose()  # a pool reads its log's level as it is made
+    with engine().connect() as connection:
+        connection.invalidate()
+    assert [each.getMessage() for each in caplog.records if "pool" in each.name] == []
