@@ -11,6 +11,7 @@ from taskflow.admission.order import heads_by_key
 from taskflow.admission.places import Places, buckets_of
 from taskflow.admission.policy import Bucket, Situation
 from taskflow.admission.stops import Stops
+from taskflow.database import set_local
 from taskflow.database.schema import among
 from taskflow.jobs.definition import Job, known_jobs
 from taskflow.jobs.limit_keys import current_spelling
@@ -31,6 +32,7 @@ _OF_THE_HEAD = {
 
 def explain_waits(db: Session, ids: Sequence[int]) -> dict[int, str]:
     """It says less about the runs of a job that this process has not loaded."""
+    set_local(db.connection(), jit="off")  # compiling the read of a line takes a hundred times as long as running it
     by_job: dict[str, list[Waiter]] = defaultdict(list)
     for run in map(Waiter._make, db.execute(WAITERS.where(among(runs.c.id, "ids", ids)))):
         by_job[run.job].append(run)

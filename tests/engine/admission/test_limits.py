@@ -2,12 +2,12 @@ import random
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import text, update
 
-from taskflow import clock, job
+from taskflow import clock, history, job
 from taskflow.admission.starting import note_starts
 from taskflow.base.options import Rate
-from taskflow.database import transaction
+from taskflow.database import reading, transaction
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.limit_tables import starts
@@ -107,3 +107,12 @@ def test_worker_leaves_places_to_the_queues_of_other_workers(in_two_queues):
     assert set(queues_admitted(in_two_queues, 10, scope)) == {"high"}
     Lease(WORKER, {"queues": ["low"]}).renew()
     assert set(queues_admitted(in_two_queues, 20, scope)) == {"high", "low"}
+
+
+def test_question_why_a_run_waits_is_not_compiled(postgres):
+    Lease(WORKER, {"queues": None, "jobs": ["work"]}).renew()
+    run_id = job("work", concurrency=1)(lambda: None).dispatch()
+    with reading() as db:
+        db.execute(text("SET LOCAL jit = on"))
+        assert history.get_run(db, run_id).reason == "Waits to be admitted."
+        assert db.scalar(text("SHOW jit")) == "off"
