@@ -14,7 +14,7 @@ from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import Job, known_jobs, known_shapes
 from taskflow.ledger.backlog import DUE, of_jobs
-from taskflow.ledger.bookmarks import LANE_KEY, in_lane, bookmarks
+from taskflow.ledger.bookmarks import LANE_KEY, bookmarks, in_lane
 from taskflow.ledger.gating import change_gates
 from taskflow.ledger.leases import WORKER, Process, live_processes
 from taskflow.ledger.misfits import MISFIT_GATE, any_may_take, may_fit
