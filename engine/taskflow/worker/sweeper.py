@@ -82,7 +82,7 @@ class Sweeper:
             self._publish_heads(db, [lane for lane in lanes if lane.queue in changed])
         else:
             self._publish_heads(db, list(lanes))
-            self._refill_at = began + min(60 * (time.monotonic() - began), MAX_REFILL_SECONDS)
+            self._refill_at = began + min(20 * (time.monotonic() - began), MAX_REFILL_SECONDS)
 
     def _publish_heads(self, db: Session, lanes: list[Lane]) -> None:
         """Make sure that Redis has the runs whose turn is next, and read further where it lacks most.
