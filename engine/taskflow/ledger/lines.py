@@ -84,8 +84,8 @@ def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement
         return its & above_watermark("waiting", run)
 
     # A scan can begin at a time only if it also begins at a priority. No run of a higher one is passed for that.
-    higher = exists().where(is_here(_other), _other.c.priority > _TOP).correlate_except(_other)
-    begins = (runs.c.priority <= case((higher, _ANY_PRIORITY), else_=_TOP)) & (runs.c.run_at >= _SINCE)
+    higher = exists().where(is_here(_other), _other.c.priority > _TOP, _other.c.run_at <= db_now())
+    begins = (runs.c.priority <= case((higher.correlate_except(_other), _ANY_PRIORITY), else_=_TOP)) & (runs.c.run_at >= _SINCE)
     return is_here(runs) & begins & MAY_BE_ADMITTED
 
 

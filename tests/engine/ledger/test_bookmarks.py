@@ -259,6 +259,7 @@ def test_old_snapshot_does_not_make_a_round_of_admission_cross_its_lines_index(p
         other.commit()
         other.close()
         wait_for(lambda: move_bookmarks().dead_rows_are_many)
+        churned.using(priority=5, delay=3600).dispatch(0)
         for _ in range(2):
             run_ids, gates = [churned.dispatch(1), churned.dispatch(2)], Gates([churned])
             move_bookmarks()
