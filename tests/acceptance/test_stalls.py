@@ -71,7 +71,7 @@ def test_work_goes_on_within_30_seconds_when_connections_go_silent(deployed, pro
     deployed.worker("--queues", "default", DATABASE_URL=proxy.url(settings().database_url))
     long = jobs.held.dispatch()
     wait_for(lambda: notes("held"))
-    proxy.silence() if silent == "all" else proxy.silence_at(b"WITH chosen AS")
+    proxy.silence() if silent == "all" else proxy.silence_at(b"ANY (ARRAY(SELECT")
     ids = [jobs.quick.using(queue=queue).dispatch() for queue in ("default", "default")]
 
     for each in ids:

@@ -85,8 +85,8 @@ def in_line(gate: ColumnElement[str], line: ColumnElement[str]) -> ColumnElement
 
     # A scan can begin at a time only if it also begins at a priority. No run of a higher one is passed for that.
     higher = exists().where(is_here(_other), _other.c.priority > _TOP, _other.c.run_at <= db_now())
-    begins = (runs.c.priority <= case((higher.correlate_except(_other), _ANY_PRIORITY), else_=_TOP)) & (runs.c.run_at >= _SINCE)
-    return is_here(runs) & begins & MAY_BE_ADMITTED
+    top = case((higher.correlate_except(_other), _ANY_PRIORITY), else_=_TOP)
+    return is_here(runs) & (runs.c.priority <= top) & (runs.c.run_at >= _SINCE) & MAY_BE_ADMITTED
 
 
 def in_lines_of(job: str, shape: str, queues: Collection[str]) -> dict[str, Any]:
