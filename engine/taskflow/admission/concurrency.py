@@ -22,7 +22,7 @@ MAX_MISFITS = 500
 
 
 def _inside(column: ColumnElement[str], *admitted: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
-    """For each value, how many runs of `jobs` have it, and the first. One statement counts a cancelled run once."""
+    """For each value, how many admitted or stopping runs have it, and the first. One statement counts each once."""
     live = select(column.label("value"), runs.c.id).where(*admitted)
     # No join: an empty table has no statistics, so PostgreSQL might start from the runs.
     its = select(column).where(runs.c.id == stopping.c.run_id, among(unindexed(runs.c.job), "its_jobs"))
