@@ -12,7 +12,7 @@ from taskflow.jobs.definition import Job, known_jobs
 from taskflow.ledger.backlog import DUE
 from taskflow.ledger.batches import GATHERED, next_to_lead
 from taskflow.ledger.claims import Claim
-from taskflow.ledger.gating import let_in
+from taskflow.ledger.gating import let_in_after
 from taskflow.ledger.lines import Waiter, in_lines_of, line_name, queue_of
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.run_keys import keys_in
@@ -35,12 +35,12 @@ class Batches(Policy):
 
     @classmethod
     def buckets(cls, job: Job[...], run: Waiter) -> Iterable[Bucket]:
-        return [Bucket(cls, job.name, f"{run.gate}\n{run.line}")] if job.policies.batch else []
+        return [_bucket(job.name, run.gate, run.line)] if job.policies.batch else []
 
     def rooms(self, buckets: Collection[Bucket]) -> Mapping[Bucket, int]:
         for name in {each.name for each in buckets}:
             for gate, line, leader in self.db.connection().execute(_LEADERS, {"name": name, **watermarks([name])}):
-                self._why[Bucket(Batches, name, f"{gate}\n{line}")] = f"Waits for a batch, behind run {leader}"
+                self._why[_bucket(name, gate, line)] = f"Waits for a batch, behind run {leader}"
             if self.waits_for_more:
                 self._wait_for_more(name, [each for each in buckets if each.name == name and each not in self._why])
         return {each: int(each not in self._why) for each in buckets}
@@ -57,8 +57,12 @@ class Batches(Policy):
         for gate, line, waiting, since, now in GATHERED.rows(self.db, unsplit, most=size, **given):
             if 0 < waiting < size and (left := (since + patience - now).total_seconds()) > 0:
                 why = f"Waits until {iso(since + patience)} for more items: its batch has {waiting:,} of {size:,}"
-                self._why[Bucket(Batches, name, f"{gate}\n{line}")] = why
+                self._why[_bucket(name, gate, line)] = why
                 self.situation.opens_in = min(left, self.situation.opens_in or left)
+
+
+def _bucket(job: str, gate: str | None, line: str) -> Bucket:
+    return Bucket(Batches, job, f"{gate}\n{line}")
 
 
 def pass_leads(db: Session, claims: Iterable[Claim]) -> dict[int, Message]:
@@ -68,9 +72,9 @@ def pass_leads(db: Session, claims: Iterable[Claim]) -> dict[int, Message]:
     """
     follows = {}
     for claim in (each for each in claims if each.members):
-        job, bucket = known_jobs()[claim.job], Bucket(Batches, claim.job, f"{claim.gate}\n{line_name(claim)}")
+        job, bucket = known_jobs()[claim.job], _bucket(claim.job, claim.gate, line_name(claim))
         is_followed = job.policies.is_only_batched and len(claim.batch) == job.policies.batch
         leader = next_to_lead(db, claim, job.signature.shape) if is_followed else None
         if leader and Batches(Situation(db, [job])).rooms([bucket])[bucket]:
             follows[leader] = claim.run_id
-    return {follows[each.run_id]: each for each in let_in(db, list(follows))}
+    return let_in_after(db, follows)

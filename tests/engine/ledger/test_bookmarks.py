@@ -1,5 +1,6 @@
 """While an old snapshot is open, scans start from remembered places. Nothing may be lost before those."""
 
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -197,20 +198,28 @@ def test_bookmarks_of_another_server_are_dropped(worker, monkeypatch):
     assert work_off(worker) == [run_id]
 
 
-@pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
-def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, policy):
-    churned = job("churned", **policy)(lambda key: None)
-    worker, first = parts(), churned.dispatch(1)
+@contextmanager
+def ended_under_a_snapshot(first, copies, *sparse):
+    """A few rows fill many pages of the `sparse` tables or indexes."""
     with other_session() as holder, other_session() as other:
-        other.execute("ALTER TABLE taskflow_runs SET (fillfactor = 10)")  # so that a few rows fill many pages
+        for each in sparse:
+            other.execute(f"ALTER {each} SET (fillfactor = 10)")
         other.commit()
         holder.execute("SELECT pg_current_xact_id()")
-        copy_in(other, first, 3000)
+        copy_in(other, first, copies)
         other.execute("UPDATE taskflow_runs SET awaits_limit = false, state = 'running', worker = 'gone'")
         other.execute("UPDATE taskflow_runs SET state = 'done', finished_at = now()")
         other.commit()
         other.close()
         wait_for(lambda: move_bookmarks().dead_rows_are_many)
+        yield
+
+
+@pytest.mark.parametrize("policy", [{}, {"concurrency": 2}, {"order_key": "key"}, {"fair_key": "key"}])
+def test_old_snapshot_does_not_make_a_claim_read_the_rows_of_ended_runs(postgres, parts, policy):
+    churned = job("churned", **policy)(lambda key: None)
+    worker, first = parts(), churned.dispatch(1)
+    with ended_under_a_snapshot(first, 3000, "TABLE taskflow_runs"):
         for _ in range(2):  # the second of which moves the watermarks past the first
             run_id = churned.dispatch(1)
             assert work_off(worker) == [run_id]
@@ -248,17 +257,8 @@ def test_long_run_of_one_key_does_not_make_a_claim_read_the_ended_runs_of_others
 def test_old_snapshot_does_not_make_a_round_of_admission_cross_its_lines_index(postgres, parts, policy):
     churned = job("churned", **policy)(lambda items: None)
     worker, first = parts(), churned.dispatch(1)
-    with other_session() as holder, other_session() as other:
-        for index in ("lines", "by_gate", "gated_by_job"):
-            other.execute(f"ALTER INDEX taskflow_runs_{index} SET (fillfactor = 10)")
-        other.commit()
-        holder.execute("SELECT pg_current_xact_id()")
-        copy_in(other, first, 4000)
-        other.execute("UPDATE taskflow_runs SET awaits_limit = false, state = 'running', worker = 'gone'")
-        other.execute("UPDATE taskflow_runs SET state = 'done', finished_at = now()")
-        other.commit()
-        other.close()
-        wait_for(lambda: move_bookmarks().dead_rows_are_many)
+    indexes = (f"INDEX taskflow_runs_{each}" for each in ("lines", "by_gate", "gated_by_job"))
+    with ended_under_a_snapshot(first, 4000, *indexes):
         churned.using(priority=5, delay=3600).dispatch(0)
         for _ in range(2):
             run_ids, gates = [churned.dispatch(1), churned.dispatch(2)], Gates([churned])
