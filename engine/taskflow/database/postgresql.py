@@ -100,8 +100,9 @@ def _prepare(dbapi_connection: Any, record: Any) -> None:
     """It sets only what is not so already, since RDS Proxy pins a connection that sets anything."""
     with Deadline(dbapi_connection.fileno, PING_SECONDS):
         dbapi_connection.commit()  # what the app's listeners have set, which the first rollback would undo
-    if getattr(dbapi_connection, "prepare_threshold", None) == 0:
-        dbapi_connection.prepare_threshold = 1  # by when psycopg has seen that several SETs cannot be prepared as one
+    if getattr(dbapi_connection, "prepare_threshold", None) is not None:
+        # Each use until then is planned anew. At the first, psycopg sees that several SETs cannot be prepared as one.
+        dbapi_connection.prepare_threshold = 1
     _suit_a_pooler(dbapi_connection, record, ask(dbapi_connection, _BACKEND_PID))
     # The driver can read no other spelling of times. A `creator` has not been given the name and the encoding.
     wanted = {"DateStyle": "ISO", "client_encoding": "UTF8", "application_name": connection_name()}

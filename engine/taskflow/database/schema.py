@@ -105,11 +105,6 @@ _among = spelled(
 )
 #: Whether a value is among those of a subquery, which is executed once, and before the statement that it is in.
 found_by = spelled(NullType(), on_postgresql="({0} = ANY (ARRAY{1}))", on_sqlite="({0} IN {1})")
-_look_up = spelled(
-    Text(),
-    on_postgresql="((SELECT CAST({1} AS JSONB)) ->> ({0}))",  # as a subquery, it is parsed once for all rows
-    on_sqlite="json_extract({1}, '$.' || {0})",
-)
 
 
 def db_now(plus_seconds: float | ColumnElement[Any] = 0) -> ColumnElement[datetime]:
@@ -135,22 +130,24 @@ class _List(TypeDecorator[Sequence[Any]]):
     cache_ok = True
 
     def process_bind_param(self, value: Sequence[Any] | None, dialect: Dialect) -> str:
-        if dialect.name != "postgresql":
-            return json.dumps(value)
-        if set(map(type, value or ())) <= {int}:
-            return "{" + ",".join(map(str, value or ())) + "}"
-        items = ('"' + str(each).replace("\\", "\\\\").replace('"', '\\"') + '"' for each in value or ())
-        return "{" + ",".join(items) + "}"
+        return array_text(value or ()) if dialect.name == "postgresql" else json.dumps(value)
+
+
+def array_text(values: Sequence[Any]) -> str:
+    """As PostgreSQL reads an array. Its drivers take several times as long to write one."""
+    if set(map(type, values)) <= {int}:
+        return "{" + json.dumps(values)[1:-1] + "}"
+    quoted = ("NULL" if it is None else '"' + str(it).replace("\\", "\\\\").replace('"', '\\"') + '"' for it in values)
+    return "{" + ",".join(quoted) + "}"
+
+
+def as_a_list(parameter: str, listed: Sequence[Any] = ()) -> ColumnElement[Any]:
+    return bindparam(parameter, listed, type_=_List())
 
 
 def among(value: ColumnElement[Any], parameter: str, listed: Sequence[Any] = ()) -> ColumnElement[bool]:
     """`value IN` a list that is bound as one parameter, so that every length shares one prepared statement."""
-    return _among(value, bindparam(parameter, listed, type_=_List()))
-
-
-def look_up(key: ColumnElement[str], parameter: str) -> ColumnElement[str]:
-    """The text for this key in a mapping that is bound as JSON, or NULL."""
-    return _look_up(key, bindparam(parameter, type_=Text))
+    return _among(value, as_a_list(parameter, listed))
 
 
 def unindexed(text: ColumnElement[str]) -> ColumnElement[str]:

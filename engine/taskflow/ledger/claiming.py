@@ -1,6 +1,5 @@
 """Claiming runs, and putting back those that never started."""
 
-import json
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     Float,
+    Integer,
     Select,
     Update,
     bindparam,
     case,
-    cast,
     exists,
     false,
     null,
@@ -25,7 +24,8 @@ from sqlalchemy.orm import Session
 
 from taskflow.database import after_commit
 from taskflow.database.autocommit import Statement, execute_alone
-from taskflow.database.schema import among, db_now, found_by, look_up
+from taskflow.database.by_id import ById
+from taskflow.database.schema import among, db_now, found_by
 from taskflow.database.transactions import ended_if_idle_for
 from taskflow.ledger.announcing import announce
 from taskflow.ledger.backlog import BEHIND_ITS_PREDECESSOR, EXPIRED
@@ -34,7 +34,7 @@ from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import ATTEMPT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
-from taskflow.ledger.transitions import FENCE_NAME, FENCED, STARTED, fence_name, fences, owned
+from taskflow.ledger.transitions import FENCED, STARTED, fences, owned
 
 #: A job may take the GIL while the runs to prefetch are locked. After this long, the database frees them.
 IDLE_SECONDS = 1
@@ -93,8 +93,7 @@ def confirm_start(claim: Claim) -> bool:
 
 def record_starts(db: Session, started: Sequence[tuple[Claim, float]]) -> None:
     """Prefetched runs have started, each so many seconds ago. It waits for no locked row."""
-    ages = json.dumps({fence_name(claim): age for claim, age in started})
-    db.connection().execute(_RECORD_STARTS, fences([claim for claim, _ in started]) | {"ages": ages})
+    db.connection().execute(_RECORD_STARTS, _STARTS.parameters((it.run_id, it.token, age) for it, age in started))
 
 
 def release(db: Session, claims: Sequence[Claim]) -> bool:
@@ -153,10 +152,11 @@ _PLACES = select(*runs.c["id", "queue", "run_at", "priority"]).where(among(runs.
 _ONE = owned(bindparam("run", 0), bindparam("by", 0))
 _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
 _RELEASE = _releasing(_unless_locked(_PREFETCHED.where(FENCED)))
+_STARTS = ById(runs.c.id, tokens=Integer(), ages=Float())
 _RECORD_STARTS = (
     update(runs)
-    .where(_unless_locked(_PREFETCHED.where(FENCED)))
-    .values(**STARTED, started_at=db_now(-cast(look_up(FENCE_NAME, "ages"), Float)))
+    .where(_unless_locked(_PREFETCHED.where(_STARTS.found, runs.c.token == _STARTS["tokens"])))
+    .values(**STARTED, started_at=db_now(-_STARTS["ages"]))
 )
 _newer = runs.alias("newer")
 _SUCCEEDED = exists().where(

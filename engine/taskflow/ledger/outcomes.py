@@ -1,15 +1,17 @@
 """Storing how attempts ended, and what they showed. Thousands may end at once, so each statement takes a list."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Float,
     Insert,
+    Integer,
     Text,
     Update,
     bindparam,
@@ -24,7 +26,8 @@ from sqlalchemy import (
 from sqlalchemy.orm import Session
 
 from taskflow.database import upsert
-from taskflow.database.schema import among, db_now, later, look_up
+from taskflow.database.by_id import ById
+from taskflow.database.schema import among, db_now, later
 from taskflow.hosting.keys import seal
 from taskflow.hosting.logs import printable
 from taskflow.ledger.claims import Claim, Ending, FailedStep, Outcome, Report, Timing
@@ -47,7 +50,7 @@ from taskflow.ledger.tables import (
     state_guard,
     stopping,
 )
-from taskflow.ledger.transitions import FENCE_NAME, STARTED, backoff_after, fence_name, hooks_due, owned
+from taskflow.ledger.transitions import STARTED, backoff_after, fence_name, hooks_due, owned
 from taskflow.ledger.undos import queue_undos
 from taskflow.ledger.workflow_tables import OPEN, signals, steps
 
@@ -101,18 +104,17 @@ def end_attempts(db: Session, endings: Sequence[Ended], *, undo: bool = True) ->
 
 def finish_all(db: Session, results: Sequence[tuple[Sequence[Claim], Timing, str | None]]) -> set[tuple[int, int]]:
     """Mark runs done that have only a result to store, in one statement. Returns each id and token that was."""
-    ids, starts, ends, sealed = [], {}, {}, {}
+    rows: list[tuple[int, int, int, int, str | None]] = []
     for claims, timing, result in results:
         # Whole microseconds, which take a fraction of the time to write that a float does.
-        start, end = int(timing.start * 1e6), int(timing.end * 1e6)
+        start, end, sealed = int(timing.start * 1e6), int(timing.end * 1e6), result and seal(result)
         for claim in claims:
-            ids.append(claim.run_id)
-            name = fence_name(claim)
-            starts[name], ends[name] = start, end
-            if result:
-                sealed[name] = seal(result)
-    given = {"ids": ids, "starts": json.dumps(starts), "ends": json.dumps(ends), "results": json.dumps(sealed)}
-    return set(map(tuple, db.connection().execute(_FINISH_ALL, given).all()))
+            rows.append((claim.run_id, claim.token, start, end, sealed))
+    finished = db.connection().execute(_FINISH_ALL, _FINISHED.parameters(rows))
+    if finished.rowcount == len(rows):  # which spares reading them
+        finished.close()
+        return set(map(itemgetter(0, 1), rows))
+    return set(map(tuple, finished))
 
 
 def save_reports(db: Session, reports: Sequence[tuple[Claim, Report]], *, interim: bool = False) -> None:
@@ -258,11 +260,12 @@ def _keep_failed_steps(db: Session, failed: Sequence[tuple[Claim, FailedStep]]) 
         db.execute(new.on_conflict_do_update(index_elements=["run_id", "name"], set_=newest, where=OPEN))
 
 
-_START, _END = (cast(look_up(FENCE_NAME, each), Float) / 1e6 for each in ("starts", "ends"))
+_FINISHED = ById(runs.c.id, tokens=Integer(), starts=BigInteger(), ends=BigInteger(), results=Text())
+_START, _END = (cast(_FINISHED[each], Float) / 1e6 for each in ("starts", "ends"))
 _FINISH_ALL = (
     update(runs)
-    .where(among(runs.c.id, "ids"), state_guard(RUNNING), _START.is_not(None))
-    .values(state=DONE, **STARTED, result=look_up(FENCE_NAME, "results"))
+    .where(_FINISHED.found, state_guard(RUNNING), runs.c.token == _FINISHED["tokens"])
+    .values(state=DONE, **STARTED, result=_FINISHED["results"])
     .values(started_at=_true_start(_START), finished_at=_true_end(_END))
     .returning(runs.c.id, runs.c.token)
 )
