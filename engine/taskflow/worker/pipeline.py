@@ -184,9 +184,9 @@ class Pipeline:
                 self.prefetch.put_first(newcomers)
         if self.admitter.note_claims(each for each in claimed if each.run_id not in following):
             self.admitting.wake()
+        self._offer(list(following.values()))  # first, since the jobs will keep this thread from the GIL
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
-        self._offer(list(following.values()))
         self._passed_on = following.keys()
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)

@@ -9,7 +9,7 @@ from taskflow.database.pools import UpkeepPool
 from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.hosting import settings
 from taskflow.hosting.logs.background import BackgroundLog
-from taskflow.ledger.messages.redis_queues import Message, redis_queues
+from taskflow.ledger.messages.redis_queues import Message, Place, redis_queues
 
 log = BackgroundLog(__name__)
 REST_SECONDS = 3
@@ -41,6 +41,13 @@ class RedisLink:
         try:
             queues = {message.queue for message in messages} if notify else ()
             return redis_queues().publish(messages, notify=queues, first_in_line=first_in_line)
+        except Exception as error:
+            self._failed(error)
+            return {}
+
+    def places_at(self, ranks: Mapping[str, int]) -> dict[str, Place]:
+        try:
+            return redis_queues().places_at(ranks) if ranks and self.works else {}
         except Exception as error:
             self._failed(error)
             return {}

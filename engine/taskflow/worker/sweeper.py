@@ -15,7 +15,7 @@ from taskflow.database import reading
 from taskflow.database.for_each import ForEach
 from taskflow.ledger.backlog import any_run
 from taskflow.ledger.bookmarks import LANE_KEY, Lane, bookmarks, in_lane, move_bookmarks
-from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.messages.redis_queues import Message, Place
 from taskflow.ledger.pauses import paused_queues
 from taskflow.ledger.tables import runs
 from taskflow.worker.redis_link import RedisLink
@@ -44,6 +44,8 @@ class Sweeper:
         self._scope = scope
         self._due_at = self._rested_at = self._refill_at = 0.0
         self._lanes: set[Lane] = set()
+        #: For each queue, how far the workers had taken messages when Redis last lacked some.
+        self._taken_until: dict[str, Place] = {}
         head = select(runs.c.id, runs.c.queue, runs.c.run_at, runs.c.priority).where(scope.ordinary)
         head = head.order_by(runs.c.run_at, runs.c.id).limit(bindparam("most"))
         self._heads = ForEach(lambda **key: head.where(in_lane(**key)), **LANE_KEY)
@@ -99,9 +101,20 @@ class Sweeper:
             in_queue = Counter(message.queue for message in messages)
             lacking = {queue for queue, count in new.items() if count > (in_queue[queue] - known[queue]) // 2}
             lanes = [lane for lane in lanes if lane.queue in lacking and found[lane.queue, lane.priority] == most]
+            if lanes and not known:
+                on_their_way = self._being_claimed({lane.queue: in_queue[lane.queue] for lane in lanes}, messages)
+                lanes = [lane for lane in lanes if lane.queue not in on_their_way]
             known = Counter[str]()
             for lane in lanes:
                 known[lane.queue] += most
             if (further := min(4 * most, MAX_ROWS // (len(lanes) or 1))) <= most:
                 return
             most = further
+
+    def _being_claimed(self, sizes: Mapping[str, int], heads: Iterable[Message]) -> set[str]:
+        """The queues that lack their heads only since busy workers have taken those, and have yet to commit.
+
+        Such a queue has more behind them. A head that had been taken by the last look too is lost after all.
+        """
+        before, self._taken_until = self._taken_until, self.redis.places_at(sizes)
+        return self._taken_until.keys() - {it.queue for it in heads if it.place < before.get(it.queue, it.place)}

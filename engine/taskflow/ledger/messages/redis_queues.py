@@ -47,6 +47,9 @@ end
 return taken
 """
 
+#: A score and a run's id, by which a queue is sorted.
+Place = tuple[float, int]
+
 
 class Message(NamedTuple):
     run_id: int
@@ -57,6 +60,10 @@ class Message(NamedTuple):
     @property
     def score(self) -> float:
         return self.run_at.timestamp() - self.priority * _PRIORITY_SECONDS
+
+    @property
+    def place(self) -> Place:
+        return self.score, self.run_id
 
 
 class RedisQueues:
@@ -98,6 +105,14 @@ class RedisQueues:
         """Remove up to the wanted number of ids from each of these queues in turn, until there are `most`."""
         taken = self._take(keys=list(map(self._key, wanted)), args=[most, *wanted.values()])
         return {queue: list(map(int, ids.split())) for queue, ids in zip(wanted, taken, strict=False)}
+
+    def places_at(self, ranks: Mapping[str, int]) -> dict[str, Place]:
+        """For each of these queues that is long enough, the place of the message with so many before it."""
+        pipeline = self.client.pipeline(transaction=False)
+        for queue, rank in ranks.items():
+            pipeline.zrange(self._key(queue), rank, rank, withscores=True)
+        found = zip(ranks, pipeline.execute(), strict=True)
+        return {queue: (score, int(run_id)) for queue, messages in found for run_id, score in messages}
 
     def listen(self) -> Iterator[str]:
         """Yield each name that is notified, until the connection fails."""
