@@ -70,7 +70,7 @@ class Admitter:
 
     def note_an_end(self, claim: Claim, outcome: Outcome | None) -> bool:
         """From any thread: a run has given up its places. Returns whether another may now be let in."""
-        if not claim.gate or self._is_bypassed(claim.job):
+        if not claim.gate or self._may_rest(claim.job):
             return False
         has_had_no_place = claim.members and known_jobs()[claim.job].policies.is_only_batched
         if has_had_no_place and outcome and outcome.ending is Ending.DONE and not outcome.of_each:
@@ -101,8 +101,8 @@ class Admitter:
             if any(self._demand(known_jobs()[each]).pace for each in self._windowed):
                 self._workers = len(live_processes(db, WORKER)) or 1
             for group in dict.fromkeys(map(self._group_of, jobs_at_gates(db))):
-                began, is_bypassed = time.monotonic(), all(map(self._is_bypassed, group.gates.jobs))
-                if is_bypassed and group.seen == waiting and began < group.look_at + MAX_REST_SECONDS:
+                began, may_rest = time.monotonic(), all(map(self._may_rest, group.gates.jobs))
+                if may_rest and group.seen == waiting and began < group.look_at + MAX_REST_SECONDS:
                     continue  # it would find little that the claims do not
                 if began >= group.look_at:
                     group.gates.look(db)
@@ -141,6 +141,10 @@ class Admitter:
 
     def _is_bypassed(self, job: str) -> bool:
         return self._demand(known_jobs()[job]).is_bypassed
+
+    def _may_rest(self, job: str) -> bool:
+        """Fair runs are taken from all of a job's lines, but batches from only one."""
+        return self._is_bypassed(job) and not known_jobs()[job].policies.batch
 
     def _take_notes(self) -> None:
         concerned = set()

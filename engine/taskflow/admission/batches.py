@@ -4,17 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 
 from sqlalchemy import bindparam, select
-from sqlalchemy.orm import Session
 
 from taskflow.admission.policy import Bucket, Policy, Situation
 from taskflow.clock import iso
-from taskflow.jobs.definition import Job, known_jobs
+from taskflow.jobs.definition import Job
 from taskflow.ledger.backlog import DUE
-from taskflow.ledger.batches import GATHERED, next_to_lead
-from taskflow.ledger.claims import Claim
-from taskflow.ledger.gating import let_in_after
-from taskflow.ledger.lines import Waiter, in_lines_of, line_name, queue_of
-from taskflow.ledger.messages.redis_queues import Message
+from taskflow.ledger.batches import GATHERED
+from taskflow.ledger.lines import Waiter, in_lines_of, queue_of
 from taskflow.ledger.run_keys import keys_in
 from taskflow.ledger.tables import QUEUED, line_of, runs, state_guard
 from taskflow.ledger.watermarks import ADMITTED, watermarks
@@ -63,18 +59,3 @@ class Batches(Policy):
 
 def _bucket(job: str, gate: str | None, line: str) -> Bucket:
     return Bucket(Batches, job, f"{gate}\n{line}")
-
-
-def pass_leads(db: Session, claims: Iterable[Claim]) -> dict[int, Message]:
-    """Let in the run that is to lead the next batch, if nothing else can keep that waiting. By the id of the last one.
-
-    Only in the transaction that has claimed them. Until it commits, they lead for everyone else, so it needs no lock.
-    """
-    follows = {}
-    for claim in (each for each in claims if each.members):
-        job, bucket = known_jobs()[claim.job], _bucket(claim.job, claim.gate, line_name(claim))
-        is_followed = job.policies.is_only_batched and len(claim.batch) == job.policies.batch
-        leader = next_to_lead(db, claim, job.signature.shape) if is_followed else None
-        if leader and Batches(Situation(db, [job])).rooms([bucket])[bucket]:
-            follows[leader] = claim.run_id
-    return let_in_after(db, follows)

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 from taskflow.jobs.definition import known_jobs
 from taskflow.jobs.limit_keys import current_spelling, spellings
 from taskflow.ledger.claims import Claim
-from taskflow.ledger.gating import let_in_after
+from taskflow.ledger.gating import let_in
 from taskflow.ledger.lines import Waiter
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.order import Head, heads, still_stopping
@@ -44,4 +44,4 @@ def pass_turns(db: Session, done: Iterable[Claim]) -> dict[int, Message]:
         if jobs[name].policies.is_only_ordered:
             for run in next_in_order(db, name, keys, jobs[name].signature.shape):
                 follows[run.id] = keys[current_spelling(run.order_key or "")]
-    return let_in_after(db, follows)
+    return {follows[each.run_id]: each for each in let_in(db, list(follows))}

@@ -49,7 +49,7 @@ def is_stopped(claim: Claim) -> bool:
 
 def with_its_batch(db: Session, claim: Claim, worker: str) -> Claim:
     job = known_jobs().get(claim.job)
-    if not (job and job.policies.batch and claim.gate):
+    if claim.members or not (job and job.policies.batch and claim.gate):
         return claim
     return filled(db, claim, worker, size=job.policies.batch, shape=job.signature.shape)
 

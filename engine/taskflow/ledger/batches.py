@@ -9,10 +9,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, Text, bindparam, case, func, select
 from sqlalchemy.orm import Session
 
+from taskflow.database.autocommit import Statement
 from taskflow.database.for_each import ForEach
 from taskflow.database.schema import db_now
 from taskflow.hosting.under_test import OF_A_TEST
-from taskflow.ledger.claiming import claiming_members
+from taskflow.ledger.claiming import claiming_a_full_batch, claiming_members
 from taskflow.ledger.claims import Claim, Ending, Outcome, cut_short
 from taskflow.ledger.lines import IN_LINE_ORDER, in_line, in_lines_of, line_name
 from taskflow.ledger.run_keys import keys_in
@@ -22,8 +23,8 @@ from taskflow.ledger.tables import Cause, runs
 _MAY_JOIN = ~runs.c.suspect & runs.c.schedule.is_(None)
 _AS_THE_FIRST = (func.coalesce(runs.c.request_id, "") == OF_A_TEST) == bindparam("of_a_test")
 _LINE = select(runs.c.id).where(in_line(bindparam("at_gate"), bindparam("line"))).order_by(*IN_LINE_ORDER)
-_CLAIM = claiming_members(_LINE.where(_MAY_JOIN, _AS_THE_FIRST).limit(bindparam("most")))
-_FRONT = _LINE.add_columns(_MAY_JOIN.label("may_join")).limit(1)
+_NEXT = _LINE.where(_MAY_JOIN, _AS_THE_FIRST).limit(bindparam("most"))
+_CLAIM_MEMBERS, _CLAIM_WHOLE = claiming_members(_NEXT), claiming_a_full_batch(_NEXT)
 _RAISED = (Ending.FAILED, Ending.PERMANENT, Ending.SKIPPED, Ending.LOST)
 
 
@@ -49,19 +50,19 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
     """The same claim, with the runs that wait behind it as its members."""
     if first.suspect or first.schedule or size == 1:
         return first
-    given = {"most": size - 1, "by": worker, "of_a_test": first.request_id == OF_A_TEST}
-    rows = db.connection().execute(_CLAIM, given | _line_of(first, shape))
-    return first._replace(members=tuple(sorted(map(Claim._make, rows.all()))))
+    return first._replace(members=tuple(_claim(db, _CLAIM_MEMBERS, first, worker, size - 1, shape)))
 
 
-def next_to_lead(db: Session, batch: Claim, shape: str) -> int | None:
-    """The run that is now first in its line, unless that must go alone."""
-    front = db.connection().execute(_FRONT, _line_of(batch, shape)).first()
-    return front.id if front and front.may_join else None
+def batch_after(db: Session, last: Claim, worker: str, *, size: int, shape: str) -> Claim | None:
+    """Claim the next batch of the same line without its being admitted, if that is full."""
+    claims = _claim(db, _CLAIM_WHOLE, last, worker, size, shape)
+    return claims[0]._replace(members=tuple(claims[1:])) if claims else None
 
 
-def _line_of(first: Claim, shape: str) -> dict[str, Any]:
-    return {"at_gate": first.gate, "line": line_name(first), **in_lines_of(first.job, shape, [first.queue])}
+def _claim(db: Session, statement: Statement, like: Claim, worker: str, most: int, shape: str) -> list[Claim]:
+    line = {"at_gate": like.gate, "line": line_name(like), **in_lines_of(like.job, shape, [like.queue])}
+    given = {"most": most, "by": worker, "of_a_test": like.request_id == OF_A_TEST}
+    return sorted(map(Claim._make, db.connection().execute(statement, line | given).all()))
 
 
 def outcomes_of(claim: Claim, outcome: Outcome) -> list[tuple[Claim, Outcome]]:

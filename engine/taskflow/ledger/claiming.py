@@ -14,6 +14,7 @@ from sqlalchemy import (
     case,
     exists,
     false,
+    func,
     null,
     select,
     true,
@@ -84,6 +85,15 @@ def claim(db: Session, run_id: int, worker: str) -> Claim | None:
 def claiming_members(ids: Select[int]) -> Statement:
     """Of a batch, for the worker `by`."""
     return _claiming(_unless_locked(ids), bindparam("by")).values(awaits_limit=True).returning(*CLAIM_COLUMNS)
+
+
+def claiming_a_full_batch(ids: Select[int]) -> Statement:
+    """It claims none unless it can lock `most` of them. The one with the lowest id is the batch's first run."""
+    locked = ids.with_for_update(skip_locked=True, of=runs).cte("locked")
+    is_full = select(func.count()).select_from(locked).scalar_subquery() == bindparam("most")
+    claiming = _claiming(found_by(runs.c.id, select(locked.c.id).scalar_subquery()) & is_full, bindparam("by"))
+    first = select(func.min(locked.c.id)).scalar_subquery()
+    return claiming.values(awaits_limit=runs.c.id != first).returning(*CLAIM_COLUMNS)
 
 
 def confirm_start(claim: Claim) -> bool:

@@ -37,11 +37,6 @@ def let_in(db: Session, ids: Sequence[int], *, not_before: datetime | None = Non
     return list(map(Message._make, db.connection().execute(statement, {"ids": ids, **given}).all() if ids else []))
 
 
-def let_in_after(db: Session, follows: Mapping[int, int]) -> dict[int, Message]:
-    """Let in these runs, each with the id of the run that it follows. Returns their messages by those ids."""
-    return {follows[each.run_id]: each for each in let_in(db, list(follows))}
-
-
 def send_back(db: Session, claims: Sequence[Claim]) -> None:
     """To their gates, once these claims have been handed back."""
     db.connection().execute(_SEND_BACK, fences(claims))

@@ -1,7 +1,8 @@
-"""Short fair runs go from their lines straight to a claim, for as long as their queue has nothing else.
+"""Short runs that no limit holds back go from their lines straight to a claim, while their queue has nothing else.
 
-They would be admitted only to be claimed next, which nearly doubles their cost. The job's admission rests meanwhile. It
-takes over once the queue has a backlog of other runs, or a run waits that cannot be taken this way.
+Those are fair runs and full batches. They would be admitted only to be claimed next, which nearly doubles a fair run's
+cost, and lets only one worker at a time claim a line's batches. Admission takes over once the queue has a backlog of
+other runs, or no more can be taken this way.
 """
 
 import math
@@ -11,23 +12,26 @@ from collections.abc import Callable, Iterable, Sequence
 from sqlalchemy.orm import Session
 
 from taskflow.jobs.definition import known_jobs
+from taskflow.ledger.batches import batch_after
 from taskflow.ledger.bookmarks import bookmarks
 from taskflow.ledger.circling import Circle
 from taskflow.ledger.claims import Claim
+from taskflow.worker.prefetch import Prefetch
 
 #: If it has not been used for this long, admission works as usual again.
 RECENT_SECONDS = 0.25
 
 
 class Bypass:
-    def __init__(self, pace_of: Callable[[str], int], serves: Callable[[str], bool]) -> None:
+    def __init__(self, worker: str, prefetch: Prefetch, serves: Callable[[str], bool]) -> None:
         #: Called when admission has to take over.
         self.on_close: Callable[[], None] = lambda: None
         #: For each queue that has one, a run of the job that it is for.
         self.queues: dict[str, Claim] = {}
-        self._pace_of = pace_of
+        self._worker, self._prefetch = worker, prefetch
         fair = (job for job in known_jobs().values() if job.policies.is_only_fair)
         self._circles = {job.name: Circle(job.name, job.signature.shape, serves) for job in fair}
+        self._batched = {job.name: job for job in known_jobs().values() if job.policies.is_only_batched}
         self._used_at: dict[str, float] = {}
         self._keys: set[tuple[str, str | None]] = set()
         self._newcomers: list[Claim] = []
@@ -36,21 +40,30 @@ class Bypass:
         """From any thread."""
         return time.monotonic() - self._used_at.get(job, -math.inf) < RECENT_SECONDS
 
-    def note_claims(self, claims: Iterable[Claim]) -> None:
-        """They show which jobs' turn it is in their queues."""
-        if self._circles:
-            latest = {each.queue: each for each in claims if each.job in self._circles and each.gate}
-            self.queues |= {queue: each for queue, each in latest.items() if self._pace_of(each.job)}
+    def note_turns(self, claims: Iterable[Claim]) -> None:
+        """These show which jobs' turn it is in their queues."""
+        if self._circles or self._batched:
+            latest = {it.queue: it for it in claims if it.gate and (it.job in self._circles or it.job in self._batched)}
+            self.queues |= {queue: each for queue, each in latest.items() if self._may_follow(each)}
+
+    def claim_batch(self, db: Session, queue: str) -> list[Claim]:
+        """The next, if it is full. Either way of taking runs closes it, until `note_turns` is told of one of them."""
+        job = self._batched[(last := self.queues.pop(queue)).job]
+        batch = batch_after(db, last, self._worker, size=job.policies.batch, shape=job.signature.shape)
+        if not batch:
+            self._close(job.name)
+            return []
+        self._used_at[job.name] = time.monotonic()
+        return [batch]
 
     def lock_next(self, db: Session, queue: str, most: int) -> list[Claim]:
-        """It closes, until `note_claims` is told of one of these."""
+        """Fair runs, in the order of their turns."""
         like = self.queues.pop(queue)
         priorities = [it.priority for it in bookmarks().due_lanes() if it.queue == queue and it.awaits_limit]
-        is_open = len(priorities) == 1 and self._pace_of(like.job)
+        is_open = len(priorities) == 1 and self._may_follow(like)
         found = self._circles[like.job].lock_next(db, like.gate or "", queue, priorities[0], most) if is_open else []
-        if not found and like.job in self._used_at:
-            del self._used_at[like.job]
-            self.on_close()
+        if not found:
+            self._close(like.job)
         return found
 
     def note_served(self, claims: Sequence[Claim]) -> None:
@@ -67,3 +80,12 @@ class Bypass:
         """The first runs of the keys that have just come, which should not wait for all that was prefetched before."""
         newcomers, self._newcomers = self._newcomers, []
         return newcomers
+
+    def _may_follow(self, claim: Claim) -> bool:
+        if job := self._batched.get(claim.job):
+            return self._prefetch.is_short(job.name) and len(claim.members or ()) + 1 == job.policies.batch > 1
+        return bool(self._prefetch.pace_of(claim.job))
+
+    def _close(self, job: str) -> None:
+        if self._used_at.pop(job, None):
+            self.on_close()

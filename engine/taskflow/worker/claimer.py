@@ -40,7 +40,7 @@ LOOK_RESTS = 30
 class Claimer:
     def __init__(self, worker: str, scope: Scope, redis: RedisLink, prefetch: Prefetch) -> None:
         self.suspects = Suspects(worker, scope)
-        self.bypass = Bypass(prefetch.pace_of, scope.serves)
+        self.bypass = Bypass(worker, prefetch, scope.serves)
         self._shares = QueueShares(scope)
         self._scope = scope
         self._redis = redis
@@ -92,7 +92,8 @@ class Claimer:
         behind = self._with_runs_behind(room, is_async)
 
         unread = self._shares.unread
-        bypassed = [queue for queue, like in self.bypass.queues.items() if self._scope.is_async(like) == is_async]
+        of_the_kind = {queue: it for queue, it in self.bypass.queues.items() if self._scope.is_async(it) == is_async}
+        bypassed = [queue for queue, it in of_the_kind.items() if not it.members or room.of_kind(is_async, queue)]
 
         def may_have_one() -> list[str]:
             found = [it for it in unread if self._fronts.get(it, is_async) == is_async or it in behind]
@@ -155,10 +156,13 @@ class Claimer:
         return at_once, ahead
 
     def _claim_from_lines(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
-        at_once, ahead = self._claim_first(db, self.bypass.lock_next(db, queue, most), room)
-        if claims := at_once + ahead:
-            self.bypass.note_served(claims)
-        self._shares.count({queue: len(claims)})
+        if self.bypass.queues[queue].members:
+            at_once, ahead = self.bypass.claim_batch(db, queue), list[Claim]()
+        else:
+            at_once, ahead = self._claim_first(db, self.bypass.lock_next(db, queue, most), room)
+            if at_once or ahead:
+                self.bypass.note_served(at_once + ahead)
+        self._shares.count({queue: len(at_once) + len(ahead)})
         return at_once, ahead
 
     def _claim_first(self, db: Session, locked: list[Claim], room: Room) -> Claimed:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from taskflow.admission.admitter import Admitter, Demand
-from taskflow.admission.batches import pass_leads
 from taskflow.admission.order import pass_turns
 from taskflow.admission.starting import start
 from taskflow.base.locks import BriefLock
@@ -39,7 +38,6 @@ from taskflow.worker.waker import Waker
 
 REST_SECONDS = 0.25
 AUDIT_SECONDS = 10
-MAX_MEMBERS_BESIDE_A_CLAIM = 200
 
 
 class Pipeline:
@@ -143,15 +141,15 @@ class Pipeline:
         if left := self.completer.left_out_of(ended):
             counted = {(claim.run_id, claim.token) for claim in busy}
             busy += [each.claim for each in left if (each.id, each.claim.token) not in counted]
-        # What it claimed would wait for that, and with it the next batch of its line, which others could take.
-        stores_long = sum(len(each.claim.members or ()) for each in ended) > MAX_MEMBERS_BESIDE_A_CLAIM
-        may_claim = self._may_claim() and not stores_long
-        claiming = self.claimer.choose(Room(self._scope, busy, self.runners.async_room())) if may_claim else None
+        # Only its end shows whether a process's first batch was short.
+        self.claimer.bypass.note_turns(each.claim for each in ended if each.claim.members)
+        room = Room(self._scope, busy, self.runners.async_room())
+        claiming = self.claimer.choose(room) if self._may_claim() else None
         if ended or claiming:
             self._exchange(ended, claiming)
         while self._run_prefetched():
             pass
-        if left or stores_long or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
+        if left or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
             return 0
         return AHEAD_SECONDS if self.prefetch else REST_SECONDS
 
@@ -168,7 +166,6 @@ class Pipeline:
                     asked_at, window = self._clock(), self._window.seconds()
                     at_once, prefetched = claiming(db, not ended) if claiming else ([], [])
                     at_once = start(db, claimed := at_once, self.monitor.lease.id)
-                    following |= pass_leads(db, at_once)
                     hold(prefetched, asked_at)
                 begun = self._begin(at_once, asked_at, window)  # before a prefetched run can take one's place
         except Exception as error:
@@ -178,15 +175,15 @@ class Pipeline:
             self.completer.set_apart(ended)
             self.claiming.wake()
             return
-        self.claimer.bypass.note_claims(claimed := claimed + prefetched)
+        self.claimer.bypass.note_turns(at_once + prefetched)
         if newcomers := self.claimer.bypass.take_newcomers():
             with self._moving:
                 self.prefetch.put_first(newcomers)
-        if self.admitter.note_claims(each for each in claimed if each.run_id not in following):
+        if self.admitter.note_claims(claimed + prefetched):
             self.admitting.wake()
-        self._offer(list(following.values()))  # first, since the jobs will keep this thread from the GIL
         for attempt in begun:
             self.runners.start(attempt, self._on_free)
+        self._offer(list(following.values()))
         self._passed_on = following.keys()
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)

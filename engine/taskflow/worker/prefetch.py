@@ -89,6 +89,9 @@ class Prefetch:
         self._pace = min(len(ends) - bisect(ends, now - lately), most)
         return self._pace - len(self) if self.is_low() else 0
 
+    def is_short(self, job: str) -> bool:
+        return job in self._short
+
     def pace_of(self, job: str) -> int:
         """How many runs it would hold, if they were all of this job."""
         return self._pace if job in self._short and job not in self._counting_starts else 0

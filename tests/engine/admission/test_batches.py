@@ -1,16 +1,17 @@
 from datetime import date
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import select, text
 
 from taskflow import BadInput, Permanent, Postpone, Skip, current_run, job, result_of
 from taskflow.database import reading, transaction
 from taskflow.database.schema import db_now
+from taskflow.database.transactions import set_aside
 from taskflow.ledger.claims import Ending, Outcome
-from taskflow.ledger.tables import Cause
+from taskflow.ledger.pauses import set_pause
+from taskflow.ledger.tables import Cause, runs
 from taskflow.operations import control
-from taskflow.worker import pipeline
-from tests.support.ledger import all_runs, attempts, change, output, run
+from tests.support.ledger import all_runs, attempts, change, count_runs, output, run
 from tests.support.parts import Parts
 
 
@@ -65,30 +66,62 @@ def batches_of_a_round(parts):
     return [[it.run_id for it in each.args[0].claim.batch] for each in parts.handed_over().values()]
 
 
-def test_claim_of_a_full_batch_lets_in_the_next_once_that_is_full_too(database):
-    index = job("index", batch=3, batch_wait=60)(lambda items: None)
-    ids, parts = dispatch(index, range(8)), Parts()
-    parts.sweep()
-    assert [batches_of_a_round(parts) for _ in range(3)] == [[ids[:3]], [ids[3:6]], []]
-    assert "for more items: its batch has 2 of 3" in run(ids[6]).reason
-
-
-@pytest.mark.parametrize("policy", [{"concurrency": 1}, {"rate": "1/hour"}])
-def test_claim_of_a_batch_lets_in_no_other_past_a_limit(database, policy):
-    index = job("index", batch=2, **policy)(lambda items: None)
-    ids, parts = dispatch(index, range(4)), Parts()
-    parts.sweep()
-    assert [batches_of_a_round(parts) for _ in range(2)] == [[ids[:2]], []]
-
-
-def test_round_that_stores_a_large_batch_leaves_the_next_to_other_workers(database, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_MEMBERS_BESIDE_A_CLAIM", 1)
-    index = job("index", batch=3)(lambda items: None)
-    ids, parts = dispatch(index, range(6)), Parts()
+def bypassing(batched, items):
+    """A worker that has just ended the first batch, and whose admission does nothing further."""
+    ids, parts = dispatch(batched, items), Parts()
     parts.execute(*parts.take().values())
-    assert parts.pipeline.claiming.perform(parts.pipeline.claim) == 0
-    assert [each.state for each in all_runs()] == ["done"] * 3 + ["queued"] * 3
-    assert batches_of_a_round(parts) == [ids[3:]]
+    return ids, parts
+
+
+@pytest.mark.parametrize("batch_wait", [0, 60])
+def test_short_batch_is_followed_without_admission_by_those_that_are_full(database, batch_wait):
+    ids, parts = bypassing(job("index", batch=3, batch_wait=batch_wait)(lambda items: None), range(11))
+    assert [batches_of_a_round(parts) for _ in range(3)] == [[ids[3:6]], [ids[6:9]], []]
+    assert [each.state for each in all_runs()] == ["done"] * 3 + ["running"] * 6 + ["queued"] * 2
+    assert count_runs(runs.c.state == "running", ~runs.c.awaits_limit) == 2, "each counts as one"
+    assert parts.sweeper.hurried, "and admission takes over"
+
+
+def test_batch_that_another_worker_is_claiming_is_passed_over_and_fills_no_other(postgres):
+    ids, parts = bypassing(job("index", batch=3, batch_wait=60)(lambda items: None), range(11))
+    with transaction() as db:
+        db.execute(select(runs.c.id).where(runs.c.id.in_(ids[3:6])).with_for_update())
+        with set_aside():
+            assert [batches_of_a_round(parts) for _ in range(2)] == [[ids[6:9]], []]
+
+
+@pytest.mark.parametrize("policy", [{"concurrency": 1}, {"rate": "2/hour"}])
+def test_short_batch_is_followed_by_no_other_past_a_limit(database, policy):
+    _, parts = bypassing(job("index", batch=2, **policy)(lambda items: None), range(8))
+    assert [batches_of_a_round(parts) for _ in range(2)] == [[], []]
+
+
+def test_batches_that_follow_each_other_take_no_more_than_the_free_threads(database):
+    ids, parts = bypassing(job("index", batch=2)(lambda items: None), range(20))
+    assert [len(batches_of_a_round(parts)) for _ in range(6)] == [1, 1, 1, 1, 0, 0]
+    assert run(ids[10]).state == "queued"
+
+
+def test_batches_that_follow_each_other_hold_up_no_other_job_line_or_suspect(database):
+    calls, other = [], job("other")(lambda: None)
+    index = job("index", batch=2)(lambda items: calls.append(items))
+    ids, parts = bypassing(index, range(100))
+    assert batches_of_a_round(parts) == [ids[2:4]]
+    change(ids[4], suspect=True)
+    others = [other.dispatch(), index.using(queue="other").dispatch(-1), ids[4]]
+    taken = {}
+    for _ in range(5):
+        taken |= (running := parts.take())
+        parts.execute(*running.values())
+    assert taken.keys() >= set(others)
+    assert [4] in calls
+
+
+def test_paused_queue_stops_the_batches_that_follow_each_other(database):
+    _, parts = bypassing(job("index", batch=2)(lambda items: None), range(8))
+    with transaction() as db:
+        set_pause(db, "queue:default")
+    assert batches_of_a_round(parts) == []
 
 
 def test_batch_that_raises_is_split_until_the_bad_item_fails_alone(database):

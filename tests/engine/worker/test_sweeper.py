@@ -3,7 +3,10 @@ from sqlalchemy import text
 from taskflow import job
 from taskflow.database import engine
 from taskflow.ledger.claims import Ending
+from taskflow.ledger.messages.publisher import flush_publisher
+from taskflow.ledger.messages.redis_queues import redis_queues
 from taskflow.schedule import operations, schedule
+from taskflow.worker import sweeper
 from tests.support.jobs import limited, quick
 from tests.support.ledger import change, claim, end, run
 
@@ -33,3 +36,32 @@ def test_run_that_fails_after_its_block_was_lifted_is_retried(database, no_entri
     operations.clear_cache()
     end(running, Ending.FAILED, "KeyError")
     assert (list(worker.take()), run(run_id).attempt) == ([run_id], 2)
+
+
+def backlog_in_redis(monkeypatch):
+    """Of 100 runs, and a sweep that looks at 10 first."""
+    monkeypatch.setattr(sweeper, "PAGE", 10)
+    quick.using().dispatch_many([{}] * 100)
+    flush_publisher()
+    return redis_queues()
+
+
+def test_sweep_reads_no_further_for_the_runs_that_workers_are_claiming(redis, parts, monkeypatch):
+    queues, worker = backlog_in_redis(monkeypatch), parts()
+    for left in (60, 20):
+        taken = queues.take({"default": 40}, 40)["default"]
+        worker.sweep()
+        assert queues.size("default") == left + 10
+        assert queues.take({"default": 10}, 10)["default"] == taken[:10]
+        for run_id in taken:
+            claim(run_id)
+
+
+def test_sweep_publishes_all_of_a_gap_that_is_still_there_at_the_next_look(redis, parts, monkeypatch):
+    queues, worker = backlog_in_redis(monkeypatch), parts()
+    queues.take({"default": 60}, 60)
+    worker.sweep()
+    for run_id in queues.take({"default": 10}, 10)["default"]:
+        claim(run_id)
+    worker.sweep()
+    assert queues.size("default") == 90
