@@ -63,14 +63,16 @@ def execute_at_hand(statement: Statement, parameters: Mapping[str, Any], then: C
 
 
 def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequence[Any]]:
-    driver, held, deadline = ours.dialect.loaded_dbapi, None, None
+    pool, deadline = cast(ElasticPool, ours.pool), None
+    record = held = None
     try:
-        held = cast(ElasticPool, ours.pool).lend_the_last() or ours.raw_connection()
+        held = (record := pool.borrow()) or ours.raw_connection()
         connection: Any = held.dbapi_connection
-        limits = held.info.get(OWN_LIMITS)
-        connection.autocommit = not limits
+        limits = (info := held.info).get(OWN_LIMITS)
+        if not (limits or connection.autocommit):
+            connection.autocommit = True
         # A cursor keeps what it has looked up for its last statement.
-        cursor = held.info[_CURSOR] = held.info.get(_CURSOR) or connection.cursor()
+        cursor = info[_CURSOR] = info.get(_CURSOR) or connection.cursor()
         with (deadline := Deadline(connection.fileno, DEADLINE_SECONDS)):
             if limits:
                 cursor.execute(limits)
@@ -78,7 +80,6 @@ def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequ
             rows: list[Sequence[Any]] = cursor.fetchall()
             if limits:
                 connection.commit()
-        connection.autocommit = False
         return rows
     except BaseException as error:
         if held:
@@ -87,11 +88,13 @@ def _execute(ours: Engine, sql: str, parameters: Mapping[str, Any]) -> list[Sequ
             raise silence(DEADLINE_SECONDS) from error
         if sqlstate(error) == READ_ONLY:
             raise OperationalError(None, None, error, connection_invalidated=True) from error
-        if isinstance(error, driver.Error):
+        if isinstance(error, (driver := ours.dialect.loaded_dbapi).Error):
             raise DBAPIError.instance(None, None, error, driver.Error, dialect=ours.dialect) from error
         raise
     finally:
-        if held:
+        if record:
+            pool.give_back(record)
+        elif held:
             held.close()
 
 

@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from sqlalchemy import Dialect, Pool
 
@@ -52,24 +52,8 @@ class Sizing:
     limits: object = None
 
 
-class _Taker(NamedTuple):
-    """A new one for each time that a connection is taken."""
-
-    thread: int
-
-
-class Loan:
-    """A connection for one statement. To check one out and in again takes a sixth of a dispatch's time."""
-
-    def __init__(self, record: Any, give_back: Callable[[Any], None]) -> None:
-        self.dbapi_connection, self.info, self.invalidate = record.dbapi_connection, record.info, record.invalidate
-        self._record, self._give_back = record, give_back
-
-    def close(self) -> None:
-        """No transaction may be open on it."""
-        if self._record.dbapi_connection:
-            note_use(self.dbapi_connection, self._record)
-        self._give_back(self._record)
+#: A thread's id, in a new tuple for each time that it takes a connection.
+_Taker = tuple[int]
 
 
 class ElasticPool(Pool):
@@ -96,20 +80,33 @@ class ElasticPool(Pool):
     def size(self) -> int:
         return len(self._idle) + len(self._lent)
 
-    def lend_the_last(self) -> Loan | None:
-        """The one that has just come back, if it can be trusted and nobody waits."""
-        if self._line:
-            return None
+    def borrow(self) -> Any:
+        """For one statement: the record that has just come back, if nobody waits and it needs nothing done to it.
+
+        To check one out and in again would take a sixth of a dispatch's time.
+        """
         try:
-            record = self._lend(self._idle.pop())
-        except IndexError:
+            record, limits = self._idle[-1], self._sizing().limits
+            is_ready = record.info.get(LIMITS) is limits and not record._is_hard_or_soft_invalidated()
+            if self._line or not is_ready:
+                return None
+            self._idle.remove(record)
+        except (IndexError, ValueError):  # there is none, or another thread was quicker
             return None
-        if not record._is_hard_or_soft_invalidated() and is_trusted(record):
-            return Loan(record, self._do_return_conn)
-        self._lent.pop(record, None)
-        self._idle.append(record)
-        self._wake_the_first()
+        self._lend(record)
+        if limits or is_trusted(record):  # whoever has limits tries again by itself, and so tests none
+            return record
+        self._keep(record)
         return None
+
+    def give_back(self, record: Any) -> None:
+        """What was borrowed, with no transaction open on it."""
+        if record.dbapi_connection:
+            note_use(record.dbapi_connection, record)
+        if self._line or self._gives_way or self._is_disposed or not record.dbapi_connection:
+            self._do_return_conn(record)
+        else:
+            self._keep(record)
 
     def open_one(self) -> None:
         """Unless it has one. Of its failures, only a refusal is the caller's concern."""
@@ -180,8 +177,13 @@ class ElasticPool(Pool):
             record.close()
         self._wake_the_first()
 
+    def _keep(self, record: Any) -> None:
+        self._lent.pop(record, None)
+        self._idle.append(record)
+        self._wake_the_first()
+
     def _lend(self, record: Any) -> Any:
-        self._lent[record] = _Taker(threading.get_ident())
+        self._lent[record] = (threading.get_ident(),)
         if not self._idle:
             self._needed_at = awake_seconds()
         return record
@@ -209,7 +211,7 @@ class ElasticPool(Pool):
         return None
 
     def _wait_for_one(self, sizing: Sizing) -> Any:
-        is_nested = _Taker(threading.get_ident()) in self._lent.copy().values()
+        is_nested = (threading.get_ident(),) in self._lent.copy().values()
         give_up = awake_seconds() + (min(sizing.deadline, NESTED_SECONDS) if is_nested else sizing.deadline)
         wait = Wait()
         try:

@@ -25,6 +25,8 @@ from taskflow.hosting.current import is_kept
 
 PING_SECONDS = 5
 TRUSTED_SECONDS = 0.25
+#: A server is no likelier to close a connection in this time than during the next statement.
+_MOMENT = 0.001
 _USED_AT = "taskflow.used_at"
 #: Where the `info` of a service loop's connection to a pooler has the statement that each transaction must begin with.
 OWN_LIMITS = "taskflow.own_limits"
@@ -75,6 +77,7 @@ def postgresql_engine(
     )
     event.listen(created, "do_connect", _name)
     event.listen(created, "handle_error", _report_standby)
+    event.listen(created, "checkout", _end_autocommit)
     if limits:
         _limit(created, limits)  # a service loop tries again by itself, so its connection is not tested
     else:
@@ -154,12 +157,19 @@ def _ask_once(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
 
 def is_trusted(record: Any) -> bool:
     """Whether it was just in use, and needs no test by a caller that has a deadline of its own."""
-    is_recent = time.monotonic() - record.info.get(_USED_AT, -math.inf) < TRUSTED_SECONDS
-    return is_recent and not readable([record.dbapi_connection.fileno()], 0)  # a server speaks unasked as it closes one
+    if (idle := time.monotonic() - record.info.get(_USED_AT, -math.inf)) >= TRUSTED_SECONDS:
+        return False
+    return idle < _MOMENT or not readable([record.dbapi_connection.fileno()], 0)  # a server speaks as it closes one
 
 
 def note_use(_dbapi_connection: Any, record: Any) -> None:
     record.info[_USED_AT] = time.monotonic()
+
+
+def _end_autocommit(dbapi_connection: Any, _record: Any, _proxy: Any) -> None:
+    """A statement that commits by itself leaves that on, for the next of its kind."""
+    if dbapi_connection.autocommit:
+        dbapi_connection.autocommit = False
 
 
 def _test(dbapi_connection: Any, record: Any, _proxy: Any) -> None:
