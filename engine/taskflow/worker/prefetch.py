@@ -17,7 +17,8 @@ from taskflow.ledger.claims import Claim
 from taskflow.ledger.start_window import START_SECONDS
 from taskflow.worker.keeper.unstarted import Unstarted
 
-MAX_RUNS = 512
+#: With those that have threads, their outcomes still fit one commit.
+MAX_RUNS = 900
 #: Another queue's run waits for up to two rounds. So for a while after it has served two queues, a process holds fewer.
 MAX_WHEN_SHARED = 80
 SHARED_SECONDS = 2

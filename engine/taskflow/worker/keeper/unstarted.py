@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 #: Well past the start window, in which the process itself could still start one.
 STALE_SECONDS = 1
 AGAIN_SECONDS = 5
-#: Twice as many as a process prefetches.
-_PLACES = 1024
+#: Over twice as many as a process prefetches.
+_PLACES = 2048
 
 
 class Unstarted:
