@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import cache, partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, NoneType
 from typing import Any, Protocol, Self, TypeVar
 
 from taskflow.base.errors import Permanent
@@ -28,6 +28,8 @@ class Overseer(Protocol):
 overseer: ContextVar[Overseer | None] = ContextVar("attempt", default=None)
 F = TypeVar("F")
 _dropped: ContextVar[list[CodeType] | None] = ContextVar("coroutines_never_awaited", default=None)
+#: To ask whether one of these is awaitable would take longer than a short job.
+_PLAIN = {NoneType, bool, int, float, str, list, dict}
 #: The code of each job that is an `async def`.
 _async_jobs: set[CodeType] = set()
 
@@ -74,12 +76,12 @@ class Invocation(AbstractContextManager["Invocation"]):
         if self._task:
             self._task.close()
         _dropped.reset(self._token)
-        if kind is None and (self._dropped or self.value is not None):
+        if kind is None and (self._dropped or type(self.value) not in _PLAIN):
             self._refuse_what_has_not_run()
 
     def _take(self, value: Any, on_the_loop: Callable[[], None] | None) -> Task | None:
         self.value = value
-        is_to_come = value is not None and (inspect.isawaitable(value) or isinstance(value, Future))
+        is_to_come = type(value) not in _PLAIN and (inspect.isawaitable(value) or isinstance(value, Future))
         self._task = Task(value, on_the_loop) if is_to_come else None
         return self._task
 

@@ -56,6 +56,7 @@ class WorkerProcess:
         #: The claiming loop, or its stand-in.
         self._storing = self._pipeline.claiming
         self._connect_by: float | None = None
+        self._has_booted = False
         self._spare = SpareConnections()
         self._new_jobs: list[str] = []
         self._without_a_lease = Recheck()
@@ -185,13 +186,14 @@ class WorkerProcess:
         return RESCUE_SECONDS
 
     def _may_claim(self) -> bool:
+        return not self.draining and self.lease.fresh and not self.outgrown() and (self._has_booted or self._boots())
+
+    def _boots(self) -> bool:
         """Jobs may use up the database's connections, so the service loops get theirs first."""
-        if self.draining or not self.lease.fresh or not self.runners.threads.is_ready() or self.outgrown():
+        if not self.runners.threads.is_ready():
             return False
         self._connect_by = self._connect_by or time.monotonic() + CONNECT_SECONDS
-        if time.monotonic() < self._connect_by:
-            others = [each for each in self._loops if each is not self._pipeline.claiming]
-            if not (all(each.ready.is_set() for each in others) and self.role.keeper.is_connected()):
-                return False
-            self._connect_by = time.monotonic()
-        return True
+        others = [each for each in self._loops if each is not self._pipeline.claiming]
+        are_connected = all(each.ready.is_set() for each in others) and self.role.keeper.is_connected()
+        self._has_booted = are_connected or time.monotonic() >= self._connect_by
+        return self._has_booted

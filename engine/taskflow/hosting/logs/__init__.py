@@ -11,15 +11,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import accumulate
-from types import MappingProxyType
+from itertools import accumulate, filterfalse
 from typing import Any, TextIO
 
 from taskflow.base.context_vars import Bound
 from taskflow.base.redaction import MASK, redact
 from taskflow.hosting import settings
 
-_context: ContextVar[Mapping[str, object]] = ContextVar("log_context", default=MappingProxyType({}))
+_context: ContextVar[dict[str, object]] = ContextVar("log_context", default={})  # noqa: B039 (it is never changed)
 _OF_EVERY_RECORD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _SHORT = 120
 _redact_once = lru_cache(maxsize=1000)(redact)
@@ -27,7 +26,7 @@ _redact_once = lru_cache(maxsize=1000)(redact)
 
 def log_context(**fields: object) -> AbstractContextManager[None]:
     """Add fields to every line logged inside the block. Runs dispatched there keep its `request_id`."""
-    return Bound(_context, {**_context.get(), **{name: each for name, each in fields.items() if each}})
+    return Bound(_context, _context.get() | {name: each for name, each in fields.items() if each})
 
 
 def current_request_id() -> str | None:
@@ -80,7 +79,8 @@ def _redacted(text: str) -> str:
 
 def _extras(record: logging.LogRecord) -> dict[str, object]:
     """What was given as `extra`."""
-    return {name: _masked(name, value) for name, value in vars(record).items() if name not in _OF_EVERY_RECORD}
+    fields = vars(record)
+    return {name: _masked(name, fields[name]) for name in filterfalse(_OF_EVERY_RECORD.__contains__, fields)}
 
 
 def _masked(name: object, value: object) -> object:

@@ -56,7 +56,9 @@ class _Records:
         if (blank := self._blanks.get((logger, level))) is None:
             blank = self._blanks[logger, level] = vars(logger.makeRecord(logger.name, level, __file__, 0, "", (), None))
         record = object.__new__(logging.LogRecord)
-        record.__dict__ = {**blank, "msg": msg, "args": args, **(extra or {})}
+        record.__dict__ = fields = blank.copy()  # which keeps the keys' places, and so takes half the time of a merge
+        fields["msg"], fields["args"] = msg, args
+        fields.update(extra or ())
         return record
 
 

@@ -1,7 +1,6 @@
 """What a job or a step returns. It is stored as JSON, and pickled too wherever that alone would change it."""
 
 import inspect
-import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -10,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 import dramatiq
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from taskflow.base.annotations import annotations_of, resolved
 from taskflow.base.calling import innermost
@@ -45,7 +45,7 @@ class ValueType:
         if value is None:
             return None
         if self.is_simple(value):
-            return f'{{"value":{json.dumps(value)}}}'
+            return to_json({"value": value}).decode()
         try:
             given = {"value": list(value) if isinstance(value, Iterator) else value}
             checked = self._codec.check(given)
