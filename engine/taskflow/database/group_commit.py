@@ -65,10 +65,12 @@ class GroupCommit(Generic[T, R]):
     def _write_for_everyone(self) -> None:
         taken: list[_Write[T, R]] = []
         try:
-            with suppress(IndexError):  # another thread has taken the last
-                while self._waiting:
+            while self._waiting:
+                try:
                     taken.append(self._waiting.popleft())
-                    taken[-1].taken = True
+                except IndexError:  # another thread has taken the last
+                    break
+                taken[-1].taken = True
             self._expected = len(taken) + 1
             for each, result in zip(taken, self._write_all([each.item for each in taken]), strict=True):
                 each.result = result

@@ -45,7 +45,8 @@ def follow_across_tasks(engine: Engine) -> None:
 
 def all_sessions(*, of_other_tasks: bool = False) -> list[Session]:
     """The one that the host names, and any others that are in a transaction."""
-    named = current_host().session()
+    if (named := current_host().session()) is None and not current_host().scope():  # as for most attempts
+        return []
     found = dict.fromkeys([*_begun(of_other_tasks), *handed_back()])
     others = [each for each in found if isinstance(each, Session) and each is not named]
     return others if named is None else [named, *others]

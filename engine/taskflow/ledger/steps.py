@@ -63,10 +63,11 @@ def record_call(db: Session | None, claim: Claim, took: float, **columns: Any) -
 
 
 def _record_unless_locked(calls: list[dict[str, Any]]) -> list[Recorded | None]:
+    if len(calls) == 1:
+        return list(execute_alone(_recording(True, for_one, skip_locked=True), calls[0])) or [None]
     # A row does not say which attempt wrote it, so of two that record the same step only one takes part.
     chosen = {(call["run"], call["name"]): call for call in calls}
-    given = calls[0] if len(calls) == 1 else {"keys": json.dumps(list(chosen.values()))}
-    rows = execute_alone(_recording(True, for_one if len(calls) == 1 else for_all, skip_locked=True), given)
+    rows = execute_alone(_recording(True, for_all, skip_locked=True), {"keys": json.dumps(list(chosen.values()))})
     recorded = {id(chosen[row.run_id, row.name]): row for row in rows}
     return [recorded.get(id(call)) for call in calls]
 

@@ -125,7 +125,9 @@ def returned_by(function: Callable[..., Any]) -> ValueType:
 
 def return_annotation(function: Callable[..., Any]) -> Any:
     inner = callee_of(function)
-    declared = annotations_of(inner).get("return", Any) if inspect.isroutine(inner) else Any
+    declared = (
+        annotations_of(inner).get("return", Any) if isinstance(inner, FunctionType) or inspect.isroutine(inner) else Any
+    )
     if type(declared) is type or declared is Any:
         return declared
     annotation = resolved(declared, getattr(inner, "__globals__", {}))

@@ -7,12 +7,11 @@ state, whose changes a later pass needs, or a service that keeps a token or a co
 attributes is recorded, and a later pass assigns that again, to an object that lacks it.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from taskflow.jobs.values.ordered_sets import in_stored_order
@@ -75,6 +74,8 @@ class Arguments:
 
     def data(self) -> dict[str, Any]:
         """What must be the same in every pass: the values, and the objects that are plainly data."""
+        if not self.may_change:
+            return self.given
         return self.values() | {name: each for name, each in self.objects.items() if is_data(each)}
 
     def state(self) -> dict[str, str]:
@@ -127,9 +128,9 @@ def _name_of(callee: Any) -> str:
 
 def _by_name(function: Any, callee: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     """So that it is the same argument whether it is given by place or by name."""
-    code = getattr(callee.__init__ if inspect.isclass(callee) else callee, "__code__", None)
+    code = getattr(callee.__init__ if isinstance(callee, type) else callee, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
-    if code and (inspect.ismethod(function) or code.co_name in ("__init__", "__call__")):
+    if code and (isinstance(function, MethodType) or code.co_name in ("__init__", "__call__")):
         names = names[1:]
     return {names[place] if place < len(names) else f"number {place + 1}": each for place, each in enumerate(args)}
 

@@ -65,8 +65,11 @@ class Call(Action):
         self._may_start = False
         #: A value that this pass has stored, and need not read back.
         self._known: dict[str | None, Any] = {}
-        with self.reading() if step.is_replayed else storing(step.name):  # before the function has had its effect
-            self._type = returned_by(function)
+        try:
+            self._type = returned_by(function)  # before the function has had its effect
+        except Unstorable:
+            with self.reading() if step.is_replayed else storing(step.name):
+                raise
 
     def advance(self) -> Pending | None:
         while not self._is_over():

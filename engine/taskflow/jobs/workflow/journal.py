@@ -157,4 +157,4 @@ class Journal:
 
 def identity(step: Step) -> dict[str, Any]:
     origin = step.origin and seal(json.dumps(step.origin))
-    return {"name": step.key, "kind": step.kind.value, "origin": origin, "after": step.after}
+    return {"name": step.key, "kind": str(step.kind), "origin": origin, "after": step.after}

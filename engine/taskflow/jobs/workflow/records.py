@@ -79,8 +79,10 @@ class Records:
         """Why the step's record was not made for it."""
         recorded, name = step.recorded, step.name
         if recorded is None or not (recorded.finished_at or recorded.kind not in CALLS):
-            calls = step.origin.calls if step.origin and self._met_by_another else ()
-            return next(filter(None, (self._mix_up(step, self._met_by_another.get(each)) for each in calls)), None)
+            if not (step.origin and self._met_by_another):
+                return None
+            others = map(self._met_by_another.get, step.origin.calls)
+            return next(filter(None, (self._mix_up(step, each) for each in others)), None)
         if recorded.kind != step.kind and {recorded.kind, step.kind} != CALLS:
             return f"{name!r} was recorded as a {recorded.kind}, and is now a {step.kind}."
         if not (step.origin and recorded.origin) or name in self.vouched_for:
