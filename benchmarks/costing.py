@@ -1,5 +1,6 @@
 """What one run of a drain costs the servers and the workers."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,12 +12,9 @@ from benchmarks.draining import JOBS, queue_numbered
 from benchmarks.rig import Rig
 from benchmarks.rows import Median, Row, spreads
 from benchmarks.tally import Tally, check_done
-from taskflow.database import transaction
-from taskflow.ledger.pauses import clear_pause, queue_pause, set_pause
 
 #: More than a drain has, since the processes' clocks tick only a hundred times a second.
 TIMED_JOBS = 3 * JOBS
-_PAUSE = queue_pause("default")
 
 
 def cost_of_a_job(rig: Rig) -> Iterator[Row]:
@@ -29,23 +27,20 @@ def cost_of_a_job(rig: Rig) -> Iterator[Row]:
 
 
 def _microseconds(rig: Rig, job: Any) -> tuple[float, float]:
-    """By the processes' own clocks. The queue is paused until the workers have started."""
+    """By the processes' own clocks. From the first run's start, so that the workers' own is left out."""
     total = rig.sized(TIMED_JOBS)
     with rig.site(TASKFLOW_MODULES=async_jobs.__name__ if job.is_async else jobs.__name__) as site:
         tally = Tally(total)
-        with transaction() as db:
-            set_pause(db, _PAUSE)
         queue_numbered(job, total)
         rig.sql("CHECKPOINT")
-        worker = site.worker(processes=2, threads=8)
+        worker = site.worker(processes=2, threads=8, wait=False)
         postmaster = int((rig.postgres.folder / "data" / "postmaster.pid").read_text().split()[0])
-        before = [_seconds(each) for each in (postmaster, worker.pid)]
-        with transaction() as db:
-            clear_pause(db, _PAUSE)
-        tally.times()
+        tally.times([0])
+        before, began = [_seconds(each) for each in (postmaster, worker.pid)], time.time()
+        timed = sum(each > began for each in tally.times())
         server, workers = _seconds(postmaster) - before[0], _seconds(worker.pid) - before[1]
         check_done(job.name, total)
-    return server / total * 1e6, workers / total * 1e6
+    return server / timed * 1e6, workers / timed * 1e6
 
 
 def _seconds(pid: int) -> float:

@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import psycopg
 import redis
@@ -19,7 +19,7 @@ _INSERT = """
     RETURNING id
 """
 _RUNNING = "UPDATE taskflow_runs SET state = 'running', worker = 'bare', token = 1, started_at = now()"
-_OLDEST = f"""
+OLDEST = f"""
     SELECT id FROM taskflow_runs WHERE state = 'queued' AND queue = 'bare' AND priority = 0 AND NOT awaits_limit
     ORDER BY run_at, id LIMIT {BATCH} FOR UPDATE SKIP LOCKED
 """
@@ -31,49 +31,62 @@ _STEP = """
 
 class Bare:
     def __init__(self, database_url: str, redis_url: str) -> None:
-        self._cursor = psycopg.connect(database_url, autocommit=True).cursor()
+        self.cursor = psycopg.connect(database_url, autocommit=True).cursor()
         self._redis = redis.Redis.from_url(redis_url)
 
     def close(self) -> None:
-        self._cursor.connection.close()
+        self.cursor.connection.close()
+
+    def stored(self, number: int) -> str:
+        return _SEALED.format(number)
 
     def record(self, number: int) -> int:
-        return int(self._cursor.execute(_INSERT, [_SEALED.format(number)]).fetchall()[0][0])
+        return int(self.cursor.execute(_INSERT, [self.stored(number)]).fetchall()[0][0])
 
     def dispatch(self, number: int) -> None:
-        self._redis.pipeline(transaction=False).zadd("bare", {str(self.record(number)): 0}).publish(
-            "bare", ""
-        ).execute()
+        self.publish(self.record(number))
+
+    def publish(self, run_id: int) -> None:
+        self._redis.pipeline(transaction=False).zadd("bare", {str(run_id): 0}).publish("bare", "").execute()
+
+    def notices(self) -> Iterator[object]:
+        subscription = self._redis.pubsub(ignore_subscribe_messages=True)
+        subscription.subscribe("bare")
+        return iter(subscription.listen())
+
+    def take(self) -> list[int]:
+        return [int(run_id) for run_id, _ in self._redis.zpopmin("bare")]
 
     def fill(self, total: int) -> None:
-        self._cursor.executemany(_INSERT, [[_SEALED.format(each)] for each in range(total)])
+        self.cursor.executemany(_INSERT, [[self.stored(each)] for each in range(total)])
 
     def steps(self, count: int) -> None:
         run_id = self.record(0)
         for number in range(count):
             value = _SEALED.format(work.step(number))
-            self._cursor.execute(_STEP, [f"step-{number}", value * 2, value, number, run_id])
+            self.cursor.execute(_STEP, [f"step-{number}", value * 2, value, number, run_id])
 
     def listen(self) -> None:
         """Claim each run as it is published."""
-        subscription = self._redis.pubsub(ignore_subscribe_messages=True)
-        subscription.subscribe("bare")
-        for _ in subscription.listen():
-            for run_id, _ in self._redis.zpopmin("bare"):
-                claimed = self._cursor.execute(f"{_RUNNING} WHERE id = %s RETURNING arguments", [int(run_id)])
+        for _ in self.notices():
+            for run_id in self.take():
+                claimed = self.cursor.execute(f"{_RUNNING} WHERE id = %s RETURNING arguments", [run_id])
                 work.stamp(int(claimed.fetchall()[0][0]))
 
     def drain(self) -> None:
         """Record the start and the end of a thousand runs at a time."""
-        claim = f"{_RUNNING} WHERE id = ANY (ARRAY({_OLDEST})) RETURNING id, arguments"
-        while claimed := self._cursor.execute(claim).fetchall():
+        claim = f"{_RUNNING} WHERE id = ANY (ARRAY({OLDEST})) RETURNING id, arguments"
+        while claimed := self.cursor.execute(claim).fetchall():
             for _, arguments in claimed:
                 work.stamp(int(arguments))
             ids = "{" + ",".join(str(run_id) for run_id, _ in claimed) + "}"
             finish = "UPDATE taskflow_runs SET state = 'done', finished_at = now() WHERE id = ANY (%s::bigint[])"
-            self._cursor.execute(finish, [ids])
+            self.cursor.execute(finish, [ids])
+
+
+def serve(floor: type[Bare]) -> None:
+    {"listen": floor.listen, "drain": floor.drain}[sys.argv[3]](floor(*sys.argv[1:3]))
 
 
 if __name__ == "__main__":
-    commands: dict[str, Callable[[Bare], None]] = {"listen": Bare.listen, "drain": Bare.drain}
-    commands[sys.argv[3]](Bare(*sys.argv[1:3]))
+    serve(Bare)

@@ -125,9 +125,8 @@ def returned_by(function: Callable[..., Any]) -> ValueType:
 
 def return_annotation(function: Callable[..., Any]) -> Any:
     inner = callee_of(function)
-    declared = (
-        annotations_of(inner).get("return", Any) if isinstance(inner, FunctionType) or inspect.isroutine(inner) else Any
-    )
+    is_routine = isinstance(inner, FunctionType) or inspect.isroutine(inner)
+    declared = annotations_of(inner).get("return", Any) if is_routine else Any
     if type(declared) is type or declared is Any:
         return declared
     annotation = resolved(declared, getattr(inner, "__globals__", {}))
