@@ -31,7 +31,8 @@ class Bypass:
         self._worker, self._prefetch = worker, prefetch
         fair = (job for job in known_jobs().values() if job.policies.is_only_fair)
         self._circles = {job.name: Circle(job.name, job.signature.shape, serves) for job in fair}
-        self._batched = {job.name: job for job in known_jobs().values() if job.policies.is_only_batched}
+        batched = (job for job in known_jobs().values() if job.policies.is_only_batched)
+        self._batch_sizes = {job.name: size for job in batched if (size := job.policies.batch)}
         self._used_at: dict[str, float] = {}
         self._keys: set[tuple[str, str | None]] = set()
         self._newcomers: list[Claim] = []
@@ -42,18 +43,18 @@ class Bypass:
 
     def note_turns(self, claims: Iterable[Claim]) -> None:
         """These show which jobs' turn it is in their queues."""
-        if self._circles or self._batched:
-            latest = {it.queue: it for it in claims if it.gate and (it.job in self._circles or it.job in self._batched)}
+        if self._circles or self._batch_sizes:
+            latest = {each.queue: each for each in claims if each.members or (each.gate and each.job in self._circles)}
             self.queues |= {queue: each for queue, each in latest.items() if self._may_follow(each)}
 
     def claim_batch(self, db: Session, queue: str) -> list[Claim]:
         """The next, if it is full. Either way of taking runs closes it, until `note_turns` is told of one of them."""
-        job = self._batched[(last := self.queues.pop(queue)).job]
-        batch = batch_after(db, last, self._worker, size=job.policies.batch, shape=job.signature.shape)
-        if not batch:
-            self._close(job.name)
+        last = self.queues.pop(queue)
+        size, shape = self._batch_sizes[last.job], known_jobs()[last.job].signature.shape
+        if not (batch := batch_after(db, last, self._worker, size=size, shape=shape)):
+            self._close(last.job)
             return []
-        self._used_at[job.name] = time.monotonic()
+        self._used_at[last.job] = time.monotonic()
         return [batch]
 
     def lock_next(self, db: Session, queue: str, most: int) -> list[Claim]:
@@ -82,8 +83,8 @@ class Bypass:
         return newcomers
 
     def _may_follow(self, claim: Claim) -> bool:
-        if job := self._batched.get(claim.job):
-            return self._prefetch.is_short(job.name) and len(claim.members or ()) + 1 == job.policies.batch > 1
+        if claim.members:
+            return self._prefetch.is_short(claim.job) and len(claim.members) + 1 == self._batch_sizes.get(claim.job)
         return bool(self._prefetch.pace_of(claim.job))
 
     def _close(self, job: str) -> None:

@@ -7,6 +7,7 @@ state, whose changes a later pass needs, or a service that keeps a token or a co
 attributes is recorded, and a later pass assigns that again, to an object that lacks it.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -128,7 +129,7 @@ def _name_of(callee: Any) -> str:
 
 def _by_name(function: Any, callee: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     """So that it is the same argument whether it is given by place or by name."""
-    code = getattr(callee.__init__ if isinstance(callee, type) else callee, "__code__", None)
+    code = getattr(callee.__init__ if inspect.isclass(callee) else callee, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
     if code and (isinstance(function, MethodType) or code.co_name in ("__init__", "__call__")):
         names = names[1:]
