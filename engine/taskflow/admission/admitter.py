@@ -26,6 +26,8 @@ RETRIES = 40
 #: Work that takes longer than this is followed by a rest in proportion.
 QUICK_SECONDS = 0.01
 MAX_REST_SECONDS = 3
+#: The look for runs that lack their gate reads the whole backlog. In vain, it gets one part in so many of the time.
+GATING_RESTS = 50
 
 
 class Demand(NamedTuple):
@@ -62,7 +64,7 @@ class Admitter:
         self._ended: set[tuple[str, str, str | None, str | None, str | None, str]] = set()
         self._claimed: set[str] = set()
         self._groups: dict[str, _Group] = {}
-        self._reconcile_at = 0.0
+        self._reconcile_at = self._gate_at = 0.0
         #: Whether every queued run has been checked for a missing gate, and not only those that are due.
         self._has_checked_all = False
         self._windowed = {name for name, job in known_jobs().items() if job.policies.has_a_window}
@@ -134,10 +136,17 @@ class Admitter:
             self._reconcile_at = time.monotonic() + settings().lease_seconds / 3
             move_bookmarks()  # past what has been let in since the sweep
             hold_stranded()
-            if gate_older_runs(only_due=self._has_checked_all):
-                self._reconcile_at = 0.0
-            else:
-                self._has_checked_all = True
+            self._gate_older_runs()
+
+    def _gate_older_runs(self) -> None:
+        began, only_due = time.monotonic(), self._has_checked_all
+        if only_due and began < self._gate_at:
+            return
+        if gate_older_runs(only_due=only_due):
+            self._reconcile_at = 0.0
+        else:
+            self._has_checked_all = True
+            self._gate_at = began + GATING_RESTS * (time.monotonic() - began) * only_due
 
     def _is_bypassed(self, job: str) -> bool:
         return self._demand(known_jobs()[job]).is_bypassed

@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
+import pytest
 from sqlalchemy import text
 
 from taskflow import job
+from taskflow.admission import admitter
 from taskflow.database import engine
 from taskflow.ledger.claims import Ending
 from taskflow.ledger.messages.publisher import flush_publisher
@@ -65,3 +69,19 @@ def test_sweep_publishes_all_of_a_gap_that_is_still_there_at_the_next_look(redis
         claim(run_id)
     worker.sweep()
     assert queues.size("default") == 90
+
+
+@pytest.mark.parametrize(("took", "looks"), [(0.01, 13), (1, 3)])
+def test_look_for_runs_that_lack_their_gate_rests_in_proportion_to_the_backlog(monkeypatch, took, looks):
+    clock = SimpleNamespace(now=0.0, looks=0, monotonic=lambda: clock.now)
+
+    def look_in_vain(only_due):
+        clock.now, clock.looks = clock.now + took, clock.looks + 1
+
+    monkeypatch.setattr(admitter, "time", clock)
+    monkeypatch.setattr(admitter, "gate_older_runs", look_in_vain)
+    admitting = admitter.Admitter({})
+    for second in range(0, 61, 5):
+        clock.now = second
+        admitting.reconcile()
+    assert clock.looks == looks
