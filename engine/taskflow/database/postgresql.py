@@ -103,9 +103,8 @@ def _prepare(dbapi_connection: Any, record: Any) -> None:
     """It sets only what is not so already, since RDS Proxy pins a connection that sets anything."""
     with Deadline(dbapi_connection.fileno, PING_SECONDS):
         dbapi_connection.commit()  # what the app's listeners have set, which the first rollback would undo
-    if getattr(dbapi_connection, "prepare_threshold", None) is not None:
-        # Each use until then is planned anew. At the first, psycopg sees that several SETs cannot be prepared as one.
-        dbapi_connection.prepare_threshold = 1
+    if getattr(dbapi_connection, "prepare_threshold", None) == 0:
+        dbapi_connection.prepare_threshold = 1  # by when psycopg has seen that several SETs cannot be prepared as one
     _suit_a_pooler(dbapi_connection, record, ask(dbapi_connection, _BACKEND_PID))
     # The driver can read no other spelling of times. A `creator` has not been given the name and the encoding.
     wanted = {"DateStyle": "ISO", "client_encoding": "UTF8", "application_name": connection_name()}
@@ -237,6 +236,8 @@ def _limit(engine: Engine, wanted: Callable[[], Limits]) -> None:
 
     @event.listens_for(engine, "connect", insert=True)
     def connected(dbapi_connection: Any, record: Any) -> None:
+        if getattr(dbapi_connection, "prepare_threshold", None):
+            dbapi_connection.prepare_threshold = 1  # each use until then is planned anew
         apply(dbapi_connection, record)
         record.info["deadline"].start()
 

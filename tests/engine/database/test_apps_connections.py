@@ -108,6 +108,17 @@ def test_every_connection_has_a_new_token_and_the_apps_role_and_schema(tenancy, 
     assert not any(token in caplog.text for token in tenancy.tokens)
 
 
+def test_apps_rare_query_is_not_prepared_and_so_outlives_a_change_of_its_table(postgres):
+    def columns():
+        with transaction() as db:
+            return list(db.execute(text("SELECT * FROM shelf")).keys())
+
+    postgres.sql("CREATE TABLE shelf (a int)", engine().url.database)
+    assert [columns() for _ in range(3)] == [["a"]] * 3
+    postgres.sql("ALTER TABLE shelf ADD b int", engine().url.database)
+    assert columns() == ["a", "b"]
+
+
 def test_token_that_cannot_be_had_is_an_outage(tenancy):
     serve(tenancy.engine())
     TOKEN.unlink()
