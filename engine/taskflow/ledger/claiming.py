@@ -35,7 +35,7 @@ from taskflow.ledger.claims import CLAIM_COLUMNS, Claim
 from taskflow.ledger.messages.redis_queues import Message
 from taskflow.ledger.pauses import NOT_PAUSED
 from taskflow.ledger.tables import ATTEMPT, QUEUED, RUNNING, attempts, runs, state_guard, state_is, stopping
-from taskflow.ledger.transitions import FENCED, STARTED, fences, owned
+from taskflow.ledger.transitions import FENCED, STARTED, fences
 
 #: A job may take the GIL while the runs to prefetch are locked. After this long, the database frees them.
 IDLE_SECONDS = 1
@@ -108,7 +108,7 @@ def record_starts(db: Session, started: Sequence[tuple[Claim, float]]) -> None:
 
 def release(db: Session, claims: Sequence[Claim]) -> bool:
     """Put prefetched runs that never started back as they were. False means that some are locked, or have moved on."""
-    announce(db, released := db.connection().execute(_RELEASE, fences(claims)).all())
+    announce(db, released := db.connection().execute(RELEASE, fences(claims)).all())
     after_commit(db, lambda: note_queued(released))
     return len(released) == len(claims)
 
@@ -159,9 +159,9 @@ def _releasing(which: ColumnElement[bool]) -> Update:
 
 
 _PLACES = select(*runs.c["id", "queue", "run_at", "priority"]).where(among(runs.c.id, "ids"))
-_ONE = owned(bindparam("run", 0), bindparam("by", 0))
 _PREFETCHED = select(runs.c.id).where(runs.c.prefetched == true())
-_RELEASE = _releasing(_unless_locked(_PREFETCHED.where(FENCED)))
+#: A keeper executes it too.
+RELEASE = _releasing(_unless_locked(_PREFETCHED.where(FENCED)))
 _STARTS = ById(runs.c.id, tokens=Integer(), ages=Float())
 _RECORD_STARTS = (
     update(runs)
@@ -176,6 +176,4 @@ _SUCCEEDED = exists().where(
 )
 _MAY_GO_BACK = runs.c.debounce_key.is_(None) | (ATTEMPT.element > 1) | ~_SUCCEEDED
 _UNCLAIM = _releasing(FENCED & _MAY_GO_BACK).returning(runs.c.token)
-#: For a keeper, which gives it `run` and the token, `by`.
-RELEASE_ONE = _releasing(_unless_locked(_PREFETCHED.where(_ONE)))
 _CONFIRM = update(runs).where(FENCED, NOT_PAUSED, ~EXPIRED).values(**STARTED, started_at=db_now()).returning(runs.c.id)

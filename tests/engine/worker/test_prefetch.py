@@ -24,6 +24,7 @@ from taskflow.monitoring.job_figures import figures_by_job
 from taskflow.operations import control
 from taskflow.worker import prefetch, start_check
 from taskflow.worker.keeper.orders import keepers_orders
+from taskflow.worker.keeper.process import release_unstarted
 from taskflow.worker.keeper.unstarted import Unstarted
 from taskflow.worker.rescue import rescue
 from tests.support.jobs import notes, quick, slow_export
@@ -52,9 +53,7 @@ def warm(parts, monkeypatch):
 
 def as_its_keeper(worker):
     orders = json.loads(json.dumps(keepers_orders(worker.lease, may_kill=True)))
-    connection, (sql, parameters) = keepers_connection(), orders["release"]
-    for run_id, token in worker.unstarted.stale():
-        connection.execute(sql, parameters | {"run": run_id, "by": token})
+    release_unstarted(keepers_connection(), orders, worker.unstarted.stale())
 
 
 def cancel(run_id):

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ClauseElement
 
 from taskflow.database import engine, on_postgresql
-from taskflow.ledger.claiming import RELEASE_ONE
+from taskflow.ledger.claiming import RELEASE
 from taskflow.ledger.leases import Lease
 
 
@@ -24,6 +24,7 @@ def keepers_orders(lease: Lease, *, may_kill: bool) -> dict[str, Any]:
         "may_kill": may_kill,
         "seconds": lease.seconds,
         "renew": spelled(lease.renewing()),
-        "release": spelled(RELEASE_ONE),
+        "release": spelled(RELEASE),
+        "brackets": "{}" if on_postgresql() else "[]",
         "end": spelled(lease.ending()),
     }

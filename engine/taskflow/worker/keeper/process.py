@@ -97,9 +97,8 @@ class Renewer(threading.Thread):
                     connection.execute(sql, parameters | {f"given_{k}": v for k, v in self._verdict._asdict().items()})
                     return
                 self.ignores_a_cancel = any(row[0] for row in connection.execute(*self._orders["renew"]))
-                sql, parameters = self._orders["release"]
-                for run_id, token in unstarted:
-                    connection.execute(sql, parameters | {"run": run_id, "by": token})
+                if unstarted:
+                    release_unstarted(connection, self._orders, unstarted)
             except Exception:
                 time.sleep(TICK_SECONDS)  # the process meets the same failure, and logs it
                 continue
@@ -115,6 +114,13 @@ class Renewer(threading.Thread):
         self._verdict = verdict
         self._woken.set()
         self.join(self._orders["seconds"])
+
+
+def release_unstarted(connection: Connection, orders: dict[str, Any], claims: list[list[int]]) -> None:
+    """All in one statement, so that a distant database delays neither the last of them nor the next renewal."""
+    (sql, parameters), (opening, closing) = orders["release"], orders["brackets"]
+    lists = {"ids": [run_id for run_id, _ in claims], "fences": [f"{run_id}/{token}" for run_id, token in claims]}
+    connection.execute(sql, parameters | {name: opening + json.dumps(it)[1:-1] + closing for name, it in lists.items()})
 
 
 def watch(inbox: Inbox, renewer: Renewer, children: list[psutil.Process]) -> Verdict:
