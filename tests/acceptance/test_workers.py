@@ -264,6 +264,7 @@ def test_slow_or_deadly_run_among_short_ones_keeps_none_of_them_waiting_nor_fail
     wait_for(lambda: notes("slow"))
     site.worker(threads=2)
     wait_for(lambda: len(all_runs(state="done")) == len(before + after))
+    wait_for(lambda: run(slow).attempt, what="its start is recorded")
     assert ({each.attempt for each in all_runs()}, run(slow).state) == ({1}, "running")
 
     ids = jobs.mostly_short.using().dispatch_many([{}] * 100 + [{"unless": "killing"}] + [{}] * 100)
