@@ -24,7 +24,8 @@ _MAY_JOIN = ~runs.c.suspect & runs.c.schedule.is_(None)
 _AS_THE_FIRST = (func.coalesce(runs.c.request_id, "") == OF_A_TEST) == bindparam("of_a_test")
 _LINE = select(runs.c.id).where(in_line(bindparam("at_gate"), bindparam("line"))).order_by(*IN_LINE_ORDER)
 _NEXT = _LINE.where(_MAY_JOIN, _AS_THE_FIRST).limit(bindparam("most"))
-_CLAIM_MEMBERS, _CLAIM_WHOLE = claiming_members(_NEXT), claiming_a_full_batch(_NEXT)
+_CLAIM_MEMBERS = claiming_members(_NEXT)
+_CLAIM_WHOLE = claiming_a_full_batch(_NEXT.where(runs.c.priority >= bindparam("as_high_as")))
 _RAISED = (Ending.FAILED, Ending.PERMANENT, Ending.SKIPPED, Ending.LOST)
 
 
@@ -54,14 +55,14 @@ def filled(db: Session, first: Claim, worker: str, *, size: int, shape: str) -> 
 
 
 def batch_after(db: Session, last: Claim, worker: str, *, size: int, shape: str) -> Claim | None:
-    """Claim the next batch of the same line without its being admitted, if that is full."""
+    """Claim the next batch of the same line without its being admitted, if that is full and of no lower priority."""
     claims = _claim(db, _CLAIM_WHOLE, last, worker, size, shape)
     return claims[0]._replace(members=tuple(claims[1:])) if claims else None
 
 
 def _claim(db: Session, statement: Statement, like: Claim, worker: str, most: int, shape: str) -> list[Claim]:
     line = {"at_gate": like.gate, "line": line_name(like), **in_lines_of(like.job, shape, [like.queue])}
-    given = {"most": most, "by": worker, "of_a_test": like.request_id == OF_A_TEST}
+    given = {"most": most, "by": worker, "as_high_as": like.priority, "of_a_test": like.request_id == OF_A_TEST}
     return sorted(map(Claim._make, db.connection().execute(statement, line | given).all()))
 
 

@@ -24,6 +24,7 @@ class Claim(NamedTuple):
     token: int
     job: str
     queue: str
+    priority: int
     arguments: str
     tries: int
     failures: int

@@ -1,8 +1,8 @@
-"""Short runs that no limit holds back go from their lines straight to a claim, while their queue has nothing else.
+"""Short runs that no limit holds back go from their lines straight to a claim, while nothing admitted is due first.
 
 Those are fair runs and full batches. They would be admitted only to be claimed next, which nearly doubles a fair run's
 cost, and lets only one worker at a time claim a line's batches. Admission takes over once the queue has a backlog of
-other runs, or no more can be taken this way.
+other runs whose priority is as high, or no more can be taken this way.
 """
 
 import math
@@ -44,8 +44,10 @@ class Bypass:
     def note_turns(self, claims: Iterable[Claim]) -> None:
         """These show which jobs' turn it is in their queues."""
         if self._circles or self._batch_sizes:
-            latest = {each.queue: each for each in claims if each.members or (each.gate and each.job in self._circles)}
-            self.queues |= {queue: each for queue, each in latest.items() if self._may_follow(each)}
+            theirs = (each for each in claims if each.members or (each.gate and each.job in self._circles))
+            for latest in {(each.queue, each.priority): each for each in theirs}.values():
+                if self._may_follow(latest) and latest.priority >= self.queues.get(latest.queue, latest).priority:
+                    self.queues[latest.queue] = latest
 
     def claim_batch(self, db: Session, queue: str) -> list[Claim]:
         """The next, if it is full. Either way of taking runs closes it, until `note_turns` is told of one of them."""
@@ -61,8 +63,8 @@ class Bypass:
         """Fair runs, in the order of their turns."""
         like = self.queues.pop(queue)
         priorities = [it.priority for it in bookmarks().due_lanes() if it.queue == queue and it.awaits_limit]
-        is_open = len(priorities) == 1 and self._may_follow(like)
-        found = self._circles[like.job].lock_next(db, like.gate or "", queue, priorities[0], most) if is_open else []
+        is_open = priorities == [like.priority] and self._may_follow(like)
+        found = self._circles[like.job].lock_next(db, like.gate or "", queue, like.priority, most) if is_open else []
         if not found:
             self._close(like.job)
         return found

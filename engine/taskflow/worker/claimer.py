@@ -7,7 +7,7 @@ for as many as that kind has room for, and looks behind a front that has none wh
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
@@ -93,24 +93,29 @@ class Claimer:
 
         unread = self._shares.unread
         of_the_kind = {queue: it for queue, it in self.bypass.queues.items() if self._scope.is_async(it) == is_async}
-        bypassed = [queue for queue, it in of_the_kind.items() if not it.members or room.of_kind(is_async, queue)]
+        with_room = [queue for queue, it in of_the_kind.items() if not it.members or room.of_kind(is_async, queue)]
+        lowest = {queue: it.priority for queue, it in of_the_kind.items()}
+
+        def is_bypassed(queue: str) -> bool:
+            """Whether its admitted runs, if it has any, all come after those of the bypass."""
+            return queue in lowest and all(each < lowest[queue] for each in unread.get(queue, ()))
 
         def may_have_one() -> list[str]:
-            found = [it for it in unread if self._fronts.get(it, is_async) == is_async or it in behind]
-            return found + [it for it in bypassed if it not in unread]
+            found = (it for it in unread if self._fronts.get(it, is_async) == is_async or it in behind)
+            return [*filterfalse(is_bypassed, found), *filter(is_bypassed, with_room)]
 
         while wanted := self._shares.next(room, most, may_have_one(), is_async=is_async):
-            if (first := next(iter(wanted))) not in unread:
+            if is_bypassed(first := next(iter(wanted))):
                 return partial(self._claim_from_lines, first, wanted[first], room)
             if first in behind:
                 return partial(self._claim_behind, first, is_async, min(wanted[first], room.of_kind(is_async, first)))
-            wanted = {queue: number for queue, number in wanted.items() if queue in unread and queue not in behind}
-            if (taken := self._redis.take(wanted, most)) is None:
+            wanted = {queue: number for queue, number in wanted.items() if not (is_bypassed(queue) or queue in behind)}
+            if (taken := self._redis.take(wanted, most, lowest)) is None:
                 return partial(self._claim_oldest, *next(iter(wanted.items())), room)
             left = most
             for queue, ids in taken.items():
                 if len(ids) < min(wanted[queue], left):
-                    del self._shares.unread[queue]
+                    self._shares.note_empty(queue, down_to=lowest.get(queue))
                 left -= len(ids)
             if left < most:
                 return partial(self._claim_named, {queue: ids for queue, ids in taken.items() if ids}, room)
@@ -137,7 +142,7 @@ class Claimer:
             self._shares.count(starts)
 
     def _claim_oldest(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
-        priority = max(priorities := self._shares.unread[queue])
+        priority = max(self._shares.unread[queue])
         lane, starts = bookmarks().of_lane(Lane(queue, priority, False)) | {"most": most}, 1
         try:
             if most <= room.of_any_kind([queue]):
@@ -150,9 +155,7 @@ class Claimer:
         finally:
             self._shares.count({queue: starts})
         if starts >= len(found) and len(found) < most:
-            priorities.remove(priority)
-        if not priorities:
-            del self._shares.unread[queue]
+            self._shares.note_empty(queue, down_to=priority)
         return at_once, ahead
 
     def _claim_from_lines(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:

@@ -26,10 +26,10 @@ class RedisLink:
         """If not, the ledger is polled."""
         return self._configured and self._failed_at is None
 
-    def take(self, wanted: Mapping[str, int], most: int) -> dict[str, list[int]] | None:
+    def take(self, wanted: Mapping[str, int], most: int, lowest: Mapping[str, int]) -> dict[str, list[int]] | None:
         """None if Redis cannot be asked."""
         try:
-            return redis_queues().take(wanted, most) if self.works else None
+            return redis_queues().take(wanted, most, lowest) if self.works else None
         except Exception as error:
             self._failed(error)
             return None

@@ -34,6 +34,12 @@ class QueueShares:
             # A queue saves up no turns while it is empty.
             self._served[queue] = max(self._served.get(queue, 0), self._now_serving)
 
+    def note_empty(self, queue: str, *, down_to: int | None) -> None:
+        """It has no run of this priority or a higher one, or else none at all."""
+        priorities = self.unread.pop(queue)
+        if down_to is not None and (lower := {each for each in priorities if each < down_to}):
+            self.unread[queue] = lower
+
     def next(self, room: Room, most: int, among: Iterable[str], *, is_async: bool) -> dict[str, int]:
         """Of these queues, those that are next, each with how many of `most` runs it may have."""
         if not most:

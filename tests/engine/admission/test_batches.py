@@ -13,6 +13,7 @@ from taskflow.ledger.tables import Cause, runs
 from taskflow.operations import control
 from tests.support.ledger import all_runs, attempts, change, count_runs, output, run
 from tests.support.parts import Parts
+from tests.support.site import configure
 
 
 def dispatch(batched, items):
@@ -115,6 +116,37 @@ def test_batches_that_follow_each_other_hold_up_no_other_job_line_or_suspect(dat
         parts.execute(*running.values())
     assert taken.keys() >= set(others)
     assert [4] in calls
+
+
+@pytest.mark.parametrize("driver", ["database", "redis"])
+@pytest.mark.parametrize("low_batch", [{}, {"batch": 2}])
+def test_batches_of_a_higher_priority_keep_their_thread_from_a_backlog(postgres, request, driver, low_batch):
+    if driver == "redis":
+        request.getfixturevalue("redis")
+    configure(QUEUE_CONNECTION=driver)
+
+    def nothing(items=()):
+        pass
+
+    low, index = job("low", priority=-1, **low_batch)(nothing), job("index", batch=2, priority=5)(nothing)
+    backlog, ids, parts = dispatch(low, range(8)), dispatch(index, range(6)), Parts(threads=1)
+    started, running = [], parts.take()
+    for _ in range(8):
+        started += running
+        parts.execute(*running.values())
+        parts.round()  # and admission is too slow to let in the next
+        running = parts.handed_over()
+    assert started[:4] == [*ids[::2], backlog[0]]
+
+
+def test_batches_of_a_lower_priority_do_not_follow_those_of_a_higher_past_other_runs(database):
+    index, other = job("index", batch=2)(lambda items: None), job("other", priority=3)(lambda: None)
+    later, first = dispatch(index, range(4)), index.using(priority=5).dispatch_many([{"items": 0}] * 4)
+    between, parts, started = other.dispatch(), Parts(threads=1), []
+    for _ in range(10):
+        started += (running := parts.take())
+        parts.execute(*running.values())
+    assert started == [*first[::2], between, *later[::2]]
 
 
 def test_paused_queue_stops_the_batches_that_follow_each_other(database):

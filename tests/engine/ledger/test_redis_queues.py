@@ -18,6 +18,13 @@ def test_queue_holds_each_id_once_oldest_first_and_expires():
     assert queues.take({"mail": 8, "later": 8}, 8) == {"mail": [100], "later": []}
 
 
+def test_take_leaves_what_is_below_a_priority():
+    queues = RedisQueues(fakeredis.FakeRedis(), "ours")
+    queues.publish(Message(10 + priority, "mail", clock.now(), priority) for priority in range(-2, 3))
+    taken = [queues.take({"mail": 8}, 8, {"mail": lowest})["mail"] for lowest in (3, 1, 1, 0, -1)]
+    assert taken == [[], [12, 11], [], [10], [9]]
+
+
 def test_queue_that_nobody_reads_is_bounded(monkeypatch):
     monkeypatch.setattr(redis_queues, "MAX_MESSAGES", 3)
     queues = RedisQueues(fakeredis.FakeRedis(), "ours")

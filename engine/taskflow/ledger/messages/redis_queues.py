@@ -35,11 +35,12 @@ MAX_MESSAGES = 1_000_000
 IDLE_SECONDS = 86400
 _WHERE_THE_LEDGER_IS = select(func.concat(func.current_database(), ".", LEDGER_SCHEMA).label("place"))
 
-# Its arguments are the most ids to take in all, and then the most from each key.
+# Its arguments are the most ids to take in all, and then for each key the most ids and the highest score.
 _TAKE = """
 local left, taken = tonumber(ARGV[1]), {}
 for i, key in ipairs(KEYS) do
-    local popped, ids = redis.call("ZPOPMIN", key, math.min(ARGV[i + 1], left)), {}
+    local most = math.min(ARGV[2 * i], left, redis.call("ZCOUNT", key, "-inf", ARGV[2 * i + 1]))
+    local popped, ids = most > 0 and redis.call("ZPOPMIN", key, most) or {}, {}
     for j = 1, #popped, 2 do ids[#ids + 1] = popped[j] end
     taken[i], left = table.concat(ids, " "), left - #ids
     if left == 0 then break end
@@ -101,9 +102,13 @@ class RedisQueues:
             pipeline.expire(key, IDLE_SECONDS)
         return dict(zip(by_queue, pipeline.execute(), strict=False))
 
-    def take(self, wanted: Mapping[str, int], most: int) -> dict[str, list[int]]:
-        """Remove up to the wanted number of ids from each of these queues in turn, until there are `most`."""
-        taken = self._take(keys=list(map(self._key, wanted)), args=[most, *wanted.values()])
+    def take(self, wanted: Mapping[str, int], most: int, lowest: Mapping[str, int] = {}) -> dict[str, list[int]]:
+        """Remove up to the wanted number of ids from each of these queues in turn, until there are `most`.
+
+        For some queues, `lowest` has a priority below which nothing is taken.
+        """
+        limits = (each for queue, number in wanted.items() for each in (str(number), _highest_score(lowest.get(queue))))
+        taken = self._take(keys=list(map(self._key, wanted)), args=[most, *limits])
         return {queue: list(map(int, ids.split())) for queue, ids in zip(wanted, taken, strict=False)}
 
     def places_at(self, ranks: Mapping[str, int]) -> dict[str, Place]:
@@ -142,6 +147,10 @@ class RedisQueues:
 
     def _prefix_of(self, name: str) -> str:
         return self.prefix + (f"{_PROBE}:" if name == _PROBE else self._ledger())
+
+
+def _highest_score(priority: int | None) -> str:
+    return "+inf" if priority is None else f"({(1 - priority) * _PRIORITY_SECONDS}"
 
 
 @per_host
