@@ -1,8 +1,10 @@
 """What waits in the ledger, as workers and operators ask about it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Any
 
-from sqlalchemy import ColumnElement, exists, false, literal_column, select
+from sqlalchemy import ColumnElement, Select, exists, false, func, literal_column, select
 from sqlalchemy.orm import Session
 
 from taskflow.database.schema import db_now, unindexed
@@ -45,3 +47,17 @@ def of_jobs(names: Collection[str], job: ColumnElement[str] = runs.c.job) -> Col
 
 def any_run(db: Session, *conditions: ColumnElement[bool]) -> bool:
     return bool(db.scalar(select(exists().where(*conditions))))
+
+
+def job_names(db: Session) -> Sequence[str]:
+    """Of all the runs in the ledger, ended or not."""
+    return db.scalars(_job_names()).all()
+
+
+@cache
+def _job_names() -> Select[*tuple[Any, ...]]:
+    """Steps through the index from one name to the next, reading none of their runs."""
+    names = select(func.min(runs.c.job).label("name")).cte("names", recursive=True)
+    following = select(func.min(runs.c.job)).where(runs.c.job > names.c.name).correlate(names).scalar_subquery()
+    names = names.union_all(select(following).where(names.c.name.is_not(None)))
+    return select(names.c.name).where(names.c.name.is_not(None))

@@ -10,7 +10,7 @@ from taskflow.database.schema import db_now, unindexed
 from taskflow.hosting.current import per_host
 from taskflow.hosting.extension import Finding
 from taskflow.jobs.definition import known_jobs, known_shapes
-from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, may_start
+from taskflow.ledger.backlog import DUE, MEETS_A_QUARANTINE, job_names, may_start
 from taskflow.ledger.bookmarks import Recheck, in_lane, move_bookmarks
 from taskflow.ledger.leases import ABANDONED, ANY_LAPSED, BEAT, WORKER, Process, live_processes
 from taskflow.ledger.misfits import any_may_take, may_fit
@@ -43,8 +43,11 @@ def _unserved_work(db: Session, workers: Sequence[Process]) -> Iterator[Finding]
     deserted: list[str] = []
     unknown: set[str] = set()
     waiting, marks = select(runs.c.job).where(in_lane(), DUE, NOT_PAUSED), move_bookmarks(db)
-    for lane in sorted(marks.due_lanes()):
+    names = job_names(db) if (lanes := sorted(marks.due_lanes())) else []
+    for lane in lanes:
         known = {job for worker in workers if worker.serves(lane.queue) for job in worker.details["jobs"]}
+        if known.issuperset(names):
+            continue  # to find none would read the lane's whole backlog
         others = db.scalars(waiting.where(runs.c.job.not_in(known)).limit(100), marks.of_lane(lane)).all()
         if known:
             unknown.update(others)

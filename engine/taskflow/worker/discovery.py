@@ -7,9 +7,8 @@ process when a run names one that it has not looked for.
 import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from taskflow.base.redaction import redact
@@ -19,23 +18,13 @@ from taskflow.database.service_loop import DEADLINE_SECONDS
 from taskflow.hosting import current_host
 from taskflow.hosting.keys import unseal
 from taskflow.jobs.definition import known_jobs
+from taskflow.ledger.backlog import job_names
 from taskflow.ledger.tables import runs
 
 log = logging.getLogger(__name__)
 #: By the start of the names that it is for. Each is given a job's name and a run's arguments, and defines the job.
 finders: dict[str, Callable[[str, str], None]] = {}
 _looked_for: set[str] = set()
-
-
-def _job_names() -> Select[*tuple[Any, ...]]:
-    """Steps through the index from one name to the next, reading none of their runs."""
-    names = select(func.min(runs.c.job).label("name")).cte("names", recursive=True)
-    following = select(func.min(runs.c.job)).where(runs.c.job > names.c.name).correlate(names).scalar_subquery()
-    names = names.union_all(select(following).where(names.c.name.is_not(None)))
-    return select(names.c.name).where(names.c.name.is_not(None))
-
-
-_NAMES = _job_names()
 
 
 def find_jobs() -> None:
@@ -58,7 +47,7 @@ def new_names() -> list[str]:
     if not finders:
         return []
     with reading() as db:
-        return [name for name in db.scalars(_NAMES) if name.startswith(tuple(finders)) and name not in _looked_for]
+        return [name for name in job_names(db) if name.startswith(tuple(finders)) and name not in _looked_for]
 
 
 def _find(name: str, arguments: str, *, is_wanted: bool) -> None:

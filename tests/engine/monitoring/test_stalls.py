@@ -8,6 +8,7 @@ from taskflow.database import reading, transaction
 from taskflow.ledger.leases import WORKER, Lease
 from taskflow.ledger.pauses import queue_pause, set_pause
 from taskflow.monitoring.stalls import stalls
+from taskflow.monitoring.worker_findings import worker_findings
 from tests.support.bloat import copy_in, explained, other_session
 from tests.support.jobs import limited, quick, slow_export
 from tests.support.ledger import end
@@ -94,3 +95,19 @@ def test_idle_worker_is_not_blamed_for_a_gate_that_another_keeps_moving(parts, s
     for message in taken.values():
         end(message.args[0].claim)
     assert stalled_after(0, idle) == []
+
+
+def test_backlog_of_known_jobs_is_not_read_in_search_of_an_unknown_one(postgres):
+    def look():
+        with reading() as db, explained() as buffers:
+            return [each.key for each in worker_findings(db)], sum(buffers)
+
+    Lease(WORKER, {"queues": None, "jobs": [quick.name], "threads": 1}).renew()
+    first = quick.dispatch()
+    with other_session() as other:
+        copy_in(other, first, 20_000)
+    look()
+    keys, buffers = look()
+    assert (keys, buffers < 200) == ([], True), buffers
+    slow_export.dispatch()
+    assert look()[0] == ["unknown-jobs"]
