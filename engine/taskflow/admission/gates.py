@@ -130,7 +130,10 @@ class Gates:
             policy.prepare()
         turns.note(taken := self._take(db, places, turns))
         self.opens_in = situation.opens_in
-        messages = let_in(db, [each.run.id for each in taken if not each.fair_key])
+        # A batch has waited for no limit, and at the back its line would get one turn for each pass through a backlog.
+        batched = {name for name, job in self.jobs.items() if job.policies.is_only_batched}
+        messages = let_in(db, [each.run.id for each in taken if each.run.job in batched], not_before=LONG_AGO)
+        messages += let_in(db, [each.run.id for each in taken if not (each.fair_key or each.run.job in batched)])
         for name in {each.run.job for each in taken if each.fair_key}:
             its_own = [each for each in taken if each.fair_key and each.run.job == name]
             messages += _let_in_fairly(db, its_own, places.policy(Window).backs.get(name, LONG_AGO))

@@ -149,6 +149,16 @@ def test_batches_of_a_lower_priority_do_not_follow_those_of_a_higher_past_other_
     assert started == [*first[::2], between, *later[::2]]
 
 
+def test_batch_has_its_first_runs_place_among_the_runs_of_other_jobs(database):
+    index, other = job("index", batch=2)(lambda items: None), job("other")(lambda: None)
+    before, ids, after = other.dispatch(), dispatch(index, range(4)), other.using().dispatch_many([{}] * 2)
+    parts, started = Parts(threads=1), []
+    for _ in range(5):
+        started += (running := parts.take())
+        parts.execute(*running.values())
+    assert started == [before, *ids[::2], *after]
+
+
 def test_paused_queue_stops_the_batches_that_follow_each_other(database):
     _, parts = bypassing(job("index", batch=2)(lambda items: None), range(8))
     with transaction() as db:
