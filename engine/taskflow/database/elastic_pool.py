@@ -158,7 +158,10 @@ class ElasticPool(Pool):
 
     def _do_get(self) -> Any:
         sizing = self._sizing()
-        return (not self._line and self._take(sizing)) or self._wait_for_one(sizing)
+        record = (not self._line and self._take(sizing)) or self._wait_for_one(sizing)
+        if record.dbapi_connection.autocommit:  # as a lone statement leaves it, for the next of its kind
+            record.dbapi_connection.autocommit = False
+        return record
 
     def _do_return_conn(self, record: Any) -> None:
         if os.getpid() != self._pid:  # it is the parent's, which would lose it too

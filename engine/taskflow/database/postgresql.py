@@ -77,7 +77,6 @@ def postgresql_engine(
     )
     event.listen(created, "do_connect", _name)
     event.listen(created, "handle_error", _report_standby)
-    event.listen(created, "checkout", _end_autocommit)
     if limits:
         _limit(created, limits)  # a service loop tries again by itself, so its connection is not tested
     else:
@@ -163,12 +162,6 @@ def is_trusted(record: Any) -> bool:
 
 def note_use(_dbapi_connection: Any, record: Any) -> None:
     record.info[_USED_AT] = time.monotonic()
-
-
-def _end_autocommit(dbapi_connection: Any, _record: Any, _proxy: Any) -> None:
-    """A statement that commits by itself leaves that on, for the next of its kind."""
-    if dbapi_connection.autocommit:
-        dbapi_connection.autocommit = False
 
 
 def _test(dbapi_connection: Any, record: Any, _proxy: Any) -> None:

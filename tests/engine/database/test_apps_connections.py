@@ -10,6 +10,7 @@ import psycopg
 import psycopg2
 import pytest
 import redis
+import sqlalchemy
 from flask import Flask, current_app
 from sqlalchemy import Engine, create_engine, event, make_url, text
 from sqlalchemy.exc import OperationalError
@@ -117,6 +118,21 @@ def test_apps_rare_query_is_not_prepared_and_so_outlives_a_change_of_its_table(p
     assert [columns() for _ in range(3)] == [["a"]] * 3
     postgres.sql("ALTER TABLE shelf ADD b int", engine().url.database)
     assert columns() == ["a", "b"]
+
+
+def test_listener_for_all_pools_gets_no_connection_that_a_dispatch_has_left_in_autocommit(postgres):
+    def note(dbapi_connection, *_):
+        seen.append(dbapi_connection.autocommit)
+
+    seen = []
+    job("ship")(lambda: None).dispatch()
+    event.listen(sqlalchemy.Pool, "checkout", note)
+    try:
+        with transaction() as db:
+            db.execute(text("SELECT 1"))
+    finally:
+        event.remove(sqlalchemy.Pool, "checkout", note)
+    assert seen == [False]
 
 
 def test_token_that_cannot_be_had_is_an_outage(tenancy):
