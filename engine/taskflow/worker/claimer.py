@@ -93,7 +93,6 @@ class Claimer:
 
         unread = self._shares.unread
         of_the_kind = {queue: it for queue, it in self.bypass.queues.items() if self._scope.is_async(it) == is_async}
-        with_room = [queue for queue, it in of_the_kind.items() if not it.members or room.of_kind(is_async, queue)]
         lowest = {queue: it.priority for queue, it in of_the_kind.items()}
 
         def is_bypassed(queue: str) -> bool:
@@ -102,10 +101,12 @@ class Claimer:
 
         def may_have_one() -> list[str]:
             found = (it for it in unread if self._fronts.get(it, is_async) == is_async or it in behind)
-            return [*filterfalse(is_bypassed, found), *filter(is_bypassed, with_room)]
+            return [*filterfalse(is_bypassed, found), *filter(is_bypassed, lowest)]
 
         while wanted := self._shares.next(room, most, may_have_one(), is_async=is_async):
             if is_bypassed(first := next(iter(wanted))):
+                if of_the_kind[first].members and not room.of_kind(is_async, first):
+                    return None  # a batch is not prefetched, and other queues' runs would take each free thread
                 return partial(self._claim_from_lines, first, wanted[first], room)
             if first in behind:
                 return partial(self._claim_behind, first, is_async, min(wanted[first], room.of_kind(is_async, first)))

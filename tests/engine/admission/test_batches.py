@@ -149,6 +149,20 @@ def test_batches_of_a_lower_priority_do_not_follow_those_of_a_higher_past_other_
     assert started == [*first[::2], between, *later[::2]]
 
 
+def test_batches_and_what_follows_them_keep_their_queues_turn_beside_prefetched_runs(database):
+    index, plain = job("index", batch=2, priority=5)(lambda items: None), job("plain")(lambda: None)
+    others, parts = plain.using(queue="other").dispatch_many([{}] * 60), Parts(threads=1, prefetch=3)
+    ids, after, started = dispatch(index, range(6)), plain.dispatch(), []
+    while after not in started and len(started) < 40:
+        parts.sweep()
+        for _ in range(3):
+            parts.round()
+        [(run_id, message)] = parts.handed_over().items()
+        started.append(run_id)
+        parts.execute(message)
+    assert [each for each in started if each not in others] == [*ids[::2], after]
+
+
 def test_batch_has_its_first_runs_place_among_the_runs_of_other_jobs(database):
     index, other = job("index", batch=2)(lambda items: None), job("other")(lambda: None)
     before, ids, after = other.dispatch(), dispatch(index, range(4)), other.using().dispatch_many([{}] * 2)
