@@ -107,22 +107,24 @@ class Claimer:
             if is_bypassed(first := next(iter(wanted))):
                 if of_the_kind[first].members and not room.of_kind(is_async, first):
                     return None  # a batch is not prefetched, and other queues' runs would take each free thread
-                return partial(self._claim_from_lines, first, wanted[first], room)
+                return partial(self._claim_from_lines, first, is_async, wanted[first], room)
             if first in behind:
                 return partial(self._claim_behind, first, is_async, min(wanted[first], room.of_kind(is_async, first)))
             wanted = {queue: number for queue, number in wanted.items() if not (is_bypassed(queue) or queue in behind)}
             if (taken := self._redis.take(wanted, most, lowest)) is None:
-                return partial(self._claim_oldest, *next(iter(wanted.items())), room)
+                return partial(self._claim_oldest, first, is_async, wanted[first], room)
             left = most
             for queue, ids in taken.items():
                 if len(ids) < min(wanted[queue], left):
                     self._shares.note_empty(queue, down_to=lowest.get(queue))
                 left -= len(ids)
             if left < most:
-                return partial(self._claim_named, {queue: ids for queue, ids in taken.items() if ids}, room)
+                return partial(self._claim_named, {queue: ids for queue, ids in taken.items() if ids}, is_async, room)
         return None
 
-    def _claim_named(self, taken: dict[str, list[int]], room: Room, db: Session, alone: bool) -> Claimed:
+    def _claim_named(
+        self, taken: dict[str, list[int]], is_async: bool, room: Room, db: Session, alone: bool
+    ) -> Claimed:
         place = {run_id: number for number, run_id in enumerate(chain(*taken.values()))}
         named = {"ids": list(place), "queues": list(taken)}
         # What cannot be claimed counts too, or such a queue would keep its turn.
@@ -131,7 +133,8 @@ class Claimer:
             if len(place) <= room.of_any_kind(taken):
                 claims = self._uncounted.claim(None, **named) if alone else []
                 claims += self._named.claim(db, **named) if len(claims) < len(place) else []
-                return sorted(claims, key=lambda claim: place[claim.run_id]), []
+                self._note_fronts(claims := sorted(claims, key=lambda claim: place[claim.run_id]))
+                return claims, []
             locked = sorted(self._named.lock(db, **named), key=lambda each: place[each.run_id])
             at_once, ahead = self._claim_first(db, locked, room)
             if left := locked[len(at_once) + len(ahead) :]:
@@ -140,33 +143,35 @@ class Claimer:
                 starts[claim.queue] -= 1
             return at_once, ahead
         finally:
-            self._shares.count(starts)
+            self._shares.count(starts, is_async=is_async)
 
-    def _claim_oldest(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
+    def _claim_oldest(self, queue: str, is_async: bool, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
         priority = max(self._shares.unread[queue])
         lane, starts = bookmarks().of_lane(Lane(queue, priority, False)) | {"most": most}, 1
         try:
             if most <= room.of_any_kind([queue]):
-                found = sorted(self._oldest.claim(db, **lane))
+                self._note_fronts(found := sorted(self._oldest.claim(db, **lane)))
                 at_once, ahead = found, list[Claim]()
             else:
                 found = self._oldest.lock(db, **lane)
                 at_once, ahead = self._claim_first(db, found, room)
             starts = len(at_once) + len(ahead) if found else 1
         finally:
-            self._shares.count({queue: starts})
+            self._shares.count({queue: starts}, is_async=is_async)
         if starts >= len(found) and len(found) < most:
             self._shares.note_empty(queue, down_to=priority)
         return at_once, ahead
 
-    def _claim_from_lines(self, queue: str, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
+    def _claim_from_lines(
+        self, queue: str, is_async: bool, most: int, room: Room, db: Session, _alone: bool
+    ) -> Claimed:
         if self.bypass.queues[queue].members:
             at_once, ahead = self.bypass.claim_batch(db, queue), list[Claim]()
         else:
             at_once, ahead = self._claim_first(db, self.bypass.lock_next(db, queue, most), room)
             if at_once or ahead:
                 self.bypass.note_served(at_once + ahead)
-        self._shares.count({queue: len(at_once) + len(ahead)})
+        self._shares.count({queue: len(at_once) + len(ahead)}, is_async=is_async)
         return at_once, ahead
 
     def _claim_first(self, db: Session, locked: list[Claim], room: Room) -> Claimed:
@@ -174,8 +179,6 @@ class Claimer:
         at_once: list[Claim] = []
         ahead: list[Claim] = []
         for claim in locked:
-            if self._scope.async_jobs:
-                self._fronts[claim.queue] = self._scope.is_async(claim)
             if room.take(claim):
                 at_once.append(claim)
             elif len(ahead) < MAX_RUNS and self._may_hold(claim):
@@ -183,8 +186,14 @@ class Claimer:
             else:
                 self._prefetch.slow_down()
                 break
+        self._note_fronts(locked[: len(at_once) + len(ahead) + 1])
         self._named.claim_locked(db, at_once, ahead)
         return at_once, ahead
+
+    def _note_fronts(self, seen: list[Claim]) -> None:
+        """The last run seen in a queue is its front, or the best guess at it."""
+        if self._scope.async_jobs:
+            self._fronts |= {queue: self._scope.is_async(it) for queue, it in {it.queue: it for it in seen}.items()}
 
     def _with_runs_behind(self, room: Room, is_async: bool) -> set[str]:
         """The queues in which it is time to look for this kind, since the front is of the other and has no room."""
@@ -205,9 +214,8 @@ class Claimer:
                     break
             return found, []
         finally:
-            if found:
-                self._shares.count({queue: len(found)})
-            else:
+            self._shares.count({queue: len(found) or most}, is_async=is_async)  # a look in vain uses up its turn
+            if not found:
                 self._look_at[queue] = began + LOOK_RESTS * len(self._fronts) * (time.monotonic() - began)
 
     def _may_hold(self, claim: Claim) -> bool:

@@ -1,4 +1,7 @@
-"""Whose turn it is. Each queue that has work gets its share of the starts, so that a backlog holds up no other."""
+"""Whose turn it is. Each queue that has work gets its share of the starts, so that a backlog holds up no other.
+
+Plain and async runs have room of their own, and so turns of their own.
+"""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -17,9 +20,9 @@ class QueueShares:
         self.unread: dict[str, set[int]] = {}
         self._scope = scope
         self._noticed: set[tuple[str, int]] = set()
-        #: How far each queue has got, in starts for each unit of its weight. The one that is furthest behind is next.
-        self._served: dict[str, float] = {}
-        self._now_serving = 0.0
+        #: For each kind of run, how far each queue has got, in starts for each unit of its weight. The last is next.
+        self._served: dict[bool, dict[str, float]] = {False: {}, True: {}}
+        self._now_serving = {False: 0.0, True: 0.0}
 
     def notice(self, queues: Mapping[str, Iterable[int]]) -> bool:
         served = [(queue, each) for queue in filter(self._scope.serves, queues) for each in queues[queue]]
@@ -31,8 +34,8 @@ class QueueShares:
         while self._noticed:
             queue, priority = self._noticed.pop()
             self.unread.setdefault(queue, set()).add(priority)
-            # A queue saves up no turns while it is empty.
-            self._served[queue] = max(self._served.get(queue, 0), self._now_serving)
+            for is_async, served in self._served.items():  # a queue saves up no turns while it is empty
+                served[queue] = max(served.get(queue, 0), self._now_serving[is_async])
 
     def note_empty(self, queue: str, *, down_to: int | None) -> None:
         """It has no run of this priority or a higher one, or else none at all."""
@@ -45,7 +48,7 @@ class QueueShares:
         if not most:
             return {}
         scope, kept_from = self._scope, () if is_async else self._scope.kept_from
-        in_order = sorted(among, key=self._served.__getitem__)
+        in_order = sorted(among, key=self._served[is_async].__getitem__)
         # The slow queues share their threads, so one has a turn at a time.
         rooms = ((each, room.of_kind(False, each)) for each in in_order if each in kept_from)
         slow = dict(islice(((queue, left) for queue, left in rooms if left), 1))
@@ -55,10 +58,11 @@ class QueueShares:
         unit = most / (sum(map(self._weight, in_order)) or 1)
         return {each: min(max(ceil(unit * self._weight(each)), scope.threads), most) for each in in_order} | slow
 
-    def count(self, starts: Mapping[str, int]) -> None:
-        self._now_serving = min(map(self._served.__getitem__, starts))
+    def count(self, starts: Mapping[str, int], *, is_async: bool) -> None:
+        served = self._served[is_async]
+        self._now_serving[is_async] = min(map(served.__getitem__, starts))
         for queue, number in starts.items():
-            self._served[queue] += number / self._weight(queue)
+            served[queue] += number / self._weight(queue)
 
     def _slow_queues_lack_only_a_thread(self, room: Room) -> bool:
         return sum(room.used[each] for each in self._scope.kept_from) < self._scope.threads - 1
