@@ -145,16 +145,16 @@ class Pipeline:
         self.claimer.bypass.note_turns(each.claim for each in ended if each.claim.members)
         room = Room(self._scope, busy, self.runners.async_room())
         claiming = self.claimer.choose(room) if self._may_claim() else None
-        if ended or claiming:
-            self._exchange(ended, claiming)
+        started = self._exchange(ended, claiming) if ended or claiming else []
         while self._run_prefetched():
             pass
-        if left or (claiming and self.claimer.has_more() and self.prefetch.is_low()):
+        wants_more = self.prefetch.is_low() or any(map(self._leaves_room, started))
+        if left or (claiming and self.claimer.has_more() and wants_more):
             return 0
         return AHEAD_SECONDS if self.prefetch else REST_SECONDS
 
-    def _exchange(self, ended: list[Attempt], claiming: Claiming | None) -> None:
-        """One commit stores what has ended and claims what is next."""
+    def _exchange(self, ended: list[Attempt], claiming: Claiming | None) -> list[Claim]:
+        """One commit stores what has ended and claims what is next. Returns those that have started."""
         try:
             with self.prefetch.filling() as hold:
                 with transaction() as db:
@@ -174,7 +174,7 @@ class Pipeline:
                 raise
             self.completer.set_apart(ended)
             self.claiming.wake()
-            return
+            return []
         self.claimer.bypass.note_turns(at_once + prefetched)
         if newcomers := self.claimer.bypass.take_newcomers():
             with self._moving:
@@ -187,6 +187,7 @@ class Pipeline:
         self._passed_on = following.keys()
         for attempt, state in zip(ended, states, strict=True):
             self.completer.stored(attempt, state)
+        return at_once
 
     def _release(self, *, every: bool) -> None:
         """Put back the prefetched runs that have waited too long for a thread, or else every one."""
@@ -254,6 +255,12 @@ class Pipeline:
             self._has_run_low = True
             if not self._is_in_a_round:
                 self.claiming.wake()
+        elif self._leaves_room(attempt.claim):
+            self.claiming.wake()
+
+    def _leaves_room(self, claim: Claim) -> bool:
+        """For another like it, which cannot be prefetched. What is prefetched may be of the other kind."""
+        return bool(self._scope.async_jobs) and self._fits(claim) and not self.prefetch.may_hold(claim)
 
     # Complete: the outcome waits for the next round of claims. Once it is stored, what waited for it may go on.
 

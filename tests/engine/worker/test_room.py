@@ -1,5 +1,7 @@
 """Plain and async runs share a queue, and each kind has room of its own."""
 
+from unittest.mock import patch
+
 import pytest
 from sqlalchemy import update
 
@@ -112,3 +114,33 @@ def test_runs_behind_a_blocked_front_take_only_their_queues_turns(parts, waits):
         worker.execute(*(taken := worker.take().values()))
         queues += [each.options["queue"] for each in taken]
     assert 15 <= queues.count("bulk") <= 25
+
+
+def test_plain_starts_cost_a_queue_none_of_its_turns_at_the_async_room(parts, waits):
+    quick.using(queue="mixed").dispatch_many([{}] * 200)
+    for queue in ("mixed", "async"):
+        waits.using(queue=queue).dispatch_many([{}] * 100)
+    worker, running, queues = parts(threads=8), {}, []
+    for ending in (quick, waits) * 12:
+        running |= all_it_takes(worker)
+        ended = [running.pop(run_id) for run_id, each in running.copy().items() if each.actor_name == ending.name]
+        worker.execute(*ended)
+        queues += [each.options["queue"] for each in ended if ending is waits]
+    assert 20 <= queues.count("mixed") <= 40
+
+
+def test_threads_are_filled_with_batches_at_once_although_async_runs_are_prefetched(parts, waits):
+    index = job("index", batch=2)(lambda items: None)
+    waits.using(queue="async").dispatch_many([{}] * 60)
+    worker = parts(threads=3, prefetch=20)
+    worker.execute(*all_it_takes(worker).values())
+    all_it_takes(worker)
+    index.using().dispatch_many([{"items": 0}] * 20)
+    worker.sweep()
+    claiming, rests = worker.pipeline.claiming, []
+    while not (taken := worker.handed_over()) and len(rests) < 3:
+        rests.append(claiming.perform(worker.pipeline.claim))
+    assert (len(taken), rests[-1], worker.prefetch.is_low()) == (1, 0, False)
+    with patch.object(claiming, "wake") as wake:
+        worker.execute(*taken.values())
+    assert wake.called
