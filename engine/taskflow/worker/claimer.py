@@ -128,26 +128,27 @@ class Claimer:
         place = {run_id: number for number, run_id in enumerate(chain(*taken.values()))}
         named = {"ids": list(place), "queues": list(taken)}
         # What cannot be claimed counts too, or such a queue would keep its turn.
-        starts = {queue: len(ids) for queue, ids in taken.items()}
+        starts, claims = {queue: len(ids) for queue, ids in taken.items()}, list[Claim]()
         try:
             if len(place) <= room.of_any_kind(taken):
                 claims = self._uncounted.claim(None, **named) if alone else []
                 claims += self._named.claim(db, **named) if len(claims) < len(place) else []
                 self._note_fronts(claims := sorted(claims, key=lambda claim: place[claim.run_id]))
                 return claims, []
-            locked = sorted(self._named.lock(db, **named), key=lambda each: place[each.run_id])
-            at_once, ahead = self._claim_first(db, locked, room)
-            if left := locked[len(at_once) + len(ahead) :]:
+            claims = sorted(self._named.lock(db, **named), key=lambda each: place[each.run_id])
+            at_once, ahead = self._claim_first(db, claims, room)
+            if left := claims[len(at_once) + len(ahead) :]:
                 after_commit(db, partial(self._put_back, messages_for(db, left)))
             for claim in left:
                 starts[claim.queue] -= 1
             return at_once, ahead
         finally:
-            self._shares.count(starts, is_async=is_async)
+            self._shares.count(starts, is_async=self._scope.is_async(claims[0]) if claims else is_async)
 
     def _claim_oldest(self, queue: str, is_async: bool, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
         priority = max(self._shares.unread[queue])
         lane, starts = bookmarks().of_lane(Lane(queue, priority, False)) | {"most": most}, 1
+        found: list[Claim] = []
         try:
             if most <= room.of_any_kind([queue]):
                 self._note_fronts(found := sorted(self._oldest.claim(db, **lane)))
@@ -157,7 +158,7 @@ class Claimer:
                 at_once, ahead = self._claim_first(db, found, room)
             starts = len(at_once) + len(ahead) if found else 1
         finally:
-            self._shares.count({queue: starts}, is_async=is_async)
+            self._shares.count({queue: starts}, is_async=self._scope.is_async(found[0]) if found else is_async)
         if starts >= len(found) and len(found) < most:
             self._shares.note_empty(queue, down_to=priority)
         return at_once, ahead

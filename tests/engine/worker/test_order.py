@@ -44,6 +44,10 @@ def test_priority_overtakes_a_backlog_after_a_retry_and_the_loss_of_redis(driver
 
 
 def test_weights_share_the_starts_and_an_empty_queue_saves_no_turns(driver, parts):
+    @job("waits")
+    async def waits():
+        """So that a round for async runs may be the one that finds a plain run."""
+
     worker = parts(threads=1, queues=["high:3,low:1"])
     quick.using(queue="high").dispatch_many([{}] * 50)
     assert len(started(worker, most=12)) == 12
