@@ -20,7 +20,7 @@ class QueueShares:
         self.unread: dict[str, set[int]] = {}
         self._scope = scope
         self._noticed: set[tuple[str, int]] = set()
-        #: For each kind of run, how far each queue has got, in starts for each unit of its weight. The last is next.
+        #: For each kind of run, each queue's starts for each unit of its weight. The one with the fewest is next.
         self._served: dict[bool, dict[str, float]] = {False: {}, True: {}}
         self._now_serving = {False: 0.0, True: 0.0}
 
