@@ -222,7 +222,7 @@ def test_slow_queue_has_its_turn_amid_a_backlog_of_short_jobs(driver, warm):
     waiting = slow_export.dispatch()  # for the thread of the first, so it holds up no one
     for _ in range(5):
         worker.execute(busy.pop(next(at for at, each in enumerate(busy) if each.options["run_id"] != export)))
-        busy += take(worker).values()
+        busy += (take(worker) or take(worker)).values()  # a round may go to a look for async runs behind it
     assert (run(waiting).state, len(worker.prefetch) > 0) == ("queued", True)
 
 
