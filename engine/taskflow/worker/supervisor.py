@@ -122,7 +122,8 @@ class Supervisor:
             self._listen()
             self._reap()
             self._crowding[0] = self._retiring() >= MAX_RETIRING * len(self._start_at)
-            self._stop_wanted = self._stop_wanted or not _is_alive(self._launcher)
+            if not _is_alive(self._launcher):
+                self._stop_wanted = True  # and never False, which could undo what a signal has just set
             self._enforce()
         give_up = time.monotonic() + KEEPER_SECONDS
         while time.monotonic() < give_up and not all(each.has_ended() for each in self._keepers):
