@@ -143,7 +143,7 @@ class Claimer:
                 starts[claim.queue] -= 1
             return at_once, ahead
         finally:
-            self._shares.count(starts, is_async=self._scope.is_async(claims[0]) if claims else is_async)
+            self._count(starts, claims, is_async)
 
     def _claim_oldest(self, queue: str, is_async: bool, most: int, room: Room, db: Session, _alone: bool) -> Claimed:
         priority = max(self._shares.unread[queue])
@@ -158,7 +158,7 @@ class Claimer:
                 at_once, ahead = self._claim_first(db, found, room)
             starts = len(at_once) + len(ahead) if found else 1
         finally:
-            self._shares.count({queue: starts}, is_async=self._scope.is_async(found[0]) if found else is_async)
+            self._count({queue: starts}, found, is_async)
         if starts >= len(found) and len(found) < most:
             self._shares.note_empty(queue, down_to=priority)
         return at_once, ahead
@@ -190,6 +190,10 @@ class Claimer:
         self._note_fronts(locked[: len(at_once) + len(ahead) + 1])
         self._named.claim_locked(db, at_once, ahead)
         return at_once, ahead
+
+    def _count(self, starts: Mapping[str, int], found: list[Claim], is_async: bool) -> None:
+        """Against the kind that was found, since a round for one kind may find the other at a front."""
+        self._shares.count(starts, is_async=self._scope.is_async(found[0]) if found else is_async)
 
     def _note_fronts(self, seen: list[Claim]) -> None:
         """The last run seen in a queue is its front, or the best guess at it."""
