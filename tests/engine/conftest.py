@@ -45,3 +45,11 @@ def make_shop():
     yield make
     for engine in made:
         engine.dispose()
+
+
+@pytest.fixture(params=["sqlite", "postgres", "redis"])
+def driver(request):
+    """The `database` driver on each database, and then Redis with PostgreSQL."""
+    if request.param != "sqlite":
+        request.getfixturevalue("postgres")
+    return request.getfixturevalue("redis") if request.param == "redis" else None

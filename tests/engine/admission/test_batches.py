@@ -13,7 +13,6 @@ from taskflow.ledger.tables import Cause, runs
 from taskflow.operations import control
 from tests.support.ledger import all_runs, attempts, change, count_runs, output, run
 from tests.support.parts import Parts
-from tests.support.site import configure
 
 
 def dispatch(batched, items):
@@ -118,13 +117,8 @@ def test_batches_that_follow_each_other_hold_up_no_other_job_line_or_suspect(dat
     assert [4] in calls
 
 
-@pytest.mark.parametrize("driver", ["database", "redis"])
 @pytest.mark.parametrize("low_batch", [{}, {"batch": 2}])
-def test_batches_of_a_higher_priority_keep_their_thread_from_a_backlog(postgres, request, driver, low_batch):
-    if driver == "redis":
-        request.getfixturevalue("redis")
-    configure(QUEUE_CONNECTION=driver)
-
+def test_batches_of_a_higher_priority_keep_their_thread_from_a_backlog(driver, low_batch):
     def nothing(items=()):
         pass
 
